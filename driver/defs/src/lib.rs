@@ -1,0 +1,1 @@
+//! Internal to enara, with no stable API: the layouts of the ENA device.

@@ -1,0 +1,102 @@
+//! The seam between the driver and whatever carries the device: VFIO or the model.
+
+use std::fmt;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::{Doorbell, SharedMemory};
+
+/// A PCI function, as the control path sees it. The data path never calls through this trait.
+///
+/// Errors are shown to users as they are, so each is one sentence with the cause and the remedy.
+pub trait Bus: Send + Sync {
+    /// What configuration space and the OS say about the function.
+    fn identity(&self) -> Identity;
+
+    /// Reads a BAR0 register directly. A device that is gone, or a bad offset, reads as all ones.
+    fn read_register(&self, offset: u32) -> u32;
+
+    /// Writes a BAR0 register, with no barrier. A bad offset is ignored.
+    fn write_register(&self, offset: u32, value: u32);
+
+    /// A BAR0 register for the data path, or `None` if `offset` is misaligned or outside the BAR.
+    fn doorbell(&self, offset: u32) -> Option<Doorbell>;
+
+    /// All of BAR2 and how it is mapped, if the function has one.
+    fn llq_window(&self) -> Option<(SharedMemory, LlqMapping)>;
+
+    /// The kind of pages that [`Bus::map_dma`] needs.
+    fn page_kind(&self) -> PageKind;
+
+    /// Lets the device reach `memory`, which is whole, aligned [`HUGE_PAGE`](crate::HUGE_PAGE)s,
+    /// and returns the bus address of each page. The pages need not be adjacent on the bus.
+    ///
+    /// The bus keeps the memory alive until [`Bus::unmap_dma`].
+    fn map_dma(&self, memory: &SharedMemory) -> io::Result<Vec<u64>>;
+
+    /// Undoes [`Bus::map_dma`]. The device must have finished with the memory.
+    fn unmap_dma(&self, memory: &SharedMemory);
+
+    /// Turns MSI-X on, with vector `n` signalling the eventfd `events[n]`. It stays on across
+    /// device resets. The bus keeps its own copies of the descriptors.
+    fn route_interrupts(&self, events: &[BorrowedFd<'_>]) -> io::Result<()>;
+
+    /// Monotonic time since an arbitrary start. Every driver timeout uses this clock, so that a
+    /// model can run in virtual time.
+    fn now(&self) -> Duration;
+
+    /// Lets about `duration` pass while the driver waits for the device.
+    fn pause(&self, duration: Duration);
+}
+
+/// What is known about a PCI function before its registers are touched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// The name that messages use: `0000:00:06.0` or `model:nitro-v4`.
+    pub name: String,
+    /// PCI bus (bits 15:8), device (7:3) and function (2:0).
+    pub function: u16,
+    /// The PCI revision id.
+    pub revision: u8,
+    /// The NUMA node that the function hangs off, where known.
+    pub numa_node: Option<u32>,
+    /// The size of the MSI-X table.
+    pub vectors: u16,
+}
+
+/// How the CPU maps the LLQ window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LlqMapping {
+    /// Write-combining, as the kernel confirms. This is the fast path.
+    WriteCombined,
+    /// Uncached: correct, but each store is a PCIe transaction of its own.
+    Uncached,
+    /// Write-combining was asked for, but the kernel's answer could not be read.
+    Unverified,
+    /// Ordinary memory of the device model.
+    Model,
+}
+
+impl fmt::Display for LlqMapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::WriteCombined => "write-combined",
+            Self::Uncached => "uncached",
+            Self::Unverified => "unverified",
+            Self::Model => "model",
+        })
+    }
+}
+
+/// What DMA memory must be made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageKind {
+    /// Ordinary pages, for a model. Reserved hugepages are left alone.
+    Ordinary,
+    /// Reserved hugepages if there are enough, else ordinary pages. For use behind an IOMMU.
+    PreferHuge,
+    /// Reserved hugepages only, locked, because the device is given physical addresses.
+    Huge,
+}

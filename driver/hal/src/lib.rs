@@ -1,0 +1,16 @@
+//! Internal to enara, with no stable API: buses, DMA memory, barriers and packet buffers.
+//!
+//! Nearly all of the project's `unsafe` is here. It rests on one axiom: **a device reads and
+//! writes only the memory it was told to, and only until it says it is done.**
+
+#![expect(unsafe_code, reason = "this crate is the fence around raw memory")]
+
+pub mod barrier;
+mod bus;
+mod memory;
+mod register;
+pub mod trace;
+
+pub use bus::{Bus, Identity, LlqMapping, PageKind};
+pub use memory::{HUGE_PAGE, OutOfRange, SharedMemory};
+pub use register::{Doorbell, Register, Trap};

@@ -1,0 +1,53 @@
+//! The order of a thread's device-visible accesses, recorded in builds with the `trace` feature.
+//!
+//! A missing barrier rarely shows on any one machine, so the model judges this record instead.
+
+/// One step of the driver that a device could observe, or that orders such steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// A descriptor or command was stored in host memory.
+    HostStore,
+    /// Bytes were stored in the LLQ window.
+    LlqStore {
+        /// The virtual address of the store.
+        address: usize,
+        /// Its width in bytes.
+        len: usize,
+    },
+    /// The word holding a phase bit or reply id was loaded.
+    PhaseLoad,
+    /// The rest of that completion, event or reply was loaded.
+    EntryLoad,
+    /// A doorbell was written.
+    Doorbell,
+    /// [`barrier::write`](crate::barrier::write).
+    WriteBarrier,
+    /// [`barrier::write_combined`](crate::barrier::write_combined).
+    WriteCombinedBarrier,
+    /// [`barrier::read`](crate::barrier::read).
+    ReadBarrier,
+    /// [`barrier::full`](crate::barrier::full).
+    FullBarrier,
+}
+
+#[cfg(feature = "trace")]
+thread_local! {
+    static RECORD: std::cell::RefCell<Option<Vec<Access>>> = const { std::cell::RefCell::new(None) };
+}
+
+/// Runs `work` and returns the accesses that this thread made in it.
+#[cfg(feature = "trace")]
+pub fn capture(work: impl FnOnce()) -> Vec<Access> {
+    RECORD.set(Some(Vec::new()));
+    work();
+    RECORD.take().unwrap_or_default()
+}
+
+#[cfg(feature = "trace")]
+pub(crate) fn record(access: Access) {
+    RECORD.with_borrow_mut(|record| record.iter_mut().for_each(|steps| steps.push(access)));
+}
+
+#[cfg(not(feature = "trace"))]
+#[inline(always)]
+pub(crate) fn record(_: Access) {}
