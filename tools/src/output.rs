@@ -1,0 +1,86 @@
+//! Everything that a command prints: one report on standard output, the rest on standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use serde::Serialize;
+use serde_json::json;
+
+use crate::failure::{Failure, Status};
+
+/// What a command returns. It serialises as a JSON object, and displays as whole lines of text.
+pub trait Report: Serialize + Display {
+    /// Whether the exit status is 0. A report is printed either way.
+    fn passed(&self) -> bool {
+        true
+    }
+}
+
+/// Prints a line of progress on standard error, if anyone is still reading it.
+pub fn progress(line: impl Display) {
+    let _ = writeln!(io::stderr().lock(), "{line}");
+}
+
+/// Whom standard output is for.
+#[derive(Clone, Copy)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+impl Format {
+    pub fn new(json: bool) -> Self {
+        if json { Self::Json } else { Self::Text }
+    }
+
+    /// Prints how a command ended.
+    pub fn finish(self, outcome: Result<impl Report, Failure>) -> ExitCode {
+        let status = outcome.and_then(|report| self.report(&report)).unwrap_or_else(|failure| {
+            progress(format_args!("error: {}", failure.message));
+            self.fail(&failure)
+        });
+        ExitCode::from(status as u8)
+    }
+
+    /// Prints what the parser had to say instead of a command: help, the version or a mistake.
+    pub fn refuse(self, refusal: &clap::Error) -> ExitCode {
+        let text = refusal.to_string();
+        if matches!(self, Self::Json) && !refusal.use_stderr() {
+            let _ = print(&format!("{}\n", json!({ "text": text })));
+            return ExitCode::SUCCESS;
+        }
+        let _ = refusal.print();
+        if !refusal.use_stderr() {
+            return ExitCode::SUCCESS;
+        }
+        let mistake = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        ExitCode::from(self.fail(&Failure::usage(mistake)) as u8)
+    }
+
+    fn report(self, report: &impl Report) -> Result<Status, Failure> {
+        let text = match self {
+            Self::Text => report.to_string(),
+            Self::Json => serde_json::to_string(report)? + "\n",
+        };
+        print(&text).map_err(|error| Failure::new(format!("cannot print the report: {error}")))?;
+        Ok(if report.passed() { Status::Done } else { Status::Failed })
+    }
+
+    fn fail(self, failure: &Failure) -> Status {
+        if let Self::Json = self {
+            // Standard error has the message too, and the status tells of the failure.
+            let _ = print(&format!("{}\n", json!({ "error": failure.message })));
+        }
+        failure.status
+    }
+}
+
+/// A reader that has gone, as `head` does, is no failure.
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
