@@ -65,9 +65,12 @@ macro_rules! flags {
         pub struct $name($int);
 
         bitflags::bitflags! {
-            #[allow(missing_docs, reason = "a flag is documented where its name is not enough")]
             impl $name: $int {
-                $($(#[doc = $note])* const $flag = $value;)+
+                $(
+                    $(#[doc = $note])*
+                    #[allow(missing_docs, reason = "a flag's name is often enough")]
+                    const $flag = $value;
+                )+
             }
         }
 
