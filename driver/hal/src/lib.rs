@@ -8,8 +8,10 @@
 pub mod barrier;
 mod bus;
 mod memory;
+pub mod pci;
 mod register;
 pub mod trace;
+pub mod vfio;
 
 pub use bus::{Bus, Identity, LlqMapping, PageKind};
 pub use memory::{HUGE_PAGE, OutOfRange, SharedMemory};

@@ -1,0 +1,189 @@
+//! A real ENA, reached through the kernel's vfio-pci driver.
+
+mod config;
+mod device;
+mod dma;
+mod error;
+mod ioctl;
+mod iova;
+mod pagemap;
+mod quiesce;
+mod window;
+
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use enara_defs::pci::REGISTER_BAR;
+
+use self::config::{Config, Msix};
+use self::device::{Device, OpenGroup};
+use self::dma::Dma;
+use self::error::{Fault, Step};
+use self::window::Claim;
+use crate::pci::{Address, Function, Group, VFIO_DRIVER};
+use crate::{Bus, Doorbell, Identity, LlqMapping, PageKind, Register, SharedMemory};
+
+/// Takes over the ENA at `address`, which must be bound to vfio-pci, and leaves it idle.
+///
+/// Where the machine has no IOMMU, nothing keeps the device from the rest of its memory. That mode
+/// is refused unless `allow_no_iommu` is set.
+pub fn open(address: Address, allow_no_iommu: bool) -> io::Result<Arc<dyn Bus>> {
+    let function = Function::find(Path::new("/sys"), address)?;
+    match Vfio::open(&function, allow_no_iommu) {
+        Ok(bus) => Ok(Arc::new(bus)),
+        Err(fault) => Err(fault.at(address)),
+    }
+}
+
+struct Vfio {
+    address: Address,
+    identity: Identity,
+    registers: SharedMemory,
+    msix: Msix,
+    llq: Option<(SharedMemory, LlqMapping)>,
+    config: Config,
+    device: Device,
+    dma: Mutex<Dma>,
+    opened: Instant,
+}
+
+impl Vfio {
+    fn open(function: &Function, allow_no_iommu: bool) -> Result<Self, Fault> {
+        let address = function.address();
+        let group = usable_group(function.driver(), function.group(), allow_no_iommu)?;
+        let open_group = OpenGroup::open(group)?;
+        let dma = Dma::attach(&open_group, function)?;
+        let claim = Claim::stake(function);
+        let device = open_group.into_device(address)?;
+
+        let config = Config::new(&device)?;
+        config.decode_memory_only()?;
+        let registers = device.map_bar(REGISTER_BAR)?;
+        quiesce::stop_leftovers(&device, &registers)?;
+        let llq = claim.map(&device)?;
+
+        let msix = config.msix()?;
+        let identity = Identity {
+            name: address.to_string(),
+            function: address.routing_id(),
+            revision: config.revision()?,
+            numa_node: function.numa_node(),
+            vectors: msix.vectors,
+        };
+        config.start_mastering()?;
+        let (dma, opened) = (Mutex::new(dma), Instant::now());
+        Ok(Self { address, identity, registers, msix, llq, config, device, dma, opened })
+    }
+
+    /// Doorbell offsets come from the device, and the MSI-X table is the kernel's to write.
+    fn register(&self, offset: u32) -> Option<Register> {
+        Register::new(&self.registers, offset).filter(|_| !self.msix.covers(REGISTER_BAR, offset))
+    }
+
+    fn dma(&self) -> MutexGuard<'_, Dma> {
+        self.dma.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn usable_group(
+    driver: Option<String>,
+    group: Option<Group>,
+    allow_no_iommu: bool,
+) -> Result<Group, Fault> {
+    let group = group.ok_or(Fault::NoGroup)?;
+    if driver.as_deref() != Some(VFIO_DRIVER) {
+        return Err(Fault::NotBound(driver));
+    }
+    if group.has_iommu || allow_no_iommu { Ok(group) } else { Err(Fault::NoConsent) }
+}
+
+impl Bus for Vfio {
+    fn identity(&self) -> Identity {
+        self.identity.clone()
+    }
+
+    fn read_register(&self, offset: u32) -> u32 {
+        self.register(offset).map_or(u32::MAX, |register| register.read())
+    }
+
+    fn write_register(&self, offset: u32, value: u32) {
+        if let Some(register) = self.register(offset) {
+            register.write(value);
+        }
+    }
+
+    fn doorbell(&self, offset: u32) -> Option<Doorbell> {
+        self.register(offset).map(Doorbell::Mapped)
+    }
+
+    fn llq_window(&self) -> Option<(SharedMemory, LlqMapping)> {
+        self.llq.clone()
+    }
+
+    fn page_kind(&self) -> PageKind {
+        self.dma().page_kind()
+    }
+
+    fn map_dma(&self, memory: &SharedMemory) -> io::Result<Vec<u64>> {
+        self.dma().map(memory).map_err(|fault| fault.at(self.address))
+    }
+
+    fn unmap_dma(&self, memory: &SharedMemory) {
+        self.dma().unmap(memory);
+    }
+
+    fn route_interrupts(&self, events: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let routed = self.device.route_msix(events).step("route its MSI-X interrupts");
+        routed.map_err(|fault| fault.at(self.address))
+    }
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+
+    fn pause(&self, duration: Duration) {
+        thread::sleep(duration);
+    }
+}
+
+impl Drop for Vfio {
+    fn drop(&mut self) {
+        // The kernel would do this too, but only once the last mapping of a BAR is gone. If it
+        // fails, `Dma` still leaks whatever the device may reach.
+        let _ = self.config.decode_memory_only();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(driver: &str, has_iommu: Option<bool>, allow: bool) -> Option<io::Error> {
+        let group = has_iommu.map(|has_iommu| Group { id: 3, has_iommu });
+        let fault = usable_group(Some(driver.into()), group, allow).err()?;
+        Some(fault.at("00:06.0".parse().unwrap()))
+    }
+
+    #[test]
+    fn a_machine_without_an_iommu_is_told_of_no_iommu_mode() {
+        let error = refusal("ena", None, true).unwrap();
+        assert!(error.to_string().contains("enara bind --no-iommu 0000:00:06.0"), "{error}");
+    }
+
+    #[test]
+    fn the_kernels_device_is_left_alone() {
+        let error = refusal("ena", Some(true), true).unwrap();
+        assert_eq!(error.kind(), io::ErrorKind::ResourceBusy);
+    }
+
+    #[test]
+    fn no_iommu_mode_needs_consent() {
+        let error = refusal(VFIO_DRIVER, Some(false), false).unwrap();
+        assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+        assert!(refusal(VFIO_DRIVER, Some(false), true).is_none());
+        assert!(refusal(VFIO_DRIVER, Some(true), false).is_none());
+    }
+}

@@ -1,0 +1,81 @@
+//! Maps the LLQ window write-combined, which stock vfio-pci does not offer.
+//!
+//! sysfs does, and on x86-64 the first mapping of a range decides the memory type of all later
+//! ones. So a sysfs mapping is staked before the device is opened, and held until the real one
+//! exists. Up to at least Linux 6.12 the real one comes from sysfs too, and BAR2 must then never
+//! be touched through VFIO, which would revoke it. Later kernels refuse sysfs once the device is
+//! open, but VFIO's own mapping inherits the type.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use enara_defs::pci::LLQ_BAR;
+
+use super::device::{Device, open_read_write};
+use super::error::Fault;
+use crate::pci::{Function, hex};
+use crate::{LlqMapping, SharedMemory};
+
+/// Where x86-64 kernels list the memory type of every mapped device range.
+const PAT_LIST: &str = "/sys/kernel/debug/x86/pat_memtype_list";
+
+/// The first mapping of the window, which is never accessed.
+pub struct Claim {
+    bar: Option<Range<u64>>,
+    file: PathBuf,
+    stake: Option<SharedMemory>,
+}
+
+impl Claim {
+    pub fn stake(function: &Function) -> Self {
+        let (bar, file) = (function.bar(LLQ_BAR), function.write_combining_file());
+        let mut claim = Self { bar, file, stake: None };
+        claim.stake = claim.map_through_sysfs().ok();
+        claim
+    }
+
+    pub fn map(self, device: &Device) -> Result<Option<(SharedMemory, LlqMapping)>, Fault> {
+        let Some(bar) = &self.bar else { return Ok(None) };
+        let window = self.map_through_sysfs().or_else(|_| device.map_bar(LLQ_BAR))?;
+        let presumed = self.stake.map_or(LlqMapping::Uncached, |_| LlqMapping::Unverified);
+        let listed = fs::read_to_string(PAT_LIST).ok().and_then(|list| memory_type(&list, bar));
+        Ok(Some((window, listed.unwrap_or(presumed))))
+    }
+
+    fn map_through_sysfs(&self) -> io::Result<SharedMemory> {
+        let bar = self.bar.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        SharedMemory::map_file(&open_read_write(&self.file)?, 0, (bar.end - bar.start) as usize)
+    }
+}
+
+/// What lines like `PAT: [mem 0xSTART-0xEND] write-combining` say about `bar`, if anything.
+fn memory_type(list: &str, bar: &Range<u64>) -> Option<LlqMapping> {
+    let combining = list.lines().filter_map(|line| {
+        let (range, kind) = line.split_once("[mem ")?.1.split_once("] ")?;
+        let (start, end) = range.split_once('-')?;
+        (hex(start)? < bar.end && bar.start < hex(end)?).then(|| kind == "write-combining")
+    });
+    let all = combining.reduce(|all, this| all && this)?;
+    Some(if all { LlqMapping::WriteCombined } else { LlqMapping::Uncached })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIST: &str = "PAT memtype list:
+PAT: [mem 0x00000000fd000000-0x00000000fd400000] uncached-minus
+PAT: [mem 0x00000000fd400000-0x00000000fd800000] write-combining
+PAT: [mem 0x00000000fd800000-0x00000000fd801000] uncached-minus
+";
+
+    #[test]
+    fn only_entries_that_overlap_the_window_count() {
+        let read = |bar| memory_type(LIST, &bar);
+        assert_eq!(read(0xfd400000..0xfd800000), Some(LlqMapping::WriteCombined));
+        assert_eq!(read(0xfd000000..0xfd400000), Some(LlqMapping::Uncached));
+        assert_eq!(read(0xfd400000..0xfdc00000), Some(LlqMapping::Uncached));
+        assert_eq!(read(0xfe000000..0xfe400000), None);
+    }
+}
