@@ -1,0 +1,1 @@
+"""The cases. Those marked `full` run only under `tests/run --full`."""

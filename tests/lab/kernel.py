@@ -1,0 +1,102 @@
+"""Debian's kernels, each with an initramfs that starts the lab's agent."""
+
+import lzma
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lab import parts
+from lab.cache import cached, require
+from lab.debian import LIBRARIES, Suite
+from lab.shell import call
+
+Kernel = Literal["6.1", "newest"]
+KERNELS: tuple[Kernel, ...] = ("6.1", "newest")
+
+SUITES: dict[Kernel, str] = {"6.1": "bookworm", "newest": "trixie-backports"}
+INIT = Path(__file__).with_name("init.sh")
+BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p")
+# Indexing modules is slow, and these are most of them.
+UNUSED = ("sound", "drivers/gpu", "drivers/iio", "drivers/media", "drivers/net/wireless")
+
+
+@dataclass(frozen=True)
+class Image:
+    """What QEMU boots."""
+
+    kernel: Path
+    modules: Path
+    initramfs: Path
+
+
+def image(kernel: Kernel) -> Image:
+    root = _packages(kernel)
+    [vmlinuz] = [*root.glob("boot/vmlinuz-*"), *root.glob("lib/modules/*/vmlinuz")]
+    [modules] = root.glob("lib/modules/*")
+    recipe = (root, parts.userland(), INIT.read_text(), BOOT_MODULES)
+    folder = cached("initramfs", recipe, lambda folder: _build_initramfs(folder, modules))
+    return Image(vmlinuz, modules, folder / "initramfs")
+
+
+def _packages(kernel: Kernel) -> Path:
+    def build(folder: Path) -> None:
+        suite, root = Suite(SUITES[kernel]), folder / "root"
+        wanted = re.compile(r"linux-(image|binary|modules|base)-\d")
+        suite.unpack(list(filter(wanted.match, suite.closure("linux-image-amd64"))), root)
+        if not (root / "lib").exists():
+            (root / "lib").symlink_to("usr/lib")
+        [modules] = root.glob("lib/modules/*")
+        for unused in UNUSED:
+            shutil.rmtree(modules / "kernel" / unused)
+        call(parts.userland() / "bin/depmod", "--basedir", root, modules.name)
+
+    return cached(f"linux-{kernel}", (SUITES[kernel], UNUSED), build) / "root"
+
+
+def _build_initramfs(folder: Path, modules: Path) -> None:
+    tree, busybox = folder / "tree", parts.userland() / "root/usr/bin/busybox"
+    (tree / "boot").mkdir(parents=True)
+    shutil.copy(busybox, tree / "boot")
+    shutil.copy(INIT, tree / "init")
+    for position, module in enumerate(_load_order(modules)):
+        data = module.read_bytes()
+        plain = lzma.decompress(data) if module.suffix == ".xz" else data
+        (tree / f"boot/{position:02}.ko").write_bytes(plain)
+    call(busybox, "sh", "-c", "find . | cpio -o -H newc >../initramfs", cwd=tree)
+
+
+def _load_order(modules: Path) -> list[Path]:
+    order: list[str] = []
+    for line in (modules / "modules.dep").read_text().splitlines():
+        module, _, needs = line.partition(":")
+        if Path(module).name.split(".")[0] in BOOT_MODULES:
+            order += [*reversed(needs.split()), module]
+    return [modules / module for module in dict.fromkeys(order)]
+
+
+def no_iommu_vfio() -> Path:
+    """`vfio.ko` for 6.1 with no-IOMMU mode, which Debian's own build leaves out."""
+
+    def build(folder: Path) -> None:
+        require("make", "gcc", "tar", "xz")
+        release, root = image("6.1").modules.name, folder / "root"
+        headers = [
+            f"linux-headers-{release}",
+            f"linux-headers-{release}".replace("amd64", "common"),
+        ]
+        packages = [*headers, "linux-kbuild-6.1", "linux-source-6.1", "libelf1"]
+        Suite(SUITES["6.1"]).unpack(packages, root)
+        sources, vfio = root / "usr/src", "linux-source-6.1/drivers/vfio"
+        call("tar", "-xf", "linux-source-6.1.tar.xz", "--occurrence", vfio, cwd=sources)
+        built, common = (sources / name for name in headers)
+        call(
+            *("env", f"LD_LIBRARY_PATH={root / LIBRARIES}"),
+            *("make", "-C", built, "-f", common / "Makefile", f"M={sources / vfio}", "CC=gcc"),
+            *("KCFLAGS=-DCONFIG_VFIO_NOIOMMU=1", "vfio.ko"),
+        )
+        shutil.copy(sources / vfio / "vfio.ko", folder)
+        shutil.rmtree(root)
+
+    return cached("vfio-no-iommu", _packages("6.1"), build) / "vfio.ko"

@@ -1,0 +1,111 @@
+"""The outside programs. Each function fetches its part on first use and returns its folder.
+
+A part's packages are in `root`, and `bin` holds scripts that start them on any host or guest.
+"""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab.cache import cached, require
+from lab.debian import LIBRARIES, Suite
+from lab.shell import call
+
+RUST_MINIMUM = "1.94.0"
+AARCH64 = "aarch64-unknown-linux-gnu"
+LOADER = f"{{root}}/{LIBRARIES}/ld-linux-x86-64.so.2"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Packages, and the command line behind each script. `{root}` is where they are unpacked."""
+
+    suite: str
+    packages: Sequence[str]
+    scripts: Mapping[str, str]
+    without: Sequence[str] = ()
+
+    def fetch(self, name: str) -> Path:
+        return cached(name, self, self._build)
+
+    def _build(self, folder: Path) -> None:
+        suite, root = Suite(self.suite), folder / "root"
+        suite.unpack([p for p in suite.closure(*self.packages) if p not in self.without], root)
+        (folder / "bin").mkdir()
+        for name, command in self.scripts.items():
+            line = command.format(root=shlex.quote(str(root)))
+            script = folder / "bin" / name
+            script.write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+            script.chmod(0o755)
+
+
+def _loaded(path: str) -> str:
+    """Starts a program through its own suite's loader, as the host's C library may be older."""
+    return f"{LOADER} --library-path {{root}}/{LIBRARIES} {{root}}/{path}"
+
+
+def qemu() -> Path:
+    """QEMU with the `vfio-user-pci` device."""
+    command = (
+        f"env QEMU_MODULE_DIR={{root}}/{LIBRARIES}/qemu {_loaded('usr/bin/qemu-system-x86_64')}"
+        " -L {root}/usr/share/qemu -L {root}/usr/share/seabios -L {root}/usr/lib/ipxe/qemu"
+    )
+    recipe = Recipe("trixie-backports", ["qemu-system-x86"], {"qemu-system-x86_64": command})
+    return recipe.fetch("qemu")
+
+
+def userland() -> Path:
+    """Every guest's /usr, and the network tools for namespaces."""
+    network = ["ethtool", "iproute2", "iputils-ping", "socat"]
+    system = ["busybox-static", "coreutils", "dash", "kmod", "libgcc-s1", "python3", "util-linux"]
+    programs = ["usr/bin/ip", "usr/bin/ping", "usr/bin/ss", "usr/sbin/ethtool"]
+    scripts = {Path(path).name: _loaded(path) for path in programs}
+    scripts["socat"] = _loaded("usr/bin/socat1")
+    scripts["depmod"] = _loaded("usr/sbin/depmod")
+    return Recipe("forky", network + system, scripts).fetch("userland")
+
+
+def tshark() -> Path:
+    """Wireshark's dissectors."""
+    scripts = {name: _loaded(f"usr/bin/{name}") for name in ("tshark", "dumpcap")}
+    return Recipe("trixie", ["tshark"], scripts).fetch("tshark")
+
+
+def dpdk() -> Path:
+    """Stock DPDK: `dpdk-testpmd`, and `dpdk-cc`, which builds a C program that runs as it is."""
+    libraries = f"{{root}}/{LIBRARIES}"
+    compiler = (
+        "cc --sysroot={root} -B" + libraries + " -march=corei7 -include rte_config.h"
+        " -I{root}/usr/include/dpdk -I{root}/usr/include/x86_64-linux-gnu/dpdk"
+        f" -Wl,--dynamic-linker={LOADER},--disable-new-dtags,-rpath={libraries} -L{libraries}"
+    )
+    drivers = "-d librte_mempool_ring.so -d librte_net_ena.so"
+    scripts = {"dpdk-cc": compiler, "dpdk-testpmd": f"{_loaded('usr/bin/dpdk-testpmd')} {drivers}"}
+    return Recipe("forky", ["dpdk", "dpdk-dev", "libc6-dev"], scripts).fetch("dpdk")
+
+
+def aarch64() -> Path:
+    """A linker, a disassembler and an emulator for aarch64 programs."""
+    # gcc starts its own helpers, so it cannot go through a loader: take the oldest suite's,
+    # and let it use the host's C library.
+    tool = f"env LD_LIBRARY_PATH={{root}}/{LIBRARIES} {{root}}/usr/bin/aarch64-linux-gnu"
+    scripts = {
+        "aarch64-gcc": f"{tool}-gcc --sysroot={{root}}",
+        "aarch64-objdump": f"{tool}-objdump",
+        "aarch64-run": "{root}/usr/bin/qemu-aarch64-static -L {root}/usr/aarch64-linux-gnu",
+    }
+    packages = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user-static"]
+    return Recipe("bookworm", packages, scripts, ["libc6", "libstdc++6"]).fetch("aarch64")
+
+
+def minimum_rust() -> Path:
+    """The oldest Rust that enara supports, with aarch64's standard library."""
+    packages = [f"rust={RUST_MINIMUM}", f"rust-std-{AARCH64}={RUST_MINIMUM}"]
+
+    def build(folder: Path) -> None:
+        require("micromamba")
+        folders = [f"--root-prefix={folder}/mamba", f"--prefix={folder}/root"]
+        call("micromamba", "create", "--yes", "--channel=conda-forge", *folders, *packages)
+
+    return cached("rust", packages, build) / "root"
