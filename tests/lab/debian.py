@@ -89,6 +89,9 @@ class Suite:
                 archives = Path(downloads).glob("*.deb")
                 list(pool.map(lambda archive: call("dpkg-deb", "-x", archive, root), archives))
         _keep_links_inside(root)
+        for merged in ("lib", "lib64"):
+            if not (root / merged).is_dir() and (root / "usr" / merged).is_dir():
+                (root / merged).symlink_to(f"usr/{merged}")
 
 
 def _keep_links_inside(root: Path) -> None:

@@ -45,8 +45,6 @@ def _packages(kernel: Kernel) -> Path:
         suite, root = Suite(SUITES[kernel]), folder / "root"
         wanted = re.compile(r"linux-(image|binary|modules|base)-\d")
         suite.unpack(list(filter(wanted.match, suite.closure("linux-image-amd64"))), root)
-        if not (root / "lib").exists():
-            (root / "lib").symlink_to("usr/lib")
         [modules] = root.glob("lib/modules/*")
         for unused in UNUSED:
             shutil.rmtree(modules / "kernel" / unused)
