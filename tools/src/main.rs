@@ -4,6 +4,7 @@
 
 mod commands;
 mod failure;
+mod host;
 mod output;
 #[allow(dead_code, reason = "for the commands that run until told to stop")]
 mod stop;

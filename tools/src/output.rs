@@ -1,9 +1,11 @@
 //! Everything that a command prints: one report on standard output, the rest on standard error.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use comfy_table::Table;
+use comfy_table::presets::NOTHING;
 use serde::Serialize;
 use serde_json::json;
 
@@ -20,6 +22,17 @@ pub trait Report: Serialize + Display {
 /// Prints a line of progress on standard error, if anyone is still reading it.
 pub fn progress(line: impl Display) {
     let _ = writeln!(io::stderr().lock(), "{line}");
+}
+
+/// Writes rows of cells in aligned columns.
+pub fn table<const N: usize>(
+    f: &mut fmt::Formatter<'_>,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> fmt::Result {
+    let mut table = Table::new();
+    table.load_style(NOTHING).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    writeln!(f, "{}", table.trim_fmt())
 }
 
 /// Whom standard output is for.

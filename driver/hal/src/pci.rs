@@ -142,6 +142,11 @@ impl Function {
         Some(Group { id: self.link("iommu_group")?.parse().ok()?, has_iommu })
     }
 
+    /// Whether an IOMMU stands between the function and memory.
+    pub fn has_iommu(&self) -> bool {
+        self.group().is_some_and(|group| group.has_iommu)
+    }
+
     /// The physical addresses of a BAR, if the function has it.
     pub fn bar(&self, index: u32) -> Option<Range<u64>> {
         inclusive_range(self.read("resource")?.lines().nth(index as usize)?)

@@ -1,6 +1,9 @@
 //! One module per command, each with its `Args` and a `run` that returns a report.
 
+mod bind;
 mod completions;
+mod devices;
+mod doctor;
 
 use std::process::ExitCode;
 
@@ -8,6 +11,14 @@ use crate::output::Format;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// List this machine's ENAs
+    Devices,
+    /// Check that the machine is set up, and print the command that mends each fault
+    Doctor(doctor::Args),
+    /// Take an ENA from the kernel, recording its settings, and reserve hugepages
+    Bind(bind::BindArgs),
+    /// Give an ENA back to the kernel, and restore all that bind changed
+    Unbind(bind::UnbindArgs),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -16,6 +27,10 @@ impl Command {
     /// `grammar` describes the whole command line.
     pub fn run(self, format: Format, grammar: fn() -> clap::Command) -> ExitCode {
         match self {
+            Self::Devices => format.finish(Ok(devices::run())),
+            Self::Doctor(args) => format.finish(doctor::run(&args)),
+            Self::Bind(args) => format.finish(bind::bind(&args)),
+            Self::Unbind(args) => format.finish(bind::unbind(&args)),
             Self::Completions(args) => format.finish(completions::run(&args, grammar())),
         }
     }

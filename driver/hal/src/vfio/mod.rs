@@ -23,6 +23,7 @@ use self::device::{Device, OpenGroup};
 use self::dma::Dma;
 use self::error::{Fault, Step};
 use self::window::Claim;
+pub use self::window::PAT_LIST;
 use crate::pci::{Address, Function, Group, VFIO_DRIVER};
 use crate::{Bus, Doorbell, Identity, LlqMapping, PageKind, Register, SharedMemory};
 

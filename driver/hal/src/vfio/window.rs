@@ -18,7 +18,7 @@ use crate::pci::{Function, hex};
 use crate::{LlqMapping, SharedMemory};
 
 /// Where x86-64 kernels list the memory type of every mapped device range.
-const PAT_LIST: &str = "/sys/kernel/debug/x86/pat_memtype_list";
+pub const PAT_LIST: &str = "/sys/kernel/debug/x86/pat_memtype_list";
 
 /// The first mapping of the window, which is never accessed.
 pub struct Claim {

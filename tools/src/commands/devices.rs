@@ -1,0 +1,77 @@
+//! `enara devices`
+
+use std::fmt;
+
+use enara_defs::pci::LLQ_BAR;
+use enara_hal::pci::Function;
+use serde::Serialize;
+
+use crate::host::{Defaults, Host};
+use crate::output::{Report, table};
+
+#[derive(Serialize)]
+pub struct Devices {
+    devices: Vec<Device>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    address: String,
+    driver: Option<String>,
+    interface: Option<String>,
+    /// The name that `enara unbind` will give back.
+    former_interface: Option<String>,
+    numa_node: Option<u32>,
+    generation: &'static str,
+    iommu: bool,
+}
+
+pub fn run() -> Devices {
+    let host = Host::this();
+    let describe = |ena: Function| {
+        let address = ena.address().to_string();
+        Device {
+            driver: ena.driver(),
+            interface: host.interface(&ena),
+            former_interface: Defaults::of(&address).ok().and_then(|it| it.interface),
+            numa_node: ena.numa_node(),
+            generation: generation(&ena),
+            iommu: ena.has_iommu(),
+            address,
+        }
+    };
+    Devices { devices: host.enas().into_iter().map(describe).collect() }
+}
+
+/// The ids do not tell: the second generation added the LLQ window, and the third added BAR1.
+fn generation(ena: &Function) -> &'static str {
+    match (ena.bar(LLQ_BAR), ena.bar(1)) {
+        (None, _) => "ENAv1",
+        (Some(_), None) => "ENAv2",
+        (Some(_), Some(_)) => "ENAv3",
+    }
+}
+
+impl Report for Devices {}
+
+impl fmt::Display for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.devices.is_empty() {
+            return writeln!(f, "This machine has no ENA. Commands use the model by default.");
+        }
+        let header = ["ADDRESS", "DRIVER", "INTERFACE", "NUMA", "GENERATION", "IOMMU"];
+        let rows = self.devices.iter().map(|device| {
+            let former = device.former_interface.as_ref().map(|name| format!("(was {name})"));
+            [
+                Some(device.address.clone()),
+                device.driver.clone(),
+                device.interface.clone().or(former),
+                device.numa_node.map(|node| node.to_string()),
+                Some(device.generation.into()),
+                Some(if device.iommu { "yes" } else { "no" }.into()),
+            ]
+            .map(|cell| cell.unwrap_or_else(|| "-".into()))
+        });
+        table(f, [header.map(String::from)].into_iter().chain(rows))
+    }
+}

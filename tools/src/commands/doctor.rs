@@ -1,0 +1,53 @@
+//! `enara doctor`
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::host::Host;
+use crate::host::doctor::{Check, Verdict};
+use crate::output::{Report, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A PCI address or an interface name [default: the bound ENAs, or else all]
+    #[arg(short, long)]
+    device: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Diagnosis {
+    /// Nothing stands in the way of opening the device.
+    ready: bool,
+    checks: Vec<Check>,
+}
+
+pub fn run(args: &Args) -> Result<Diagnosis, Failure> {
+    let host = Host::this();
+    let checks = host.examine(args.device.as_ref().map(|name| host.ena_called(name)).transpose()?);
+    let ready = checks.iter().all(|check| check.finding.status != Verdict::Failed);
+    Ok(Diagnosis { ready, checks })
+}
+
+impl Report for Diagnosis {
+    fn passed(&self) -> bool {
+        self.ready
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.checks.iter().map(|Check { name, device, finding }| {
+            let status = match finding.status {
+                Verdict::Ok => "ok",
+                Verdict::Warning => "warning",
+                Verdict::Failed => "FAILED",
+            };
+            let device = device.as_ref().map(|it| format!("{it}: ")).unwrap_or_default();
+            let remedy = finding.remedy.as_ref().map(|it| format!("\n  {it}")).unwrap_or_default();
+            [status.into(), name.to_string(), format!("{device}{}{remedy}", finding.detail)]
+        });
+        table(f, rows)
+    }
+}

@@ -1,0 +1,231 @@
+//! Plans the move of a function from the kernel's driver to vfio-pci.
+
+use enara_hal::pci::{Function, VFIO_DRIVER};
+
+use super::guard::Hazard;
+use super::hugepages::{Pool, Reservation};
+use super::net::{Network, Settings};
+use super::record::Record;
+use super::unbind::KERNEL_DRIVER;
+use super::{Error, Host, Plan, Step};
+
+/// What the user asked of `bind`.
+#[derive(Default)]
+pub struct Request {
+    pub force: bool,
+    pub no_iommu: bool,
+    /// `None` keeps what an earlier bind reserved, or else takes the default.
+    pub hugepages: Option<u64>,
+    pub user: Option<u32>,
+}
+
+impl Request {
+    pub const DEFAULT_HUGEPAGES: u64 = 128;
+}
+
+impl Host {
+    /// Binding again finishes a bind that was cut short, or changes its options.
+    pub fn plan_bind(
+        &self,
+        ena: &Function,
+        request: &Request,
+        network: &dyn Network,
+    ) -> Result<Plan, Error> {
+        let interface = self.settings(ena, network)?;
+        let hazards = match &interface {
+            Some(interface) => self.hazards(interface, network),
+            None if ena.driver().as_deref() == Some(KERNEL_DRIVER) => vec![Hazard::Hidden],
+            None => Vec::new(),
+        };
+        if let Some(hazard) = hazards.first().filter(|_| !request.force) {
+            return Err(Error::Hazard(hazard.clone()));
+        }
+        let earlier = self.record(ena.address())?;
+        let record = self.new_record(ena, request, interface, earlier.clone())?;
+        Ok(Plan {
+            address: ena.address(),
+            steps: self.bind_steps(ena, &record, earlier.as_ref()),
+            warnings: hazards.iter().map(Hazard::to_string).collect(),
+        })
+    }
+
+    /// Carries the plan out. If that fails for a function that had no record, all is undone.
+    pub fn bind(&self, plan: &mut Plan) -> Result<(), Error> {
+        let first = self.record(plan.address)?.is_none();
+        let was_on_vfio = self.ena_at(plan.address)?.driver().as_deref() == Some(VFIO_DRIVER);
+        self.carry_out(plan).map_err(|cause| {
+            let undo = || {
+                let mut undo = self.plan_unbind(plan.address, false)?;
+                // Someone else put it there, so there it stays.
+                undo.steps.retain(|step| !(was_on_vfio && step.moves_the_function()));
+                self.carry_out(&mut undo)
+            };
+            match first.then(undo) {
+                Some(Err(undo)) => Error::NotUndone { cause: cause.into(), undo: undo.into() },
+                _ => cause,
+            }
+        })
+    }
+
+    fn new_record(
+        &self,
+        ena: &Function,
+        request: &Request,
+        interface: Option<Settings>,
+        earlier: Option<Record>,
+    ) -> Result<Record, Error> {
+        let address = ena.address();
+        let others = self.other_records(address);
+        let mut record = earlier.unwrap_or_else(|| {
+            let pool = Pool { node: ena.numa_node() };
+            let hugepages = Reservation::new(self, pool, Request::DEFAULT_HUGEPAGES, &others);
+            Record { driver: ena.driver(), hugepages, ..Record::default() }
+        });
+        if let (Some(recorded), Some(present)) = (&record.interface, &interface)
+            && recorded.index != present.index
+        {
+            return Err(Error::Unfinished(address));
+        }
+        record.interface = interface.or(record.interface);
+        record.hugepages.added = request.hugepages.unwrap_or(record.hugepages.added);
+        record.user = request.user.or(record.user);
+        if ena.has_iommu() {
+            return Ok(record);
+        }
+
+        record.no_iommu |= request.no_iommu;
+        record.no_iommu_was_off |=
+            self.no_iommu_mode() != Some(true) || others.iter().any(|it| it.no_iommu_was_off);
+        if !record.no_iommu {
+            Err(Error::NoIommu(address))
+        } else if record.user.is_some_and(|user| user != 0) {
+            Err(Error::UserNeedsIommu(address))
+        } else if self.has_module("vfio") && self.no_iommu_mode().is_none() {
+            Err(Error::NoIommuModeMissing)
+        } else {
+            Ok(record)
+        }
+    }
+
+    /// The record comes first, and the interface goes only once all else has worked.
+    fn bind_steps(&self, ena: &Function, record: &Record, earlier: Option<&Record>) -> Vec<Step> {
+        let mut steps = Vec::new();
+        if earlier != Some(record) {
+            steps.push(Step::Save(record.clone().into()));
+        }
+        let modules = [Some(VFIO_DRIVER), ena.has_iommu().then_some("vfio_iommu_type1")];
+        let missing = modules.into_iter().flatten().filter(|module| !self.has_module(module));
+        steps.extend(missing.map(|module| Step::Load(module.into())));
+        if record.no_iommu && self.no_iommu_mode() != Some(true) {
+            steps.push(Step::NoIommuMode(true));
+        }
+
+        let (pool, others) = (record.hugepages.pool, self.other_records(ena.address()));
+        let (size, wanted) = (pool.size(self), record.hugepages.size_with(&others));
+        let before = earlier.map_or(0, |earlier| earlier.hugepages.added);
+        let surplus = before.saturating_sub(record.hugepages.added);
+        if size < wanted {
+            steps.push(Step::Reserve { pool, size: wanted, required: record.no_iommu });
+        } else if size > wanted && surplus > 0 {
+            steps.push(Step::Release { pool, size: wanted.max(size.saturating_sub(surplus)) });
+        }
+
+        let driver = ena.driver();
+        if driver.as_deref() != Some(VFIO_DRIVER) {
+            steps.push(Step::Override(Some(VFIO_DRIVER)));
+            steps.extend(driver.map(Step::Detach));
+            steps.push(Step::Attach(VFIO_DRIVER.into()));
+        }
+        steps.extend(record.user.map(Step::Grant));
+        steps
+    }
+}
+
+impl Step {
+    fn moves_the_function(&self) -> bool {
+        matches!(self, Self::Override(_) | Self::Detach(_) | Self::Load(_) | Self::Attach(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::made_up::{MadeUp, POOL, address, settings};
+    use crate::host::net::route;
+
+    fn plan(machine: &MadeUp, request: Request) -> Result<Plan, Error> {
+        machine.plan_bind(&machine.ena(), &request, machine)
+    }
+
+    fn lines(plan: Result<Plan, Error>) -> Vec<String> {
+        plan.unwrap().steps.iter().map(Step::to_string).collect()
+    }
+
+    #[test]
+    fn the_record_comes_first_and_the_interface_goes_last() {
+        let machine = MadeUp::new().with_iommu();
+        let expected = [
+            "record eth1: 192.0.2.1/24, MTU 9001, routes: 1",
+            "load the module vfio-pci",
+            "load the module vfio_iommu_type1",
+            "grow the pool of 2 MiB pages to 138",
+            "keep the device for vfio-pci",
+            "detach it from ena",
+            "attach it to vfio-pci",
+            "let user 1000 open it",
+        ];
+        assert_eq!(lines(plan(&machine, Request { user: Some(1000), ..<_>::default() })), expected);
+    }
+
+    #[test]
+    fn the_preferred_default_route_needs_force() {
+        let mut machine = MadeUp::new().with_iommu();
+        machine.routes = vec![route(3, "192.0.2.254", 254, 0)];
+        let refusal = plan(&machine, Request::default());
+        assert!(matches!(refusal, Err(Error::Hazard(Hazard::DefaultRoute(_)))));
+        let forced = plan(&machine, Request { force: true, ..<_>::default() }).unwrap();
+        assert_eq!(forced.warnings, ["eth1 carries the preferred default route"]);
+    }
+
+    #[test]
+    fn no_iommu_mode_needs_consent_root_and_a_kernel_that_has_it() {
+        let machine = MadeUp::new();
+        let consent = || Request { no_iommu: true, ..<_>::default() };
+        assert!(matches!(plan(&machine, Request::default()), Err(Error::NoIommu(_))));
+        assert!(plan(&machine, consent()).unwrap().steps.contains(&Step::NoIommuMode(true)));
+        let as_user = plan(&machine, Request { user: Some(1000), ..consent() });
+        assert!(matches!(as_user, Err(Error::UserNeedsIommu(_))));
+        machine.put("sys/module/vfio/refcnt", "0");
+        assert!(matches!(plan(&machine, consent()), Err(Error::NoIommuModeMissing)));
+    }
+
+    #[test]
+    fn binding_again_changes_only_what_was_asked() {
+        let machine = MadeUp::new().with_iommu().bound();
+        assert_eq!(lines(plan(&machine, Request::default())), [""; 0]);
+        let fewer = lines(plan(&machine, Request { hugepages: Some(28), ..<_>::default() }));
+        assert!(fewer[0].starts_with("record eth1: 192.0.2.1/24"));
+        assert_eq!(fewer[1..], ["shrink the pool of 2 MiB pages to 38"]);
+    }
+
+    #[test]
+    fn settings_that_were_never_put_back_are_not_overwritten() {
+        let machine = MadeUp::new().with_iommu();
+        let interface = Some(Settings { index: 2, ..settings() });
+        machine.save(address(), &Record { interface, ..Record::default() }).unwrap();
+        assert!(matches!(plan(&machine, Request::default()), Err(Error::Unfinished(_))));
+    }
+
+    #[test]
+    fn a_bind_that_fails_is_undone() {
+        let machine = MadeUp::new().with_iommu();
+        machine.remove("sys/bus/pci/devices/0000:00:06.0/driver");
+        machine.remove("sys/bus/pci/devices/0000:00:06.0/net/eth1/ifindex");
+        machine.load_vfio();
+        let error = machine.bind(&mut plan(&machine, Request::default()).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("vfio-pci/bind"), "{error}");
+        assert_eq!(machine.read(POOL).unwrap(), "10");
+        assert_eq!(machine.read(machine.ena().attribute("driver_override")).unwrap(), "");
+        assert!(!machine.has_record_file(address()));
+    }
+}

@@ -1,0 +1,224 @@
+//! The settings of one interface.
+//!
+//! Addresses and routes are kept as the kernel's own messages, as `ip route save` keeps them:
+//! that format is stable, and loses no attribute.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::route::{RouteHeader, RouteMessage, RouteProtocol};
+use serde::{Deserialize, Serialize};
+
+use super::route::{self, attribute};
+
+const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
+const LOCAL_TABLE: u32 = 255;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub name: String,
+    pub index: u32,
+    pub mac: String,
+    pub mtu: u32,
+    pub up: bool,
+    pub addresses: Vec<Address>,
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    /// For people.
+    pub text: String,
+    #[serde(with = "as_hex")]
+    pub message: AddressMessage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    /// For people.
+    pub text: String,
+    /// No other route to the same place in the same table wins over this one.
+    pub preferred: bool,
+    #[serde(with = "as_hex")]
+    pub message: RouteMessage,
+}
+
+impl Settings {
+    /// Picks what belongs to `link` from all of the kernel's addresses and routes.
+    pub fn pick(
+        link: &LinkMessage,
+        addresses: Vec<AddressMessage>,
+        routes: Vec<RouteMessage>,
+    ) -> Self {
+        let index = link.header.index;
+        Self {
+            name: attribute!(link.attributes, LinkAttribute::IfName).cloned().unwrap_or_default(),
+            index,
+            mac: attribute!(link.attributes, LinkAttribute::Address)
+                .map(hex::encode)
+                .unwrap_or_default(),
+            mtu: attribute!(link.attributes, LinkAttribute::Mtu).copied().unwrap_or_default(),
+            up: link.header.flags.contains(LinkFlags::Up),
+            addresses: (addresses.into_iter())
+                .filter(|it| it.header.index == index && !is_temporary(it))
+                .filter_map(|message| {
+                    let text = format!("{}/{}", local(&message)?, message.header.prefix_len);
+                    Some(Address { text, message })
+                })
+                .collect(),
+            routes: pick_routes(index, routes),
+        }
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|it| local(&it.message) == Some(address))
+    }
+
+    /// Whether traffic of either family leaves here when no rule or closer route says otherwise.
+    pub fn has_preferred_default(&self) -> bool {
+        self.defaults().any(|it| it.preferred && route::target(&it.message).table == MAIN_TABLE)
+    }
+
+    pub fn routable_addresses(&self) -> Vec<(IpAddr, u8)> {
+        (self.addresses.iter().map(|it| &it.message))
+            .filter(|it| !matches!(it.header.scope, AddressScope::Link | AddressScope::Host))
+            .filter_map(|it| Some((local(it)?, it.header.prefix_len)))
+            .collect()
+    }
+
+    /// The gateways of the default routes in every table, by metric.
+    pub fn gateways(&self) -> Vec<IpAddr> {
+        let mut routes: Vec<_> = self.defaults().map(|it| &it.message).collect();
+        routes.sort_by_key(|it| (route::target(it).table != MAIN_TABLE, route::metric(it)));
+        let hops = routes.into_iter().flat_map(route::hops).filter(|hop| hop.index == self.index);
+        let mut gateways = Vec::new();
+        for gateway in hops.filter_map(|hop| hop.gateway) {
+            if !gateways.contains(&gateway) {
+                gateways.push(gateway);
+            }
+        }
+        gateways
+    }
+
+    fn defaults(&self) -> impl Iterator<Item = &Route> {
+        self.routes.iter().filter(|it| route::target(&it.message).prefix.is_none())
+    }
+}
+
+/// The kernel lists competing routes best first.
+fn pick_routes(index: u32, all: Vec<RouteMessage>) -> Vec<Route> {
+    let mut best = HashMap::new();
+    (all.into_iter())
+        .filter(|it| matches!(it.header.address_family, AddressFamily::Inet | AddressFamily::Inet6))
+        .filter_map(|message| {
+            let (target, metric) = (route::target(&message), route::metric(&message));
+            // Among equals IPv4 takes the first, and IPv6 whichever router answers.
+            let preferred = best.get(&target).is_none_or(|&best| target.ipv6 && best == metric);
+            best.entry(target).or_insert(metric);
+            let automatic =
+                target.table == LOCAL_TABLE && message.header.protocol == RouteProtocol::Kernel;
+            let ours = route::hops(&message).iter().any(|hop| hop.index == index);
+            (ours && !automatic).then(|| Route {
+                text: route::describe(&message),
+                preferred,
+                message,
+            })
+        })
+        .collect()
+}
+
+fn local(address: &AddressMessage) -> Option<IpAddr> {
+    let local = attribute!(address.attributes, AddressAttribute::Local);
+    local.or(attribute!(address.attributes, AddressAttribute::Address)).copied()
+}
+
+/// IPv6 privacy addresses, which the kernel makes anew, share a flag with IPv4's secondary ones.
+fn is_temporary(address: &AddressMessage) -> bool {
+    let flags = attribute!(address.attributes, AddressAttribute::Flags);
+    address.header.family == AddressFamily::Inet6
+        && flags.is_some_and(|flags| flags.contains(AddressFlags::Secondary))
+}
+
+mod as_hex {
+    use netlink_packet_core::{Emitable, Parseable};
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(message: &impl Emitable, to: S) -> Result<S::Ok, S::Error> {
+        let mut bytes = vec![0; message.buffer_len()];
+        message.emit(&mut bytes);
+        to.serialize_str(&hex::encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>, M: Parseable<[u8]>>(
+        from: D,
+    ) -> Result<M, D::Error> {
+        let bytes = hex::decode(String::deserialize(from)?).map_err(Error::custom)?;
+        M::parse(&bytes).map_err(Error::custom)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use netlink_packet_route::route::RouteAttribute;
+
+    use super::*;
+
+    fn family(address: IpAddr) -> AddressFamily {
+        if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+    }
+
+    pub fn address(index: u32, address: &str, prefix_len: u8) -> AddressMessage {
+        let (mut message, address) = (AddressMessage::default(), address.parse().unwrap());
+        message.header.family = family(address);
+        (message.header.index, message.header.prefix_len) = (index, prefix_len);
+        message.attributes = vec![AddressAttribute::Address(address)];
+        message
+    }
+
+    /// A default route.
+    pub fn route(index: u32, gateway: &str, table: u32, metric: u32) -> RouteMessage {
+        let (mut message, gateway) = (RouteMessage::default(), gateway.parse().unwrap());
+        message.header.address_family = family(gateway);
+        message.attributes = vec![
+            RouteAttribute::Table(table),
+            RouteAttribute::Priority(metric),
+            RouteAttribute::Gateway(gateway.into()),
+            RouteAttribute::Oif(index),
+        ];
+        message
+    }
+
+    fn of(index: u32, routes: &[RouteMessage]) -> Settings {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        Settings::pick(&link, Vec::new(), routes.to_vec())
+    }
+
+    #[test]
+    fn a_second_interfaces_default_routes_are_not_the_preferred_one() {
+        let routes = [
+            route(3, "192.0.2.253", 10001, 0),
+            route(2, "198.51.100.254", MAIN_TABLE, 512),
+            route(3, "192.0.2.254", MAIN_TABLE, 512),
+            route(3, "192.0.2.254", MAIN_TABLE, 522),
+        ];
+        assert!(of(2, &routes).has_preferred_default());
+        assert!(!of(3, &routes).has_preferred_default());
+        let gateways = ["192.0.2.254", "192.0.2.253"].map(|it| it.parse::<IpAddr>().unwrap());
+        assert_eq!(of(3, &routes).gateways(), gateways);
+    }
+
+    #[test]
+    fn equal_ipv6_default_routes_are_all_preferred() {
+        let routes = [(2, 1024), (3, 1024), (4, 1025)]
+            .map(|(index, metric)| route(index, "fe80::1", MAIN_TABLE, metric));
+        assert_eq!(
+            [2, 3, 4].map(|it| of(it, &routes).has_preferred_default()),
+            [true, true, false]
+        );
+    }
+}

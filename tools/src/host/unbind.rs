@@ -1,0 +1,143 @@
+//! Plans the return of a function to the kernel, from wherever a bind or an unbind stopped.
+
+use enara_hal::pci::{Address, Function, VFIO_DRIVER};
+
+use super::record::Record;
+use super::{Error, Host, Plan, Step};
+
+pub const KERNEL_DRIVER: &str = "ena";
+
+impl Host {
+    /// As [`Host::ena_called`], but records come first: their devices may be gone, and their
+    /// names taken.
+    pub fn bound_as(&self, name: &str) -> Result<Address, Error> {
+        let recorded = name.parse().ok().filter(|&address| self.has_record_file(address));
+        match recorded.or_else(|| self.recorded_as(name.trim())) {
+            Some(address) => Ok(address),
+            None => Ok(self.ena_called(name)?.address()),
+        }
+    }
+
+    /// With `force`, goes on without a record that cannot be read or settings that are refused.
+    pub fn plan_unbind(&self, address: Address, force: bool) -> Result<Plan, Error> {
+        let mut plan = Plan { address, steps: Vec::new(), warnings: Vec::new() };
+        let record = match self.record(address) {
+            Err(Error::BadRecord { reason, .. }) if force => {
+                plan.warnings.push(format!("nothing is restored from the record: {reason}"));
+                None
+            }
+            record => record?,
+        };
+        match self.ena_at(address) {
+            Ok(ena) if self.in_use(&ena) => return Err(Error::InUse(address)),
+            Ok(ena) => plan.steps = self.device_steps(&ena, record.as_ref(), force),
+            Err(_) => plan.warnings.push(format!("there is no ENA at {address} any more")),
+        }
+        plan.steps.extend(record.iter().flat_map(|record| self.machine_steps(address, record)));
+        plan.steps.extend(self.has_record_file(address).then_some(Step::Forget));
+        Ok(plan)
+    }
+
+    fn device_steps(&self, ena: &Function, record: Option<&Record>, force: bool) -> Vec<Step> {
+        let mut steps = Vec::new();
+        let present = ena.driver();
+        let on_vfio = present.as_deref() == Some(VFIO_DRIVER);
+        steps.extend(record.and_then(|record| record.user).map(|_| Step::Revoke));
+        if self.read(ena.attribute("driver_override")).as_deref() == Some(VFIO_DRIVER) {
+            steps.push(Step::Override(None));
+        }
+        if on_vfio {
+            steps.push(Step::Detach(VFIO_DRIVER.into()));
+        }
+
+        let home = match record.map(|record| record.driver.as_deref()) {
+            None | Some(Some(VFIO_DRIVER)) => on_vfio.then_some(KERNEL_DRIVER),
+            Some(recorded) => recorded,
+        };
+        if let Some(driver) = home.filter(|_| on_vfio || present.is_none()) {
+            steps.extend((!self.has_module(driver)).then(|| Step::Load(driver.into())));
+            steps.push(Step::Attach(driver.into()));
+        }
+        let settings = record.and_then(|record| record.interface.clone());
+        steps.extend(settings.map(|it| Step::Restore { settings: it.into(), required: !force }));
+        steps
+    }
+
+    fn machine_steps(&self, address: Address, record: &Record) -> Vec<Step> {
+        let (pool, others) = (record.hugepages.pool, self.other_records(address));
+        let size = record.hugepages.size_after_release(pool.size(self), &others);
+        let release = (size < pool.size(self)).then_some(Step::Release { pool, size });
+        let last = record.no_iommu_was_off && !others.iter().any(|other| other.no_iommu);
+        release.into_iter().chain(last.then_some(Step::NoIommuMode(false))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::made_up::{ADDRESS, MadeUp, POOL, address};
+
+    const RESTORE: &str = "restore eth1: 192.0.2.1/24, MTU 9001, routes: 1";
+    const SHRINK: &str = "shrink the pool of 2 MiB pages to 10";
+
+    fn lines(machine: &MadeUp, force: bool) -> Vec<String> {
+        machine.plan_unbind(address(), force).unwrap().steps.iter().map(Step::to_string).collect()
+    }
+
+    #[test]
+    fn everything_is_put_back_and_the_record_goes_last() {
+        let machine = MadeUp::new().bound();
+        assert_eq!(machine.bound_as("eth1").unwrap(), address());
+        let expected = [
+            "let any driver take the device",
+            "detach it from vfio-pci",
+            "attach it to ena",
+            RESTORE,
+            SHRINK,
+            "turn VFIO's no-IOMMU mode off",
+            "delete the record",
+        ];
+        assert_eq!(lines(&machine, false), expected);
+    }
+
+    #[test]
+    fn a_bind_that_died_between_drivers_is_undone() {
+        let machine = MadeUp::new().with_iommu().bound();
+        machine.remove(&format!("sys/bus/pci/devices/{ADDRESS}/driver"));
+        assert_eq!(
+            lines(&machine, false)[1..],
+            ["attach it to ena", RESTORE, SHRINK, "delete the record"]
+        );
+    }
+
+    #[test]
+    fn a_device_that_was_never_bound_needs_nothing() {
+        assert_eq!(lines(&MadeUp::new(), false), [""; 0]);
+    }
+
+    #[test]
+    fn a_detached_device_still_gives_its_hugepages_back() {
+        let machine = MadeUp::new().with_iommu().bound();
+        machine.remove(&format!("sys/bus/pci/devices/{ADDRESS}/vendor"));
+        let mut plan = machine.plan_unbind(machine.bound_as(ADDRESS).unwrap(), false).unwrap();
+        machine.carry_out(&mut plan).unwrap();
+        assert_eq!(machine.read(POOL).unwrap(), "10");
+        assert!(!machine.has_record_file(address()));
+    }
+
+    #[test]
+    fn no_iommu_mode_stays_on_for_another_device() {
+        let machine = MadeUp::new().bound();
+        let other = Record { no_iommu: true, ..Record::default() };
+        machine.save("00:07.0".parse().unwrap(), &other).unwrap();
+        assert!(!lines(&machine, false).concat().contains("no-IOMMU"));
+    }
+
+    #[test]
+    fn a_damaged_record_needs_force() {
+        let machine = MadeUp::new().bound();
+        machine.put(&format!("run/enara/{ADDRESS}.json"), "");
+        assert!(matches!(machine.plan_unbind(address(), false), Err(Error::BadRecord { .. })));
+        assert_eq!(lines(&machine, true)[2..], ["attach it to ena", "delete the record"]);
+    }
+}
