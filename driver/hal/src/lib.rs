@@ -10,6 +10,7 @@ mod bus;
 mod memory;
 pub mod pci;
 mod register;
+pub mod tap;
 pub mod trace;
 pub mod vfio;
 

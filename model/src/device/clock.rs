@@ -1,0 +1,71 @@
+//! The hardware clock, which Amazon calls the PHC.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use enara_defs::feature::{Phc, PhcErrors, PhcReply};
+use zerocopy::IntoBytes;
+
+use super::admin::Answer;
+use super::context::Context;
+use crate::Fault;
+use crate::violation::Broken;
+
+/// Not where Amazon's header has it, so that a driver must ask.
+pub const DOORBELL: u32 = 0x140;
+/// Far longer than on a card, because an emulated guest's doorbell can take milliseconds.
+const TIMEOUT_US: u32 = 20_000;
+const ERROR_BOUND_NS: u32 = 25_000;
+
+#[derive(Default)]
+pub struct HardwareClock {
+    pub reply: Option<Range<u64>>,
+    /// When the reads of the last second were answered.
+    reads: VecDeque<Duration>,
+}
+
+impl HardwareClock {
+    pub fn get(cx: &mut Context) -> Answer {
+        let (expiry_us, back_off_us) = (TIMEOUT_US, TIMEOUT_US);
+        cx.reply(Phc { doorbell: DOORBELL, expiry_us, back_off_us, ..Phc::default() })
+    }
+
+    pub fn set(&mut self, cx: &mut Context, phc: Phc) -> Answer {
+        let (address, len) = (phc.reply.get(), phc.reply_len as usize);
+        require!(
+            cx.log,
+            len == size_of::<PhcReply>(),
+            CommandBuffer,
+            "a clock reply of {len} bytes"
+        );
+        cx.dma.check(&mut cx.log, address, len)?;
+        self.reply = Some(address..address + len as u64);
+        cx.reply(())
+    }
+
+    pub fn read(&mut self, cx: &mut Context, id: u16) -> Result<(), Broken> {
+        let Some(address) = self.reply.as_ref().map(|reply| reply.start) else {
+            return Err(broken!(cx.log, RegisterUnknown, "the clock is not set up"));
+        };
+        if cx.faults.strikes(Fault::ClockSilence) {
+            return Ok(());
+        }
+        let reply = if self.admit(cx) && !cx.faults.strikes(Fault::ClockError) {
+            let nanoseconds = cx.nanoseconds();
+            PhcReply { id, nanoseconds, error_bound_ns: ERROR_BOUND_NS, ..PhcReply::default() }
+        } else {
+            let nanoseconds = cx.noise().into();
+            PhcReply { id, nanoseconds, errors: PhcErrors::all(), ..PhcReply::default() }
+        };
+        cx.dma.publish(&mut cx.log, address, reply.as_bytes(), 0)
+    }
+
+    fn admit(&mut self, cx: &mut Context) -> bool {
+        self.reads.retain(|&read| cx.now - read < Duration::from_secs(1));
+        let admitted = self.reads.len() < Phc::READS_PER_SECOND as usize;
+        advise!(cx.log, admitted, ClockRate, "over {} reads in a second", Phc::READS_PER_SECOND);
+        self.reads.extend(admitted.then_some(cx.now));
+        admitted
+    }
+}

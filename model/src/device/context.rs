@@ -1,0 +1,159 @@
+//! What every part of the device needs: memory, the time, settings, the log and chance.
+
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use enara_defs::feature::{DriverFeatures, TxOffloads};
+use enara_hal::SharedMemory;
+
+use super::interrupts::Interrupts;
+use super::meter::Meter;
+use super::tx_source::LlqFormat;
+use crate::dma::Dma;
+use crate::fault::Faults;
+use crate::violation::Log;
+use crate::{Fault, FrameQueue, Options, Profile, Quirks};
+
+pub const BAR0_LEN: usize = 8 << 10;
+/// The most that a quirk delays anything.
+const LONGEST_DELAY_NS: u64 = 100_000;
+
+pub struct Context {
+    pub options: Options,
+    pub bar0: SharedMemory,
+    pub bar2: Option<SharedMemory>,
+    pub dma: Dma,
+    pub log: Log,
+    pub faults: Faults,
+    pub rng: fastrand::Rng,
+    pub now: Duration,
+    pub deadline: Option<Duration>,
+    pub sent: FrameQueue,
+    /// Where TSO builds each piece, kept so that it is not allocated again.
+    pub segment: Vec<u8>,
+    pub settings: Settings,
+    pub meter: Meter,
+    pub interrupts: Interrupts,
+}
+
+/// What the driver has chosen since the last reset.
+pub struct Settings {
+    pub host_page: Option<Range<u64>>,
+    pub debug_area: Option<Range<u64>>,
+    pub driver_major: u8,
+    pub driver_features: DriverFeatures,
+    pub mtu: u32,
+    pub llq: Option<LlqFormat>,
+    pub rx_timestamps: bool,
+}
+
+impl Settings {
+    const DEFAULT: Self = Self {
+        host_page: None,
+        debug_area: None,
+        driver_major: 0,
+        driver_features: DriverFeatures::empty(),
+        mtu: 1500,
+        llq: None,
+        rx_timestamps: false,
+    };
+}
+
+impl Context {
+    pub fn new(mut options: Options) -> io::Result<Self> {
+        options.profile.queues = options.profile.queues.min(Profile::MAX_QUEUES);
+        let profile = &options.profile;
+        let bar2 = profile.llq.as_ref().filter(|llq| llq.window.is_some()).map(|llq| {
+            let len = llq.queue_bytes() * usize::from(profile.queues);
+            SharedMemory::anonymous(len.next_power_of_two())
+        });
+        Ok(Self {
+            bar0: SharedMemory::anonymous(BAR0_LEN)?,
+            bar2: bar2.transpose()?,
+            dma: Dma::new(profile.dma_bits),
+            log: Log::new(options.level),
+            faults: Faults::default(),
+            rng: fastrand::Rng::with_seed(options.seed),
+            now: Duration::ZERO,
+            deadline: None,
+            sent: FrameQueue::new(),
+            segment: Vec::with_capacity(u16::MAX.into()),
+            settings: Settings::DEFAULT,
+            meter: Meter::default(),
+            interrupts: Interrupts::new(profile.vectors),
+            options,
+        })
+    }
+
+    pub fn reset(&mut self) {
+        self.faults.reset();
+        self.settings = Settings::DEFAULT;
+        self.meter = Meter::default();
+        self.interrupts = Interrupts::new(self.options.profile.vectors);
+    }
+
+    /// Whether `time` has come. If not, the device will be woken when it does.
+    pub fn reached(&mut self, time: Duration) -> bool {
+        if time > self.now {
+            self.deadline = Some(self.deadline.map_or(time, |deadline| deadline.min(time)));
+        }
+        time <= self.now
+    }
+
+    /// Whether a quirk takes this chance.
+    pub fn quirk(&mut self, quirk: Quirks) -> bool {
+        self.options.quirks.contains(quirk) && self.rng.u32(..self.options.quirk_odds.max(1)) == 0
+    }
+
+    /// Now, or a little later if a quirk takes this chance.
+    pub fn due(&mut self, quirk: Quirks) -> Duration {
+        if !self.quirk(quirk) {
+            return self.now;
+        }
+        self.now.saturating_add(Duration::from_nanos(self.rng.u64(1..=LONGEST_DELAY_NS)))
+    }
+
+    /// A value for a field that means nothing.
+    pub fn noise(&mut self) -> u32 {
+        if self.options.noise { self.rng.u32(..) } else { 0 }
+    }
+
+    /// While `fault` is in force, spoils half of all entries: a few bytes of each, or every one.
+    pub fn garble(&mut self, fault: Fault, entry: &mut [u8]) {
+        if !self.faults.has(fault) {
+            return;
+        }
+        match self.rng.u8(..8) {
+            0 => self.rng.fill(entry),
+            bytes @ 1..4 => (0..bytes).for_each(|_| {
+                entry[self.rng.usize(..entry.len())] = self.rng.u8(..);
+            }),
+            _ => {}
+        }
+    }
+
+    /// What the hardware clock reads.
+    pub fn nanoseconds(&self) -> u64 {
+        self.options.epoch.saturating_add(self.now).as_nanos() as u64
+    }
+
+    pub fn mac(&self) -> [u8; 6] {
+        let mut mac = self.options.mac;
+        mac[4] ^= u8::from(self.faults.has(Fault::ChangedMac));
+        mac
+    }
+
+    pub fn declared(&self, feature: DriverFeatures) -> bool {
+        self.settings.driver_features.contains(feature)
+    }
+
+    /// The transmit offloads on offer to this driver.
+    pub fn tx_offloads(&self) -> TxOffloads {
+        let offloads = self.options.profile.tx_offloads;
+        match self.declared(DriverFeatures::TX_IPV6_CHECKSUM) {
+            true => offloads,
+            false => offloads - TxOffloads::L4_IPV6_PARTIAL - TxOffloads::L4_IPV6_FULL,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The memory that the device can reach, by bus address.
+
+use std::ops::Range;
+
+use enara_defs::Layout;
+use enara_hal::SharedMemory;
+
+use crate::violation::{Broken, Log};
+
+struct Region {
+    start: u64,
+    memory: SharedMemory,
+}
+
+impl Region {
+    fn end(&self) -> u64 {
+        self.start.saturating_add(self.memory.len() as u64)
+    }
+}
+
+/// What an IOMMU would hold. An access outside it is logged and does not happen.
+pub(crate) struct Dma {
+    /// In order, and disjoint.
+    regions: Vec<Region>,
+    bits: u8,
+    /// The virtual addresses written, while someone wants them.
+    pub journal: Option<Vec<Range<usize>>>,
+}
+
+impl Dma {
+    pub fn new(bits: u8) -> Self {
+        Self { regions: Vec::new(), bits, journal: None }
+    }
+
+    /// Maps `memory` in place of whatever was there.
+    pub fn map(&mut self, start: u64, memory: SharedMemory) {
+        let region = Region { start, memory };
+        self.unmap(start..region.end());
+        self.insert(region);
+    }
+
+    /// Unmaps a range, and keeps the parts of regions that stick out of it.
+    pub fn unmap(&mut self, range: Range<u64>) {
+        let overlapping = self.overlapping(&range);
+        for region in self.regions.drain(overlapping).collect::<Vec<_>>() {
+            for kept in [region.start..range.start, range.end..region.end()] {
+                if !kept.is_empty()
+                    && let Ok(memory) = region
+                        .memory
+                        .slice((kept.start - region.start) as usize, (kept.end - kept.start) as _)
+                {
+                    self.insert(Region { start: kept.start, memory });
+                }
+            }
+        }
+    }
+
+    pub fn maps_any(&self, range: &Range<u64>) -> bool {
+        !self.overlapping(range).is_empty()
+    }
+
+    fn insert(&mut self, region: Region) {
+        if region.end() > region.start {
+            let place = self.regions.partition_point(|other| other.start < region.start);
+            self.regions.insert(place, region);
+        }
+    }
+
+    fn overlapping(&self, range: &Range<u64>) -> Range<usize> {
+        let first = self.regions.partition_point(|region| region.end() <= range.start);
+        first..self.regions.partition_point(|region| region.start < range.end).max(first)
+    }
+
+    /// Calls `access` with each mapped piece of a range: its memory, the offset in that, and which
+    /// bytes of the range it holds.
+    #[inline]
+    fn pieces(
+        &self,
+        log: &mut Log,
+        address: u64,
+        len: usize,
+        mut access: impl FnMut(&SharedMemory, usize, Range<usize>) -> bool,
+    ) -> Result<(), Broken> {
+        let (bits, last) = (self.bits, address.saturating_add(len.saturating_sub(1) as u64));
+        let fits = last.checked_shr(bits.into()).unwrap_or(0) == 0;
+        require!(log, fits, DmaWidth, "{len} bytes at {address:#x} need more than {bits} bits");
+        let mut done = 0;
+        while done < len {
+            let at = address.saturating_add(done as u64);
+            let after = self.regions.partition_point(|region| region.start <= at);
+            let Some(region) = self.regions[..after].last().filter(|region| at < region.end())
+            else {
+                return Err(broken!(log, DmaUnmapped, "{len} bytes at {address:#x}"));
+            };
+            let offset = (at - region.start) as usize;
+            let piece = done..done + (len - done).min(region.memory.len() - offset);
+            done = piece.end;
+            let made = access(&region.memory, offset, piece);
+            require!(log, made, DmaUnmapped, "{len} bytes at {address:#x} are misaligned");
+        }
+        Ok(())
+    }
+
+    pub fn check(&self, log: &mut Log, address: u64, len: usize) -> Result<(), Broken> {
+        self.pieces(log, address, len, |_, _, _| true)
+    }
+
+    #[inline]
+    pub fn read(&self, log: &mut Log, address: u64, into: &mut [u8]) -> Result<(), Broken> {
+        self.pieces(log, address, into.len(), |memory, offset, piece| {
+            memory.read(offset, &mut into[piece]).is_ok()
+        })
+    }
+
+    #[inline]
+    pub fn load<T: Layout>(&self, log: &mut Log, address: u64) -> Result<T, Broken> {
+        let mut value = T::new_zeroed();
+        self.read(log, address, value.as_mut_bytes())?;
+        Ok(value)
+    }
+
+    #[inline]
+    pub fn write(&mut self, log: &mut Log, address: u64, bytes: &[u8]) -> Result<(), Broken> {
+        self.note(log, address, bytes.len())?;
+        self.pieces(log, address, bytes.len(), |memory, offset, piece| {
+            memory.write(offset, &bytes[piece]).is_ok()
+        })
+    }
+
+    /// Writes an entry so that its 32-bit word at `last` is seen only after all the rest.
+    #[inline]
+    pub fn publish(
+        &mut self,
+        log: &mut Log,
+        address: u64,
+        entry: &[u8],
+        last: usize,
+    ) -> Result<(), Broken> {
+        self.note(log, address, entry.len())?;
+        self.pieces(log, address, entry.len(), |memory, offset, piece| {
+            let (before, rest) = entry.split_at(last);
+            let Some((word, after)) = rest.split_first_chunk() else { return false };
+            piece.len() == entry.len()
+                && (before.is_empty() || memory.write(offset, before).is_ok())
+                && memory.write(offset + last + word.len(), after).is_ok()
+                && memory.store32(offset + last, u32::from_le_bytes(*word)).is_ok()
+        })
+    }
+
+    #[inline]
+    fn note(&mut self, log: &mut Log, address: u64, len: usize) -> Result<(), Broken> {
+        let Some(mut journal) = self.journal.take() else { return Ok(()) };
+        let noted = self.pieces(log, address, len, |memory, offset, piece| {
+            let start = memory.as_ptr().addr().get() + offset;
+            journal.push(start..start + piece.len());
+            true
+        });
+        self.journal = Some(journal);
+        noted
+    }
+}

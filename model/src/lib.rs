@@ -1,0 +1,38 @@
+//! Internal to enara, with no stable API: an ENA written from the device's side.
+//!
+//! A [`Device`] is the core. It knows no transport and reads no clock: it is handed register
+//! accesses, memory, frames and the time. A [`Model`] gives a device a [`Wire`] and a clock, and is
+//! what tests and adapters hold. [`Model::bus`] is the adapter for a driver in the same process.
+//!
+//! The device checks everything that a driver does, and logs each [`Violation`] of a [`Rule`]. On
+//! request it shows legal [`Quirks`], or breaks with a [`Fault`].
+
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod violation;
+
+mod builder;
+mod bus;
+mod device;
+mod dma;
+mod fault;
+mod frames;
+mod model;
+mod net;
+mod options;
+pub mod ordering;
+mod profile;
+mod wire;
+mod world;
+
+pub use builder::Builder;
+pub use device::{Device, QueueState};
+pub use fault::{Fault, UnknownFault};
+pub use frames::FrameQueue;
+pub use model::Model;
+pub use options::{Allowances, Options, Quirks};
+pub use profile::{LlqProfile, Profile, UnknownProfile};
+pub use violation::{Level, Rule, Violation};
+pub use wire::{Reflector, Wire};
+pub use world::Heading;
