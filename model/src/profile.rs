@@ -50,8 +50,10 @@ pub struct Profile {
     pub capabilities: Capabilities,
     /// The events that can be enabled.
     pub event_groups: Groups,
-    /// Transmit offloads. IPv6 checksums appear only to a driver that declares them.
+    /// Transmit offloads.
     pub tx_offloads: TxOffloads,
+    /// Whether IPv6 checksums appear only to a driver that declares them.
+    pub gates_ipv6_checksum: bool,
     /// Receive offloads.
     pub rx_offloads: RxOffloads,
     /// The RSS functions to choose from. None means a fixed key and a symmetric 16-bit hash.
@@ -137,6 +139,7 @@ impl Profile {
                 | Groups::KEEP_ALIVE
                 | Groups::RESET_REQUEST,
             tx_offloads: TxOffloads::IPV4_HEADER | TxOffloads::L4_IPV4_PARTIAL,
+            gates_ipv6_checksum: true,
             rx_offloads: RxOffloads::HASH,
             hash_functions: HashFunctions::empty(),
             hash_input: false,

@@ -55,7 +55,9 @@ impl Device {
 
     pub(super) fn serve_admin(&mut self) {
         let faults = &self.cx.faults;
-        if faults.frozen() || faults.has(Fault::AdminSilence) || faults.has(Fault::LateAdminReplies)
+        if self.cx.frozen()
+            || faults.has(Fault::AdminSilence)
+            || faults.has(Fault::LateAdminReplies)
         {
             return;
         }

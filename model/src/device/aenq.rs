@@ -57,7 +57,7 @@ impl Aenq {
     }
 
     pub fn serve(&mut self, cx: &mut Context) {
-        let Some(ring) = self.ring.filter(|_| !cx.faults.frozen()) else { return };
+        let Some(ring) = self.ring.filter(|_| !cx.frozen()) else { return };
         self.report_link(cx);
         self.report_faults(cx);
         self.keep_alive(cx);

@@ -26,6 +26,7 @@ pub struct Context {
     pub dma: Dma,
     pub log: Log,
     pub faults: Faults,
+    pub bus_master: bool,
     pub rng: fastrand::Rng,
     pub now: Duration,
     pub deadline: Option<Duration>,
@@ -74,6 +75,7 @@ impl Context {
             dma: Dma::new(profile.dma_bits),
             log: Log::new(options.level),
             faults: Faults::default(),
+            bus_master: true,
             rng: fastrand::Rng::with_seed(options.seed),
             now: Duration::ZERO,
             deadline: None,
@@ -91,6 +93,11 @@ impl Context {
         self.settings = Settings::DEFAULT;
         self.meter = Meter::default();
         self.interrupts = Interrupts::new(self.options.profile.vectors);
+    }
+
+    /// Whether the device can neither reach memory nor interrupt.
+    pub fn frozen(&self) -> bool {
+        !self.bus_master || self.faults.frozen()
     }
 
     /// Whether `time` has come. If not, the device will be woken when it does.
@@ -151,7 +158,8 @@ impl Context {
     /// The transmit offloads on offer to this driver.
     pub fn tx_offloads(&self) -> TxOffloads {
         let offloads = self.options.profile.tx_offloads;
-        match self.declared(DriverFeatures::TX_IPV6_CHECKSUM) {
+        let declared = self.declared(DriverFeatures::TX_IPV6_CHECKSUM);
+        match declared || !self.options.profile.gates_ipv6_checksum {
             true => offloads,
             false => offloads - TxOffloads::L4_IPV6_PARTIAL - TxOffloads::L4_IPV6_FULL,
         }

@@ -90,7 +90,7 @@ impl Context {
     fn serve_vector(&mut self, vector: u16) {
         let state = &self.interrupts.vectors[usize::from(vector)];
         if let Some(due) = state.due.filter(|_| state.unmasked)
-            && !self.faults.frozen()
+            && !self.frozen()
             && self.reached(due)
         {
             let state = &mut self.interrupts.vectors[usize::from(vector)];

@@ -81,6 +81,12 @@ impl Device {
         self.cx.reset();
     }
 
+    /// PCI's bus master bit, which starts set. While it is clear, only registers work.
+    pub fn set_bus_master(&mut self, enabled: bool) {
+        self.cx.bus_master = enabled;
+        self.serve_all();
+    }
+
     /// Lets the device reach `memory` at a bus address, in place of whatever was there.
     pub fn map_dma(&mut self, address: u64, memory: SharedMemory) {
         self.cx.dma.map(address, memory);
@@ -135,7 +141,7 @@ impl Device {
     /// Each part that is still waiting afterwards has asked to be woken again.
     fn serve_all(&mut self) {
         self.cx.deadline = self.cx.faults.advance(self.cx.now);
-        if !self.cx.faults.frozen() {
+        if !self.cx.frozen() {
             self.serve_admin();
             self.state.aenq.serve(&mut self.cx);
             self.state.queues.serve(&mut self.cx);
@@ -162,7 +168,7 @@ impl Device {
     /// As [`Device::receive`], but declines a frame that its queue has too few buffers for.
     pub fn try_receive(&mut self, frame: &[u8]) -> bool {
         let (cx, State { queues, rss, rules, .. }) = (&mut self.cx, &mut self.state);
-        if cx.faults.frozen() || cx.faults.has(Fault::LinkDown) {
+        if cx.frozen() || cx.faults.has(Fault::LinkDown) {
             return true;
         }
         let ip = Ip::parse(frame);

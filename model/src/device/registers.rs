@@ -138,7 +138,8 @@ impl Device {
         }
         let addresses = &mut state.addresses;
         match offset {
-            regs::CONTROL | regs::READLESS_REQUEST | clock::DOORBELL if cx.faults.frozen() => {}
+            regs::READLESS_REQUEST | clock::DOORBELL if cx.frozen() => {}
+            regs::CONTROL if cx.faults.frozen() => {}
             regs::CONTROL if value & control::RESET != 0 => self.start_reset(value),
             regs::CONTROL => self.end_reset()?,
             regs::READLESS_REQUEST => self.answer_readless(value)?,

@@ -80,7 +80,7 @@ impl TxQueue {
     }
 
     pub fn serve(&mut self, cx: &mut Context) {
-        if cx.faults.frozen() {
+        if cx.frozen() {
             return;
         }
         if !self.queue.halted && cx.reached(self.fetch_at) {
