@@ -18,7 +18,6 @@ class Model:
         faults = folder / "faults"
         os.mkfifo(faults)
         self._faults = os.open(faults, os.O_RDWR)
-        self._injected = 0
         self.job = shell.start(
             f"enara model --json --socket {self.socket} --profile {profile} {options}"
             f" --interactive <{faults}"
@@ -27,9 +26,16 @@ class Model:
 
     def inject(self, fault: str) -> None:
         """Injects a fault such as `keep-alive-loss` now."""
-        os.write(self._faults, f"{fault}\n".encode())
-        self._injected += 1
-        self.job.wait_for("injected ", times=self._injected)
+        self._order("inject", fault)
+
+    def heal(self, fault: str) -> None:
+        self._order("heal", fault)
+
+    def _order(self, verb: str, fault: str) -> None:
+        answer = f"{verb}ed {fault}"
+        earlier = self.job.output.count(answer)
+        os.write(self._faults, f"{verb} {fault}\n".encode())
+        self.job.wait_for(answer, times=earlier + 1)
 
     def stop(self) -> Any:
         """Stops the server and returns its report. The driver must have broken no rule."""

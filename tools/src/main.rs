@@ -5,6 +5,7 @@
 mod commands;
 mod failure;
 mod host;
+mod model_server;
 mod output;
 #[allow(dead_code, reason = "for the commands that run until told to stop")]
 mod stop;

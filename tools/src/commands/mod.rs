@@ -4,6 +4,7 @@ mod bind;
 mod completions;
 mod devices;
 mod doctor;
+mod model;
 
 use std::process::ExitCode;
 
@@ -19,6 +20,8 @@ pub enum Command {
     Bind(bind::BindArgs),
     /// Give an ENA back to the kernel, and restore all that bind changed
     Unbind(bind::UnbindArgs),
+    /// Serve a model of an ENA to QEMU over vfio-user
+    Model(model::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -31,6 +34,7 @@ impl Command {
             Self::Doctor(args) => format.finish(doctor::run(&args)),
             Self::Bind(args) => format.finish(bind::bind(&args)),
             Self::Unbind(args) => format.finish(bind::unbind(&args)),
+            Self::Model(args) => format.finish(model::run(args)),
             Self::Completions(args) => format.finish(completions::run(&args, grammar())),
         }
     }

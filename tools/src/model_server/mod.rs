@@ -1,0 +1,42 @@
+//! The model behind vfio-user, so that a QEMU guest sees it as a PCI device.
+
+mod config;
+mod function;
+mod message;
+mod protocol;
+pub mod socket;
+
+use std::io;
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use enara_model::Model;
+
+use self::function::Function;
+use self::message::Request;
+use crate::output::progress;
+
+/// Serves one client at a time, each with a device fresh from reset, until accepting fails.
+pub fn serve(listener: &UnixListener, model: &Model) -> io::Error {
+    loop {
+        let stream = match listener.accept() {
+            Ok((stream, _)) => stream,
+            Err(error) => return error,
+        };
+        progress("a client connected");
+        match converse(&stream, &mut Function::new(model)) {
+            Ok(()) => progress("the client left"),
+            Err(error) => progress(format_args!("the client was dropped: {error}")),
+        }
+    }
+}
+
+fn converse(stream: &UnixStream, function: &mut Function) -> io::Result<()> {
+    while let Some(mut request) = Request::receive(stream)? {
+        let outcome = protocol::execute(&mut request, function);
+        if let Err(error) = outcome {
+            tracing::info!(command = request.command(), %error, "refused");
+        }
+        request.reply(stream, outcome)?;
+    }
+    Ok(())
+}
