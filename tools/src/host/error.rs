@@ -26,8 +26,8 @@ pub enum Error {
     )]
     NoIommu(Address),
     #[error(
-        "this kernel was built without VFIO's no-IOMMU mode, as Debian's are; boot one with \
-         CONFIG_VFIO_NOIOMMU, such as Amazon Linux's or Ubuntu's"
+        "this kernel was built without VFIO's no-IOMMU mode, as Debian's are; boot one built \
+         with CONFIG_VFIO_NOIOMMU=y"
     )]
     NoIommuModeMissing,
     #[error("without an IOMMU only root can drive {0}; leave out --user")]

@@ -31,7 +31,7 @@ impl Host {
             Some(true) if accepted => Finding::ok("no IOMMU; no-IOMMU mode is on and accepted"),
             None if self.has_module("vfio") => Finding::failed(
                 "no IOMMU, and this kernel was built without no-IOMMU mode, as Debian's are",
-                "boot a kernel with CONFIG_VFIO_NOIOMMU, such as Amazon Linux's or Ubuntu's",
+                "boot a kernel built with CONFIG_VFIO_NOIOMMU=y",
             ),
             _ => Finding::failed("no IOMMU, and no-IOMMU mode has not been accepted", bind(ena)),
         }
