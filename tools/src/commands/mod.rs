@@ -21,7 +21,7 @@ pub enum Command {
     /// Give an ENA back to the kernel, and restore all that bind changed
     Unbind(bind::UnbindArgs),
     /// Serve a model of an ENA to QEMU over vfio-user
-    Model(model::Args),
+    Model(Box<model::Args>),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -34,7 +34,7 @@ impl Command {
             Self::Doctor(args) => format.finish(doctor::run(&args)),
             Self::Bind(args) => format.finish(bind::bind(&args)),
             Self::Unbind(args) => format.finish(bind::unbind(&args)),
-            Self::Model(args) => format.finish(model::run(args)),
+            Self::Model(args) => format.finish(model::run(&args)),
             Self::Completions(args) => format.finish(completions::run(&args, grammar())),
         }
     }

@@ -107,7 +107,7 @@ impl Args {
     }
 }
 
-pub fn run(args: Args) -> Result<Served, Failure> {
+pub fn run(args: &Args) -> Result<Served, Failure> {
     let stop = Stop::on_signals()?;
     let (listener, _file) = socket::listen(&args.socket)?;
     let model = args.power_on()?;
