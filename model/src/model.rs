@@ -59,9 +59,14 @@ impl Model {
         self.shared.lock().now()
     }
 
+    /// Whether time passes by itself.
+    pub fn is_real_time(&self) -> bool {
+        self.shared.is_real_time()
+    }
+
     /// Lets `duration` pass: at once in virtual time, and by sleeping in real time.
     pub fn advance(&self, duration: Duration) {
-        if self.shared.is_real_time() {
+        if self.is_real_time() {
             std::thread::sleep(duration);
         } else {
             self.shared.lock().pass(duration);

@@ -6,14 +6,24 @@
 #![expect(unsafe_code, reason = "this crate is the fence around raw memory")]
 
 pub mod barrier;
+mod buffer;
 mod bus;
+mod counter;
+pub mod llq;
 mod memory;
+pub mod pages;
 pub mod pci;
+mod prefetch;
 mod register;
+mod ring;
 pub mod tap;
 pub mod trace;
 pub mod vfio;
 
+pub use buffer::*;
 pub use bus::{Bus, Identity, LlqMapping, PageKind};
+pub use counter::Counter;
 pub use memory::{HUGE_PAGE, OutOfRange, SharedMemory};
+pub use prefetch::prefetch;
 pub use register::{Doorbell, Register, Trap};
+pub use ring::{Entry, Ring};

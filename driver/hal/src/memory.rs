@@ -133,3 +133,9 @@ impl SharedMemory {
         Ok(unsafe { self.start.add(offset) })
     }
 }
+
+impl From<OutOfRange> for io::Error {
+    fn from(_: OutOfRange) -> Self {
+        Self::new(io::ErrorKind::InvalidInput, "an access lies outside its mapping")
+    }
+}

@@ -1,0 +1,388 @@
+//! Owns the device: brings it up, changes it under traffic, and shuts it down.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use enara_defs::aenq::Groups;
+use enara_defs::feature::{AenqConfig, Capabilities, FeatureId, Mtu, Timestamps};
+use enara_defs::regs::ResetReason;
+use enara_hal::{Bus, Cache, MappedPool};
+
+use super::board::Board;
+use super::clock::{ClockReading, HardwareClock};
+use super::device::Device;
+use super::offer::Offer;
+use super::pair::{Pair, PairMemory};
+use super::plan::Plan;
+use super::spread::Rules;
+use super::tally::Tally;
+use super::watchdog::Watchdog;
+use crate::data::{Attention, Link, Stamping};
+use crate::error::fail;
+use crate::settings::MAX_QUEUES;
+use crate::{Error, ErrorKind, Queue, ResetCause, Rule, RuleId, Settings};
+
+pub(crate) struct Controller {
+    pub(super) device: Device,
+    pub(super) board: Board,
+    pub(super) watchdog: Watchdog,
+    pub(super) tally: Tally,
+    pub(super) offer: Offer,
+    /// One for each queue.
+    pub(super) links: Vec<Arc<Link>>,
+    /// The rings that the device has, by queue. They go only when it has confirmed their end.
+    pub(super) pairs: Vec<Pair>,
+    pub(super) settings: Settings,
+    pub(super) closed: Option<Error>,
+    plan: Option<Plan>,
+    pool: Option<MappedPool>,
+    rules: Rules,
+    clock: HardwareClock,
+    /// An eventfd for each MSI-X vector, so that a queue's descriptor outlives resets.
+    events: Vec<Arc<OwnedFd>>,
+    interrupts_routed: bool,
+    watchdog_thread: Arc<OnceLock<Thread>>,
+}
+
+impl Controller {
+    pub fn open(bus: Arc<dyn Bus>, settings: Settings, board: Board) -> Result<Self, Error> {
+        let mut device = Device::new(bus)?;
+        let mut controller = Self {
+            clock: HardwareClock::new(&mut device)?,
+            device,
+            board,
+            watchdog: Watchdog::new(),
+            tally: Tally::default(),
+            offer: Offer::default(),
+            links: Vec::new(),
+            pairs: Vec::new(),
+            settings,
+            closed: None,
+            plan: None,
+            pool: None,
+            rules: Rules::default(),
+            events: Vec::new(),
+            interrupts_routed: false,
+            watchdog_thread: Arc::default(),
+        };
+        // Whoever had the device before may have left it running.
+        controller.reset(ResetReason::NORMAL)?;
+        controller.bring_up()?;
+        Ok(controller)
+    }
+
+    /// The thread that queues wake when they find a fault.
+    pub fn set_watchdog_thread(&self, thread: Thread) {
+        let _ = self.watchdog_thread.set(thread);
+    }
+
+    /// Moves to `settings`. If that fails, the old ones are put back.
+    pub fn reconfigure(&mut self, settings: Settings) -> Result<(), Error> {
+        self.check_running()?;
+        let plan = self.plan_for(&settings)?;
+        let pool = self.pool_for(&plan)?;
+        let needs_reset = self.plan.as_ref().is_some_and(|old| old.needs_reset_for(&plan));
+        let old_settings = std::mem::replace(&mut self.settings, settings);
+        let outcome = if needs_reset {
+            self.pool = Some(pool);
+            self.reset_now(ResetCause::Requested)
+        } else {
+            self.apply(plan, pool)
+        };
+        if outcome.is_err() {
+            self.settings = old_settings;
+            let _ = self.reset_now(ResetCause::FailedChange); // The watchdog tries again if need be.
+        }
+        outcome
+    }
+
+    pub fn add_rule(&mut self, rule: Rule) -> Result<RuleId, Error> {
+        self.check_running()?;
+        if self.offer.steering_slots() == 0 {
+            fail!(
+                Unsupported,
+                "the device has no flow steering, which came with Nitro v5: choose ports by RSS prediction instead"
+            );
+        }
+        if rule.queue >= self.pairs.len() {
+            fail!(
+                InvalidInput,
+                "the rule names queue {}, and the port has {}: configure more queues",
+                rule.queue,
+                self.pairs.len()
+            );
+        }
+        self.rules.add(&mut self.device, rule).inspect(|_| self.publish())
+    }
+
+    pub fn remove_rule(&mut self, id: RuleId) -> Result<(), Error> {
+        self.check_running()?;
+        self.rules.remove(&mut self.device, id).inspect(|()| self.publish())
+    }
+
+    pub fn read_clock(&mut self) -> Result<ClockReading, Error> {
+        self.check_running()?;
+        match &self.offer.clock {
+            Some(offered) => self.clock.read(&mut self.device, offered),
+            None => fail!(
+                Unsupported,
+                "the device has no hardware clock: use an instance type that has one"
+            ),
+        }
+    }
+
+    /// Stops the device for good, and says whether it confirmed. If not, its memory is leaked.
+    pub fn close(&mut self, why: Error) -> Result<(), Error> {
+        if self.closed.is_some() {
+            return Ok(());
+        }
+        if !self.watchdog.is_down() {
+            self.refresh_stats();
+            // The reset below is what counts, so a refusal here does not matter.
+            let _ = self.pairs.iter().try_for_each(|pair| pair.destroy(&mut self.device));
+        }
+        let outcome = self.reset(ResetReason::NORMAL);
+        self.device.registers.withdraw_reply_buffer();
+        if outcome.is_ok() {
+            self.device.dma.release();
+        }
+        // A failed attempt to recover may have got as far as a confirmed reset.
+        let confirmed = outcome.is_ok() || self.pairs.is_empty();
+        self.links.iter().for_each(|link| link.end(why.clone(), confirmed));
+        self.board.lock().drop_idle_queues();
+        self.closed = Some(why);
+        outcome
+    }
+
+    pub(super) fn check_running(&self) -> Result<(), Error> {
+        match &self.closed {
+            Some(error) => Err(error.clone()),
+            None if self.watchdog.is_down() => {
+                fail!(Resetting, "the device is being reset: try again shortly")
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn stop_queues(&self) {
+        self.pairs.iter().for_each(|pair| pair.gate.revoke());
+    }
+
+    pub(super) fn reset(&mut self, reason: ResetReason) -> Result<(), Error> {
+        self.stop_queues();
+        self.device.reset(reason)?;
+        self.pairs.clear();
+        self.clock.note_reset();
+        self.tally.note_restart();
+        Ok(())
+    }
+
+    /// Negotiates everything anew with a freshly reset device, which may have changed meanwhile.
+    pub(super) fn bring_up(&mut self) -> Result<(), Error> {
+        self.device.start()?;
+        let offer = Offer::read(&mut self.device)?;
+        if self.plan.is_some() && offer.attributes.mac != self.offer.attributes.mac {
+            fail!(
+                Gone,
+                "the device came back with another MAC address, so it is another interface: open it anew"
+            );
+        }
+        self.offer = offer;
+        self.device.extended_reasons =
+            offer.attributes.capabilities.contains(Capabilities::EXTENDED_RESET_REASONS);
+        self.device.take_hints(&offer.hints);
+        let plan = self.plan_for(&self.settings)?;
+        let pool = self.pool_for(&plan)?;
+
+        let groups =
+            offer.events.map_or(Groups::empty(), |events| events.supported & Groups::all());
+        if offer.events.is_some() {
+            self.device.set(
+                "enable events",
+                FeatureId::AENQ,
+                &AenqConfig { enabled: groups, ..AenqConfig::default() },
+            )?;
+        }
+        if let Some(llq) = &plan.llq {
+            self.device.set("set its LLQ up", FeatureId::LLQ, llq)?;
+        }
+        if plan.queue.rx.stamping == Stamping::Hardware {
+            self.device.set(
+                "turn timestamps on",
+                FeatureId::TIMESTAMPS,
+                &Timestamps { rx: 1, ..Timestamps::default() },
+            )?;
+        }
+        self.device.events.grant(&self.device.registers);
+        self.apply(plan, pool)?;
+        self.rules.restore(&mut self.device)?;
+        self.come_up(groups);
+        Ok(())
+    }
+
+    fn plan_for(&self, settings: &Settings) -> Result<Plan, Error> {
+        if settings.queues < self.rules.queues_needed() {
+            fail!(
+                InvalidInput,
+                "a steering rule names queue {}: remove it before removing the queue",
+                self.rules.queues_needed() - 1
+            );
+        }
+        let bus = &self.device.bus;
+        Plan::new(
+            settings,
+            &self.offer,
+            &bus.identity(),
+            bus.llq_window().map(|(_, mapping)| mapping),
+        )
+    }
+
+    /// The present pool if it is large enough, and otherwise a new one.
+    fn pool_for(&mut self, plan: &Plan) -> Result<MappedPool, Error> {
+        let (buffers, room) = (plan.memory.buffers, plan.memory.room);
+        match &self.pool {
+            Some(mapped) if mapped.pool().capacity() >= buffers && mapped.pool().room() >= room => {
+                Ok(mapped.clone())
+            }
+            _ => self.device.dma.pool(buffers, room),
+        }
+    }
+
+    /// Takes the device from the queues that it has, if any, to those of `plan`, one at a time.
+    fn apply(&mut self, plan: Plan, pool: MappedPool) -> Result<(), Error> {
+        let old = self.plan.clone().filter(|_| !self.pairs.is_empty());
+        let same_pool =
+            self.pool.replace(pool.clone()).is_some_and(|old| old.pool().is(pool.pool()));
+        let unchanged = old.as_ref().is_some_and(|old| old.queue == plan.queue) && same_pool;
+        let old_mtu = old.as_ref().map_or(0, |old| old.info.mtu);
+        if plan.queue.moderation.is_some() {
+            self.route_interrupts()?;
+        }
+        // No queue may be able to send more than the device has been told to expect.
+        if plan.info.mtu > old_mtu {
+            self.set_mtu(plan.info.mtu)?;
+        }
+        self.remove_queues(&plan)?;
+        for index in 0..plan.info.queues {
+            if index >= self.pairs.len() || !unchanged {
+                self.build_queue(index, &plan, &pool)?;
+                if old.is_some() {
+                    self.set_table(&plan)?; // At once, as the table still names the ring just destroyed.
+                }
+            } else {
+                self.links[index].set_cache_limit(plan.memory.cache_limit);
+                self.pairs[index].gate.raise(Attention::Retune);
+            }
+        }
+        self.set_table(&plan)?;
+        plan.spread.set_function(&mut self.device)?;
+        if plan.info.mtu < old_mtu {
+            self.set_mtu(plan.info.mtu)?;
+        }
+        self.device.dma.retire_pools(Some(pool.pool()));
+        self.plan = Some(plan);
+        self.publish();
+        Ok(())
+    }
+
+    /// Ends the queues that `plan` lacks, once no more traffic is sent their way.
+    fn remove_queues(&mut self, plan: &Plan) -> Result<(), Error> {
+        let kept = plan.info.queues;
+        if self.pairs.len() > kept {
+            self.set_table(plan)?;
+            self.pairs[kept..].iter().try_for_each(|pair| pair.destroy(&mut self.device))?;
+            self.pairs.truncate(kept);
+        }
+        for link in self.links.drain(kept.min(self.links.len())..) {
+            link.end(
+                Error::new(ErrorKind::Closed, "the queue was removed from its port: stop using it"),
+                true,
+            );
+        }
+        self.board.lock().truncate_queues(kept);
+        Ok(())
+    }
+
+    /// Gives queue `index` new rings, or makes it if it is the next one.
+    fn build_queue(&mut self, index: usize, plan: &Plan, pool: &MappedPool) -> Result<(), Error> {
+        let memory = PairMemory::new(&mut self.device, &plan.queue)?; // Before the pause starts.
+        if let Some(old) = self.pairs.get(index) {
+            old.destroy(&mut self.device)?;
+        }
+        let (pair, rings) =
+            Pair::create(&mut self.device, &plan.queue, index, memory, pool.pool().room())?;
+        match self.pairs.get_mut(index) {
+            Some(old) => *old = pair,
+            None => self.pairs.push(pair),
+        }
+        let is_new = index == self.links.len();
+        if is_new {
+            let event = self.event(index + 1)?;
+            self.links.push(Arc::new(Link::new(event, self.watchdog_thread.clone())));
+        }
+        let link = &self.links[index];
+        link.set_cache_limit(plan.memory.cache_limit);
+        let cache = Cache::new(pool.clone(), plan.memory.cache_limit, link.counters.cache.clone());
+        if is_new {
+            let queue = Queue::new(link.clone(), rings, cache);
+            self.board.lock().add_queue(link.clone(), queue);
+        } else {
+            link.deliver(rings, cache);
+        }
+        Ok(())
+    }
+
+    fn set_table(&mut self, plan: &Plan) -> Result<(), Error> {
+        let sqs: Vec<u16> = self.pairs.iter().map(Pair::rx_sq).collect();
+        plan.spread.set_table(&mut self.device, &sqs)
+    }
+
+    fn set_mtu(&mut self, mtu: usize) -> Result<(), Error> {
+        if self.offer.has(FeatureId::MTU) {
+            self.device.set("set its MTU", FeatureId::MTU, &Mtu { mtu: mtu as u32 })?;
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, vector: usize) -> Result<Arc<OwnedFd>, Error> {
+        while self.events.len() <= vector {
+            self.events.push(Link::new_event()?);
+        }
+        Ok(self.events[vector].clone())
+    }
+
+    /// Routes every vector that a queue could ever use, as not all kernels can add one later.
+    fn route_interrupts(&mut self) -> Result<(), Error> {
+        if !self.interrupts_routed {
+            let count = usize::from(self.device.bus.identity().vectors).min(MAX_QUEUES + 1);
+            self.event(count - 1)?;
+            let events: Vec<_> = self.events.iter().take(count).map(AsFd::as_fd).collect();
+            self.device.bus.route_interrupts(&events)?;
+            self.interrupts_routed = true;
+        }
+        Ok(())
+    }
+
+    fn publish(&self) {
+        let (Some(plan), Some(mapped)) = (&self.plan, &self.pool) else { return };
+        let (mut notices, pool) = (self.board.lock(), mapped.pool());
+        let link_up = notices.info.link_up;
+        notices.info = crate::Info {
+            link_up,
+            buffers: pool.capacity(),
+            buffer_size: pool.room(),
+            ..plan.info.clone()
+        };
+        notices.predictor = Some(plan.spread.predictor(&self.rules));
+        notices.pool = Some(pool.clone());
+    }
+}
+
+impl Drop for Controller {
+    fn drop(&mut self) {
+        if let Err(error) = self.close(Error::new(ErrorKind::Closed, "the port was closed")) {
+            tracing::warn!("leaking the device's memory: {error}");
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The control path, from registers up to the controller that owns the device.
+
+mod admin;
+mod aenq;
+mod board;
+mod clock;
+mod controller;
+mod device;
+mod dma;
+mod offer;
+mod pair;
+mod plan;
+mod recovery;
+mod registers;
+mod spread;
+mod tally;
+mod watchdog;
+
+pub(crate) use board::Board;
+pub use clock::ClockReading;
+pub(crate) use controller::Controller;

@@ -1,0 +1,287 @@
+//! Settles what the program asked for against what the device offers, without touching either.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use enara_defs::feature::{
+    self, Capabilities, EntrySize, HeaderPlace, LlqFlags, RxOffloads, Stride, TxOffloads,
+};
+use enara_defs::io::DESCRIPTOR_BYTES;
+use enara_hal::{Identity, LlqMapping};
+
+use super::offer::Offer;
+use super::spread::Spread;
+use crate::data::{Chain, LlqShape, MAX_TX_DEPTH, RxShape, Stamping, TxShape};
+use crate::error::fail;
+use crate::frame::ETHERNET_HEADER;
+use crate::settings::{MAX_QUEUES, Memory, check_range};
+use crate::{Error, Info, Llq, Moderation, Offloads, Settings, TxMode};
+
+/// Some devices stall or drop flows on a shallower Rx ring.
+const MIN_RING: usize = 256;
+const MAX_RX_RING: usize = 16_384;
+const DEFAULT_RING: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Plan {
+    pub queue: QueuePlan,
+    /// The LLQ settings to send, if there is to be one.
+    pub llq: Option<feature::Llq>,
+    pub memory: Memory,
+    pub spread: Spread,
+    pub info: Info,
+}
+
+/// What every queue is built from. If it changes, they are rebuilt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct QueuePlan {
+    pub tx: TxShape,
+    pub rx: RxShape,
+    pub moderation: Option<Moderation>,
+    pub moderation_unit: Option<Duration>,
+}
+
+impl Plan {
+    /// `window` is how BAR2 is mapped, if the device has one.
+    pub fn new(
+        settings: &Settings,
+        offer: &Offer,
+        identity: &Identity,
+        window: Option<LlqMapping>,
+    ) -> Result<Self, Error> {
+        let llq = LlqPlan::choose(settings, offer.llq.filter(|_| window.is_some()))?;
+        let limits = Limits::new(settings, offer, identity, llq.as_ref())?;
+        check_range("the number of queues", settings.queues, 1..=limits.queues)?;
+        check_range("the MTU", settings.mtu, limits.mtu.clone())?;
+        let must_be_zero = offer.attributes.capabilities.contains(Capabilities::MUST_BE_ZERO);
+        let tx = TxShape {
+            depth: ring_depth("Tx", settings.tx_ring, limits.tx_ring)?,
+            max_frame: settings.mtu + ETHERNET_HEADER,
+            max_segments: limits.tx_segments,
+            max_headers: limits.headers,
+            offloads: offer.offloads.tx,
+            checks_must_be_zero: must_be_zero,
+            llq: llq.as_ref().map(|llq| llq.shape),
+        };
+        let rx = RxShape {
+            depth: ring_depth("Rx", settings.rx_ring, limits.rx_ring)?,
+            max_segments: usize::from(offer.limits.rx_descriptors).clamp(1, Chain::MAX_SEGMENTS),
+            checks_checksums: offer
+                .offloads
+                .rx
+                .intersects(RxOffloads::L4_IPV4 | RxOffloads::L4_IPV6),
+            checks_must_be_zero: must_be_zero,
+            stamping: match (settings.timestamps, offer.rx_timestamps) {
+                (false, _) => Stamping::Off,
+                (true, false) => Stamping::Software,
+                (true, true) => Stamping::Hardware,
+            },
+        };
+        let moderation_unit =
+            offer.moderation.map(|unit| Duration::from_micros(unit.unit_us.max(1).into()));
+        let (memory, spread) =
+            (settings.memory(rx.depth, tx.depth)?, Spread::new(settings, offer)?);
+        let info = Info {
+            name: identity.name.clone(),
+            mac: offer.attributes.mac,
+            numa_node: identity.numa_node,
+            mtu: settings.mtu,
+            queues: settings.queues,
+            rx_ring: rx.depth,
+            tx_ring: tx.depth,
+            page_cache: memory.cache_limit,
+            llq: tx.llq.zip(window).map(|(shape, mapping)| describe_llq(shape, mapping)),
+            rss_function: spread.function,
+            rss_key_fixed: spread.key.is_none(),
+            rss_table_size: spread.table.len(),
+            max_mtu: *limits.mtu.end(),
+            max_queues: limits.queues,
+            max_rx_ring: limits.rx_ring,
+            max_tx_ring: limits.tx_ring,
+            max_tx_segments: tx.max_segments,
+            llq_entry_sizes: offer
+                .llq
+                .iter()
+                .flat_map(|llq| llq.entry_sizes.iter())
+                .filter_map(EntrySize::bytes)
+                .collect(),
+            offloads: describe_offloads(offer),
+            steering_slots: offer.steering_slots(),
+            hardware_clock: offer.clock.is_some(),
+            hardware_timestamps: offer.rx_timestamps,
+            ..Info::default()
+        };
+        let queue = QueuePlan { tx, rx, moderation: settings.interrupts, moderation_unit };
+        Ok(Self { queue, llq: llq.map(|llq| llq.request), memory, spread, info })
+    }
+
+    /// Whether going from this plan to `next` changes what can be set only before any queue exists.
+    pub fn needs_reset_for(&self, next: &Self) -> bool {
+        let long_completions = |plan: &Self| plan.queue.rx.stamping == Stamping::Hardware;
+        self.llq != next.llq || long_completions(self) != long_completions(next)
+    }
+}
+
+/// The device's limits, cut down to the driver's.
+struct Limits {
+    queues: usize,
+    mtu: RangeInclusive<usize>,
+    rx_ring: usize,
+    tx_ring: usize,
+    tx_segments: usize,
+    headers: usize,
+}
+
+impl Limits {
+    fn new(
+        settings: &Settings,
+        offer: &Offer,
+        identity: &Identity,
+        llq: Option<&LlqPlan>,
+    ) -> Result<Self, Error> {
+        let device = &offer.limits;
+        let (tx_sqs, tx_sq_depth) =
+            llq.map_or((device.tx_sqs, device.tx_sq_depth), |llq| (llq.queues, llq.depth));
+        // Vector 0 is the admin queue's, and without a table all traffic goes to one queue.
+        let vectors =
+            settings.interrupts.map_or(u32::MAX, |_| identity.vectors.saturating_sub(1).into());
+        let spreadable = offer.rss_table.map_or(1, |_| u32::MAX);
+        let counts = [tx_sqs, device.tx_cqs, device.rx_sqs, device.rx_cqs, vectors, spreadable];
+        let depth = |sq: u32, cq: u32, most: usize| {
+            (sq.min(cq) as usize).min(most).checked_ilog2().map_or(0, |log| 1 << log)
+        };
+        let limits = Self {
+            queues: counts.into_iter().fold(MAX_QUEUES, |least, count| least.min(count as usize)),
+            mtu: 128..=(offer.attributes.max_mtu as usize).min(9216),
+            rx_ring: depth(device.rx_sq_depth, device.rx_cq_depth, MAX_RX_RING),
+            tx_ring: depth(tx_sq_depth, device.tx_cq_depth, MAX_TX_DEPTH),
+            // One descriptor is kept for the meta, and a whole packet must fit one burst.
+            tx_segments: (1..usize::from(device.tx_descriptors).min(Chain::MAX_SEGMENTS))
+                .rfind(|segments| llq.is_none_or(|llq| llq.fits_a_burst(segments + 1)))
+                .unwrap_or(0),
+            headers: llq
+                .map_or((device.tx_header_bytes as usize).min(255), |llq| llq.shape.inline_bytes()),
+        };
+        if limits.queues == 0
+            || limits.tx_segments == 0
+            || limits.mtu.is_empty()
+            || limits.rx_ring.min(limits.tx_ring) < MIN_RING
+        {
+            fail!(
+                Device,
+                "the device's limits leave no room for a working queue: run `enara selftest` and report it"
+            );
+        }
+        Ok(limits)
+    }
+}
+
+struct LlqPlan {
+    request: feature::Llq,
+    shape: LlqShape,
+    queues: u32,
+    depth: u32,
+}
+
+impl LlqPlan {
+    fn choose(settings: &Settings, offered: Option<feature::Llq>) -> Result<Option<Self>, Error> {
+        let offered = offered.filter(|llq| llq.header_places.contains(HeaderPlace::INLINE));
+        let size = match settings.tx_mode {
+            TxMode::Host => return Ok(None),
+            TxMode::Llq128 => EntrySize::BYTES_128,
+            TxMode::Llq256 => EntrySize::BYTES_256,
+            TxMode::Auto => {
+                let Some(llq) = offered else { return Ok(None) };
+                let recommended = EntrySize::from_bits_retain(llq.recommended_entry_size.into());
+                let sizes =
+                    [recommended, EntrySize::BYTES_128, EntrySize::BYTES_192, EntrySize::BYTES_256];
+                return Ok(sizes.into_iter().find_map(|size| Self::with_size(settings, llq, size)));
+            }
+        };
+        match offered.and_then(|llq| Self::with_size(settings, llq, size)) {
+            Some(plan) => Ok(Some(plan)),
+            None => fail!(
+                Unsupported,
+                "the device has no LLQ with entries of that size: leave the choice to the driver"
+            ),
+        }
+    }
+
+    fn with_size(settings: &Settings, llq: feature::Llq, size: EntrySize) -> Option<Self> {
+        let entry_size = size.bytes().filter(|_| llq.entry_sizes.contains(size))?;
+        let before_header = [2, 1, 4, 8].into_iter().find(|&count| {
+            llq.descriptors_before_header_choices & count != 0
+                && usize::from(count) * DESCRIPTOR_BYTES + 64 <= entry_size
+        })?;
+        let stride = [Stride::MULTIPLE, Stride::SINGLE]
+            .into_iter()
+            .find(|&stride| llq.strides.contains(stride))?;
+        let shape = LlqShape {
+            entry_size,
+            descriptors_before_header: before_header.into(),
+            descriptors_per_entry: if stride == Stride::MULTIPLE {
+                entry_size / DESCRIPTOR_BYTES
+            } else {
+                1
+            },
+            meta_per_packet: llq.flags.contains(LlqFlags::NO_META_CACHING),
+            burst_entries: (llq.flags.contains(LlqFlags::BURST_LIMIT) && llq.burst_bytes != 0)
+                .then(|| usize::from(llq.burst_bytes) / entry_size),
+            fencing: settings.fencing,
+        };
+        let request = feature::Llq {
+            header_place: HeaderPlace::INLINE,
+            entry_size: size,
+            descriptors_before_header: before_header,
+            stride,
+            flags: LlqFlags::NO_META_CACHING | LlqFlags::BURST_LIMIT, // What we can do, as Linux sends.
+            ..feature::Llq::default()
+        };
+        let depth = match (size, llq.wide_depth) {
+            (EntrySize::BYTES_256, 0) => llq.depth / 2,
+            (EntrySize::BYTES_256, wide) => llq.depth.min(wide.into()),
+            _ => llq.depth,
+        };
+        Some(Self { request, shape, queues: llq.queues, depth })
+    }
+
+    fn fits_a_burst(&self, descriptors: usize) -> bool {
+        self.shape.burst_entries.is_none_or(|burst| self.shape.entries(descriptors) <= burst)
+    }
+}
+
+fn ring_depth(side: &str, wanted: Option<usize>, most: usize) -> Result<usize, Error> {
+    let depth = wanted.unwrap_or(DEFAULT_RING.min(most));
+    if !depth.is_power_of_two() || !(MIN_RING..=most).contains(&depth) {
+        fail!(
+            InvalidInput,
+            "the {side} ring cannot be {depth} deep here: choose a power of two from {MIN_RING} to {most}"
+        );
+    }
+    Ok(depth)
+}
+
+fn describe_llq(shape: LlqShape, mapping: LlqMapping) -> Llq {
+    let LlqShape { entry_size, meta_per_packet, burst_entries, fencing, .. } = shape;
+    Llq {
+        mapping,
+        entry_size,
+        inline_bytes: shape.inline_bytes(),
+        meta_per_packet,
+        burst_entries,
+        fencing,
+    }
+}
+
+fn describe_offloads(offer: &Offer) -> Offloads {
+    let (tx, rx) = (offer.offloads.tx, offer.offloads.rx);
+    Offloads {
+        tx_ipv4_header: tx.contains(TxOffloads::IPV4_HEADER),
+        tx_l4_ipv4: tx.intersects(TxOffloads::L4_IPV4_PARTIAL | TxOffloads::L4_IPV4_FULL),
+        tx_l4_ipv6: tx.intersects(TxOffloads::L4_IPV6_PARTIAL | TxOffloads::L4_IPV6_FULL),
+        rx_l4_ipv4: rx.contains(RxOffloads::L4_IPV4),
+        rx_l4_ipv6: rx.contains(RxOffloads::L4_IPV6),
+        tso_ipv4: tx.contains(TxOffloads::TSO_IPV4),
+        tso_ipv6: tx.contains(TxOffloads::TSO_IPV6),
+    }
+}

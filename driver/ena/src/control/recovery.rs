@@ -1,0 +1,140 @@
+//! Watches the device and resets it: the controller's side of the watchdog.
+
+use enara_defs::aenq::{self, Advisories, Group, Groups, LinkChange};
+
+use super::Controller;
+use crate::data::Attention;
+use crate::{Error, Event, ResetCause};
+
+impl Controller {
+    /// Reads events, looks for faults, and resets the device if it is time to.
+    pub fn tick(&mut self) {
+        if self.check_running().is_ok()
+            && let Some(cause) = self.inspect()
+        {
+            self.go_down(cause);
+        }
+        if self.closed.is_none() && self.watchdog.attempt_is_due(self.device.bus.now()) {
+            let _ = self.attempt_recovery(); // Announced as an event.
+        }
+        self.links.iter().for_each(|link| while link.spent.pop().is_some() {});
+    }
+
+    /// Resets without waiting for a back-off. If it fails, the watchdog takes over.
+    pub fn reset_now(&mut self, cause: ResetCause) -> Result<(), Error> {
+        if let Some(error) = &self.closed {
+            return Err(error.clone());
+        }
+        self.go_down(cause);
+        self.attempt_recovery()
+    }
+
+    /// Asks the device for its counters. A timeout shows at the next tick.
+    pub fn refresh_stats(&mut self) {
+        if self.check_running().is_ok() && !self.device.admin.dead {
+            let _ = self.tally.refresh(&mut self.device, self.offer.attributes.capabilities);
+        }
+        self.board.lock().device = self.tally.total();
+    }
+
+    /// The last step of bring-up. `groups` are the events that were enabled.
+    pub(super) fn come_up(&mut self, groups: Groups) {
+        let now = self.device.bus.now();
+        let outage =
+            self.watchdog.on_up(now, groups.contains(Groups::KEEP_ALIVE), &self.offer.hints);
+        if let Some((cause, gap)) = outage {
+            self.tally.note_recovery(cause);
+            self.board.lock().device = self.tally.total();
+            self.board.announce(Event::Reset { cause, gap });
+        }
+        if !groups.contains(Groups::LINK) {
+            self.set_link(true); // The device will never say.
+        }
+        if let Some(cause) = self.read_events() {
+            self.go_down(cause);
+        }
+    }
+
+    fn go_down(&mut self, cause: ResetCause) {
+        if cause == ResetCause::Requested {
+            self.refresh_stats(); // The device is well, so its counts need not be lost.
+        }
+        self.watchdog.on_fault(self.device.bus.now(), cause);
+        self.stop_queues();
+    }
+
+    fn attempt_recovery(&mut self) -> Result<(), Error> {
+        let reason = self.watchdog.cause().unwrap_or(ResetCause::Requested).reason();
+        let Err(error) = self.reset(reason).and_then(|()| self.bring_up()) else { return Ok(()) };
+        self.stop_queues();
+        self.tally.note_failure();
+        self.board.lock().device = self.tally.total();
+        self.board.announce(Event::ResetFailed(error.clone()));
+        if !self.watchdog.on_failure(self.device.bus.now(), error.kind()) {
+            let _ = self.close(error.clone());
+            self.board.announce(Event::Closed(error.clone()));
+        }
+        Err(error)
+    }
+
+    fn inspect(&mut self) -> Option<ResetCause> {
+        // Read before the events, so that a pause in this thread is never the device's silence.
+        let now = self.device.bus.now();
+        let cause = self
+            .read_events()
+            .or_else(|| self.pairs.iter().find_map(|pair| pair.fault.get().copied()));
+        if cause.is_some() {
+            return cause;
+        }
+        if self.watchdog.keep_alive_is_late(now) {
+            return Some(ResetCause::KeepAliveLost);
+        }
+        if self.watchdog.audit_is_due(now) {
+            for (link, pair) in self.links.iter().zip(&self.pairs) {
+                link.set_patience(self.watchdog.tx_patience);
+                pair.gate.raise(Attention::Audit);
+                link.wake_owner(); // This also bounds the cost of a lost interrupt.
+            }
+            self.refresh_stats();
+        }
+        self.device.admin.dead.then_some(ResetCause::AdminTimeout)
+    }
+
+    fn read_events(&mut self) -> Option<ResetCause> {
+        let events = self.device.events.drain(&self.device.registers);
+        events.iter().fold(None, |cause, event| self.handle_event(event).or(cause))
+    }
+
+    fn handle_event(&mut self, event: &aenq::Event) -> Option<ResetCause> {
+        match event.group {
+            Group::LINK => self.set_link(event.data::<LinkChange>().flags & LinkChange::UP != 0),
+            Group::FATAL_ERROR => self.board.announce(Event::DeviceError),
+            Group::WARNING => self.board.announce(Event::DeviceWarning),
+            Group::NOTIFICATION if event.syndrome == aenq::Event::UPDATE_HINTS => {
+                self.device.take_hints(&event.data());
+                self.watchdog.on_hints(&event.data());
+            }
+            Group::KEEP_ALIVE => {
+                self.watchdog.on_keep_alive(self.device.bus.now());
+                self.tally.note_drops(event.data());
+            }
+            Group::ADVISORY => {
+                let codes = event.data::<Advisories>().codes;
+                for bit in (0..64).filter(|bit| codes >> bit & 1 != 0) {
+                    self.board.announce(Event::Advisory(bit + 1));
+                }
+            }
+            Group::REFRESH_CAPABILITIES | Group::RESET_REQUEST => {
+                return Some(ResetCause::DeviceRequest);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn set_link(&self, up: bool) {
+        if std::mem::replace(&mut self.board.lock().info.link_up, up) != up {
+            self.board.announce(if up { Event::LinkUp } else { Event::LinkDown });
+        }
+    }
+}

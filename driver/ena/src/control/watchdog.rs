@@ -1,0 +1,159 @@
+//! Decides when the device needs a reset, and when to try one. It has no clock and does no I/O.
+
+use std::time::Duration;
+
+use enara_defs::feature::Hints;
+
+use crate::data::Patience;
+use crate::{ErrorKind, ResetCause};
+
+/// Linux's limits, which the device's hints may change.
+const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(6);
+const TX_PATIENCE: Patience = Patience { audits: Some(5), overdue: 128 };
+
+/// Keep-alives and audits both come once in this long.
+const PERIOD: Duration = Duration::from_secs(1);
+
+const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(5);
+
+/// The failures in a row after which the device is given up: about two minutes' worth.
+const ATTEMPTS: u32 = 30;
+/// The same for a device that reads as all ones.
+const ATTEMPTS_IF_GONE: u32 = 3;
+
+#[derive(Debug)]
+pub(super) struct Watchdog {
+    pub tx_patience: Patience,
+    /// `None` if the device sends no keep-alives, or says not to expect them.
+    keep_alive_timeout: Option<Duration>,
+    expects_keep_alives: bool,
+    last_keep_alive: Duration,
+    next_audit: Duration,
+    /// When the device last came up, and the resets since it last stayed up for a while.
+    up_since: Duration,
+    strikes: u32,
+    outage: Option<Outage>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Outage {
+    cause: ResetCause,
+    since: Duration,
+    failures: u32,
+    next_attempt: Duration,
+}
+
+impl Watchdog {
+    pub fn new() -> Self {
+        Self {
+            tx_patience: TX_PATIENCE,
+            keep_alive_timeout: None,
+            expects_keep_alives: false,
+            last_keep_alive: Duration::ZERO,
+            next_audit: Duration::ZERO,
+            up_since: Duration::ZERO,
+            strikes: 0,
+            outage: None,
+        }
+    }
+
+    /// The device has come up. Returns the cause and the length of the outage that this ends.
+    pub fn on_up(
+        &mut self,
+        now: Duration,
+        expects_keep_alives: bool,
+        hints: &Hints,
+    ) -> Option<(ResetCause, Duration)> {
+        let outage = self.outage;
+        *self = Self {
+            expects_keep_alives,
+            keep_alive_timeout: Some(KEEP_ALIVE_TIMEOUT),
+            last_keep_alive: now,
+            next_audit: now + PERIOD,
+            up_since: now,
+            strikes: self.strikes,
+            ..Self::new()
+        };
+        self.on_hints(hints);
+        outage.map(|outage| (outage.cause, now - outage.since))
+    }
+
+    /// A hint shorter than two periods would reset a healthy device, so it is raised to that.
+    pub fn on_hints(&mut self, hints: &Hints) {
+        let timeout = |millis: u16| {
+            (millis != Hints::NEVER).then(|| Duration::from_millis(millis.into()).max(2 * PERIOD))
+        };
+        if hints.keep_alive_ms != 0 {
+            self.keep_alive_timeout = timeout(hints.keep_alive_ms);
+        }
+        if hints.tx_completion_ms != 0 {
+            self.tx_patience.audits =
+                timeout(hints.tx_completion_ms).map(|timeout| timeout.as_secs() as u16);
+        }
+        if hints.late_completions_before_reset != 0 {
+            self.tx_patience.overdue = hints.late_completions_before_reset.into();
+        }
+    }
+
+    pub fn on_keep_alive(&mut self, now: Duration) {
+        self.last_keep_alive = now;
+    }
+
+    pub fn keep_alive_is_late(&self, now: Duration) -> bool {
+        self.expects_keep_alives
+            && self.keep_alive_timeout.is_some_and(|timeout| now > self.last_keep_alive + timeout)
+    }
+
+    /// True once a period.
+    pub fn audit_is_due(&mut self, now: Duration) -> bool {
+        let due = now >= self.next_audit;
+        if due {
+            self.next_audit = now + PERIOD;
+        }
+        due
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.outage.is_some()
+    }
+
+    /// The first reset comes at once. A device that fails again straight away waits longer each time.
+    pub fn on_fault(&mut self, now: Duration, cause: ResetCause) {
+        if self.is_down() {
+            return;
+        }
+        if now > self.up_since + PERIOD {
+            self.strikes = 0;
+        }
+        self.outage = Some(Outage {
+            cause,
+            since: now,
+            failures: 0,
+            next_attempt: now + back_off(self.strikes),
+        });
+        self.strikes += u32::from(cause != ResetCause::Requested);
+    }
+
+    pub fn cause(&self) -> Option<ResetCause> {
+        self.outage.map(|outage| outage.cause)
+    }
+
+    pub fn attempt_is_due(&self, now: Duration) -> bool {
+        self.outage.is_some_and(|outage| now >= outage.next_attempt)
+    }
+
+    /// An attempt has failed. Returns whether there is to be another.
+    pub fn on_failure(&mut self, now: Duration, kind: ErrorKind) -> bool {
+        let Some(outage) = &mut self.outage else { return false };
+        outage.failures += 1;
+        outage.next_attempt = now + back_off(outage.failures);
+        outage.failures < if kind == ErrorKind::Gone { ATTEMPTS_IF_GONE } else { ATTEMPTS }
+    }
+}
+
+fn back_off(failures: u32) -> Duration {
+    failures.checked_sub(1).map_or(Duration::ZERO, |doublings| {
+        (FIRST_BACK_OFF * (1 << doublings.min(16))).min(LONGEST_BACK_OFF)
+    })
+}

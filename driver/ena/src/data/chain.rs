@@ -1,0 +1,72 @@
+//! One frame in several buffers.
+
+use enara_hal::{Batch, Packet};
+
+/// One frame made of several packets' bytes, end to end. It allocates once, when it is made.
+///
+/// Chains carry jumbo frames on small buffers, a header in front of a payload without a copy, and
+/// large TCP segments for the device to cut up. The first segment's checksum request, hash and
+/// timestamp stand for the whole frame.
+#[derive(Debug)]
+pub struct Chain {
+    pub(super) segments: Batch,
+    pub(super) mss: u16,
+}
+
+impl Chain {
+    /// The most segments in any chain. A device's own limit is lower: see `Info::max_tx_segments`.
+    pub const MAX_SEGMENTS: usize = 31;
+
+    /// An empty chain.
+    pub fn new() -> Self {
+        Self { segments: Batch::with_capacity(Self::MAX_SEGMENTS), mss: 0 }
+    }
+
+    /// Adds a segment at the end, or returns it if the chain is full.
+    pub fn push(&mut self, segment: Packet) -> Result<(), Packet> {
+        self.segments.push(segment)
+    }
+
+    /// Removes the last segment.
+    pub fn pop(&mut self) -> Option<Packet> {
+        self.segments.pop()
+    }
+
+    /// The segments, in order.
+    pub fn segments(&self) -> &[Packet] {
+        &self.segments
+    }
+
+    /// The segments, to change in place.
+    pub fn segments_mut(&mut self) -> &mut [Packet] {
+        &mut self.segments
+    }
+
+    /// The frame's length in bytes.
+    pub fn len(&self) -> usize {
+        self.segments.iter().map(|segment| segment.len()).sum()
+    }
+
+    /// Whether the frame has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Asks the device to cut this TCP frame into segments of `mss` payload bytes and to fill in
+    /// their checksums. It lasts until the chain is sent or recycled; 0 withdraws it.
+    pub fn request_segmentation(&mut self, mss: u16) {
+        self.mss = mss;
+    }
+
+    /// The segments and the segment size asked for.
+    #[doc(hidden)]
+    pub fn parts(&mut self) -> (&mut Batch, &mut u16) {
+        (&mut self.segments, &mut self.mss)
+    }
+}
+
+impl Default for Chain {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,365 @@
+//! The receive ring.
+//!
+//! Completions are untrusted: each must name a posted buffer and a length that fits it. Whole
+//! frames take a tight loop, and everything else goes one completion at a time.
+
+use std::mem::offset_of;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use enara_defs::io::{LongRxCompletion, RxCompletion, RxDescriptor, l4, rx, rx_done};
+use enara_hal::{
+    Batch, BatchInternals, Cache, Clock, Doorbell, Entry, Loan, Loans, Marks, NEAR, Packet,
+    PacketInternals, Ring, SharedMemory, barrier, prefetch,
+};
+
+use super::position::{PHASE, Position};
+use super::{Chain, Gate};
+use crate::{QueueCounters, ResetCause};
+
+/// Buffers are posted this many at a time, so that they share a doorbell.
+const REFILL: usize = 32;
+
+/// How far ahead completions are prefetched while the ring is busy.
+const LOOK_AHEAD: usize = 32;
+
+const STATUS: usize = offset_of!(RxCompletion, status);
+const LEN: usize = offset_of!(RxCompletion, len);
+const ID: usize = offset_of!(RxCompletion, id);
+const HASH: usize = offset_of!(RxCompletion, hash);
+const OFFSET: usize = offset_of!(RxCompletion, offset);
+/// In the second half of a long completion.
+const NANOSECONDS: usize = offset_of!(LongRxCompletion, nanoseconds) - size_of::<RxCompletion>();
+
+const WHOLE: u32 = rx_done::FIRST | rx_done::LAST;
+
+/// A completion's verdicts become a packet's marks by this one shift.
+const MARKS_SHIFT: u32 = rx_done::L4.shift;
+const _: () = {
+    assert!(Marks::TRANSPORT.bits() as u32 == rx_done::L4.max());
+    assert!(Marks::TCP.bits() as u32 == l4::TCP && Marks::UDP.bits() as u32 == l4::UDP);
+    assert!(Marks::CHECKSUM_DOUBTED.bits() as u32 == rx_done::L4_ERROR >> MARKS_SHIFT);
+    assert!(Marks::FRAGMENT.bits() as u32 == rx_done::FRAGMENT >> MARKS_SHIFT);
+    assert!(Marks::CHECKSUM_CHECKED.bits() as u32 == rx_done::L4_CHECKED >> MARKS_SHIFT);
+    assert!(PHASE == rx::PHASE && PHASE == rx_done::PHASE);
+};
+
+/// Who timestamps frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stamping {
+    Off,
+    Software,
+    Hardware,
+}
+
+/// What was negotiated for every Rx ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RxShape {
+    pub depth: usize,
+    pub max_segments: usize,
+    pub checks_checksums: bool,
+    pub checks_must_be_zero: bool,
+    pub stamping: Stamping,
+}
+
+impl RxShape {
+    pub fn completion_size(&self) -> usize {
+        match self.stamping {
+            Stamping::Hardware => size_of::<LongRxCompletion>(),
+            Stamping::Off | Stamping::Software => size_of::<RxCompletion>(),
+        }
+    }
+}
+
+pub(crate) struct RxRing {
+    shape: RxShape,
+    /// The room in every posted buffer.
+    room: usize,
+    submissions: Ring<16>,
+    completions: Ring<16>,
+    doorbell: Doorbell,
+    head: Position,
+    tail: Position,
+    /// Free ids: written at `head` and reused at `tail`. The long wait between the two is what
+    /// lets a repeated completion be caught.
+    ids: Box<[u16]>,
+    loans: Loans,
+    must_be_zero: u32,
+    trusted_marks: Marks,
+    /// The pieces so far of a frame whose last completion has not come.
+    partial: Batch,
+    /// Whether the next completion may take the tight loop.
+    plain: bool,
+    broken: bool,
+}
+
+impl RxRing {
+    pub fn new(
+        shape: RxShape,
+        room: usize,
+        [submissions, completions]: [SharedMemory; 2],
+        doorbell: Doorbell,
+    ) -> Self {
+        let mut trusted_marks = Marks::TRANSPORT | Marks::FRAGMENT | Marks::CHECKSUM_DOUBTED;
+        trusted_marks.set(Marks::CHECKSUM_CHECKED, shape.checks_checksums);
+        Self {
+            shape,
+            room,
+            submissions: Ring::new(submissions),
+            completions: Ring::new(completions),
+            doorbell,
+            head: Position::default(),
+            tail: Position::default(),
+            ids: (0..shape.depth as u16).collect(),
+            loans: Loans::default(),
+            must_be_zero: if shape.checks_must_be_zero { RxCompletion::MUST_BE_ZERO } else { 0 },
+            trusted_marks,
+            partial: Batch::with_capacity(shape.max_segments.min(Chain::MAX_SEGMENTS)),
+            plain: shape.stamping == Stamping::Off,
+            broken: false,
+        }
+    }
+
+    /// Whether a completion is waiting.
+    #[inline(always)]
+    pub(super) fn is_ready(&self) -> bool {
+        self.next_completion().is_some()
+    }
+
+    /// Appends whole frames to `batch` for as long as they need no special care.
+    #[inline(always)]
+    pub(super) fn take_plain(&mut self, batch: &mut Batch, counters: &QueueCounters) -> usize {
+        if !self.plain {
+            return 0;
+        }
+        let index = self.head.index(self.shape.depth);
+        let completions = self.completions.run(index, usize::MAX);
+        let ids = self.ids.get_mut(index..).unwrap_or_default();
+        let expected = WHOLE | self.head.phase(self.shape.depth);
+        let checked = WHOLE | PHASE | self.must_be_zero;
+        let (longest, trusted_marks, loans) =
+            (self.room - NEAR, self.trusted_marks, &mut self.loans);
+        let mut bytes = 0;
+        let count = batch.fill(completions.iter().zip(ids), |(completion, free_id)| {
+            let status = completion.load_phase::<u32, STATUS>();
+            if status & checked != expected {
+                return None;
+            }
+            barrier::read();
+            let (len, offset) = (completion.load::<u16, LEN>(), completion.load::<u8, OFFSET>());
+            if usize::from(len).wrapping_sub(1) >= longest || usize::from(offset) >= NEAR {
+                return None;
+            }
+            let id = completion.load::<u16, ID>();
+            let loan = loans.remove(id)?;
+            *free_id = id;
+            bytes += usize::from(len);
+            let (marks, hash) = (marks(status, trusted_marks), completion.load::<u32, HASH>());
+            let packet = filled(loan, offset, len, marks, hash);
+            prefetch(packet.as_ptr());
+            completion.prefetch(LOOK_AHEAD);
+            Some(packet)
+        });
+        self.head.advance(count);
+        counters.rx_cnt.add(count);
+        counters.rx_bytes.add(bytes);
+        count
+    }
+
+    /// Appends frames of any kind to `batch`, joining those that the device split.
+    #[cold]
+    pub(super) fn take_any(
+        &mut self,
+        batch: &mut Batch,
+        cache: &mut Cache,
+        counters: &QueueCounters,
+    ) -> Result<(), ResetCause> {
+        // Dropped frames take no room in the batch, but the loop ends: nothing is posted meanwhile.
+        while batch.room() > 0 && self.is_ready() {
+            if self.take_plain(batch, counters) > 0 || !self.assemble(cache)? {
+                continue;
+            }
+            match self.join(counters) {
+                Some(packet) => drop(batch.push(packet)),
+                None => counters.rx_length_errors.add(1),
+            }
+            cache.recycle(&mut self.partial);
+        }
+        Ok(())
+    }
+
+    /// Moves the next frame's buffers to the empty `chain`, if all of them have come.
+    pub(super) fn take_chain(
+        &mut self,
+        chain: &mut Chain,
+        cache: &mut Cache,
+        counters: &QueueCounters,
+    ) -> Result<bool, ResetCause> {
+        while self.assemble(cache)? {
+            if self.partial.is_empty() {
+                counters.rx_length_errors.add(1);
+                continue;
+            }
+            chain.segments.fill(self.partial.drain(), Some);
+            counters.rx_cnt.add(1);
+            counters.rx_bytes.add(chain.len());
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    #[inline(always)]
+    pub(super) fn wants_buffers(&self) -> bool {
+        self.tail.since(self.head) + REFILL < self.shape.depth
+    }
+
+    /// Posts buffers until one slot is left, as the device requires, or the pool is dry.
+    #[inline(never)]
+    pub(super) fn refill(&mut self, gate: &Gate, cache: &mut Cache, counters: &QueueCounters) {
+        let (depth, start) = (self.shape.depth, self.tail);
+        let mut wanted = depth - 1 - self.tail.since(self.head);
+        while wanted > 0 {
+            let index = self.tail.index(depth);
+            let descriptors = self.submissions.run(index, wanted);
+            let ids = self.ids.get(index..).unwrap_or_default();
+            let control =
+                u64::from(RxDescriptor::CONTROL | self.tail.phase(depth) | self.room as u32);
+            let loans = &mut self.loans;
+            let posted =
+                cache.lend(descriptors.iter().zip(ids), |(descriptor, &id), loan, address| {
+                    loans.insert(id, loan);
+                    descriptor.store::<u64, 0>(
+                        control | u64::from(id) << (8 * offset_of!(RxDescriptor, id)),
+                    );
+                    descriptor.store::<u64, { offset_of!(RxDescriptor, address) }>(address);
+                });
+            self.tail.advance(posted);
+            wanted -= posted;
+            if posted < descriptors.len() {
+                counters.rx_page_alloc_fail.add(1);
+                break;
+            }
+        }
+        if self.tail != start
+            && let Some(_pass) = gate.enter()
+        {
+            barrier::write();
+            self.doorbell.ring(self.tail.doorbell());
+        }
+    }
+
+    /// Takes back every buffer. The caller has proof that the device is done with the ring.
+    pub(super) fn reclaim(&mut self, cache: &mut Cache) {
+        self.abandon();
+        cache.recycle(&mut self.partial);
+        cache.with_returns(|returns| {
+            for loan in (0..self.shape.depth as u16).filter_map(|id| self.loans.remove(id)) {
+                returns.put(filled(loan, 0, 0, Marks::empty(), 0));
+            }
+        });
+    }
+
+    /// Stops believing the ring's completions.
+    fn abandon(&mut self) {
+        (self.broken, self.plain) = (true, false);
+    }
+
+    /// The next completion's status and its entries: one, or two with a timestamp.
+    #[inline(always)]
+    fn next_completion(&self) -> Option<(u32, &[Entry<16>])> {
+        let entries = self.shape.completion_size() / size_of::<RxCompletion>();
+        let completion = self.completions.run(self.head.index(self.shape.depth) * entries, entries);
+        let status = completion.first()?.load_phase::<u32, STATUS>();
+        let ready = status & PHASE == self.head.phase(self.shape.depth) && !self.broken;
+        ready.then_some((status, completion))
+    }
+
+    /// Moves completed buffers to `partial`, and says whether it now holds a whole frame.
+    fn assemble(&mut self, cache: &mut Cache) -> Result<bool, ResetCause> {
+        while self.is_ready() {
+            let last = self.take_segment(cache).inspect_err(|_| self.abandon())?;
+            self.plain = last && self.shape.stamping == Stamping::Off;
+            if last {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Takes one completion, and says whether it ends its frame.
+    fn take_segment(&mut self, cache: &mut Cache) -> Result<bool, ResetCause> {
+        let Some((status, [completion, extension @ ..])) = self.next_completion() else {
+            return Err(ResetCause::BadRxCompletion); // The phase was taken back.
+        };
+        barrier::read();
+        let first = self.partial.is_empty();
+        let (id, len) = (completion.load::<u16, ID>(), completion.load::<u16, LEN>());
+        let offset = if first { completion.load::<u8, OFFSET>() } else { 0 };
+        let hash = completion.load::<u32, HASH>();
+        let nanoseconds = extension.first().map(Entry::load::<u64, NANOSECONDS>);
+        if status & self.must_be_zero != 0
+            || (status & rx_done::FIRST != 0 && !first)
+            || usize::from(offset) + usize::from(len) > self.room
+        {
+            return Err(ResetCause::BadRxCompletion);
+        }
+        let loan = self.loans.remove(id).ok_or(ResetCause::BadRxId)?;
+        if let Some(free_id) = self.ids.get_mut(self.head.index(self.shape.depth)) {
+            *free_id = id;
+        }
+        self.head.advance(1);
+
+        let segment = filled(loan, offset, len, Marks::empty(), 0);
+        let last = status & rx_done::LAST != 0;
+        if last && len == 0 {
+            cache.put(segment); // Some devices end a frame with an empty buffer.
+        } else if self.partial.push(segment).is_err() {
+            return Err(ResetCause::TooManyRxBuffers);
+        }
+        if last && let Some(packet) = self.partial.first_mut() {
+            packet.describe(marks(status, self.trusted_marks), hash);
+            stamp(packet, self.shape.stamping, nanoseconds);
+        }
+        Ok(last)
+    }
+
+    /// Copies the frame in `partial` into its first buffer and takes that, if it fits.
+    fn join(&mut self, counters: &QueueCounters) -> Option<Packet> {
+        let (packet, rest) = self.partial.split_first_mut()?;
+        for segment in &*rest {
+            packet.extend_from_slice(segment).ok()?;
+        }
+        if packet.is_empty() {
+            return None;
+        }
+        counters.rx_joined.add((!rest.is_empty()).into());
+        counters.rx_cnt.add(1);
+        counters.rx_bytes.add(packet.len());
+        self.partial.pop_front()
+    }
+}
+
+#[inline(always)]
+fn marks(status: u32, trusted: Marks) -> Marks {
+    Marks::from_bits_retain((status >> MARKS_SHIFT) as u16) & trusted
+}
+
+/// A device that leaves the time at zero did not take it.
+fn stamp(packet: &mut Packet, stamping: Stamping, nanoseconds: Option<u64>) {
+    match nanoseconds {
+        _ if stamping == Stamping::Off => {}
+        Some(nanoseconds @ 1..) => packet.set_timestamp(nanoseconds, Clock::Hardware),
+        _ => {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            packet.set_timestamp(now.as_nanos() as u64, Clock::Software);
+        }
+    }
+}
+
+#[inline(always)]
+#[expect(unsafe_code, reason = "reclaims a lent buffer")]
+fn filled(loan: Loan, offset: u8, len: u16, marks: Marks, hash: u32) -> Packet {
+    // SAFETY: each caller removed the loan for a completion that names it, or for a ring that is
+    // confirmed dead, and checked `offset + len` against `room`. A ring is only ever filled from
+    // the pool whose room that is. Trusted marks never include `MOVED`.
+    unsafe { loan.reclaim_frame(offset, len, marks, hash) }
+}

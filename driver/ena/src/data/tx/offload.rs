@@ -1,0 +1,148 @@
+//! Shares a frame's checksums out between the device and software.
+
+use enara_defs::feature::TxOffloads;
+use enara_defs::io::{l3, l4, meta_headers, tx_offload};
+use enara_hal::Packet;
+
+use super::Refusal;
+use super::descriptor::Offload;
+use crate::frame::{ETHERNET_HEADER, Headers, Transport, checksum};
+use crate::{Protocol, QueueCounters};
+
+/// The EtherType and first byte of IPv4 with no VLAN tag and no options.
+const PLAIN_IPV4: [u8; 3] = [0x08, 0x00, 0x45];
+const IPV4_END: usize = ETHERNET_HEADER + 20;
+const IPV6_END: usize = ETHERNET_HEADER + 40;
+const TCP: u8 = Transport::number(Protocol::Tcp);
+const UDP: u8 = Transport::number(Protocol::Udp);
+
+/// The offloads that [`plain`] counts on. Every device with an LLQ is known to have them.
+pub(super) const PLAIN: TxOffloads = TxOffloads::IPV4_HEADER.union(TxOffloads::L4_IPV4_PARTIAL);
+
+/// Whether a frame's headers are sure to fit `room` bytes, at a glance. `room` is at least 96.
+#[inline(always)]
+pub(super) fn headers_surely_fit(frame: &[u8], room: usize) -> bool {
+    let Some(start) = frame.first_chunk::<{ IPV6_END + 20 }>() else { return true };
+    match start[12..=20] {
+        [0x08, 0x00, version, ..] => version == PLAIN_IPV4[2],
+        [0x86, 0xdd, .., UDP] => true,
+        [0x86, 0xdd, .., TCP] => IPV6_END + usize::from(start[IPV6_END + 12] >> 4) * 4 <= room,
+        _ => false,
+    }
+}
+
+/// The common case of [`checksums`], in a few instructions: TCP or UDP over plain IPv4.
+#[inline(always)]
+pub(super) fn plain(frame: &mut [u8]) -> Option<Offload> {
+    let (ip, transport) = frame.split_first_chunk_mut::<IPV4_END>()?;
+    let field = |at: usize| u16::from_be_bytes([ip[at], ip[at + 1]]);
+    let (total, fragment, number) = (usize::from(field(16)), field(20), ip[23]);
+    if ip[12..15] != PLAIN_IPV4 || fragment & 0x3fff != 0 || total != 20 + transport.len() {
+        return None;
+    }
+    let rest = (transport.len() + usize::from(number)) as u64;
+    let seed = checksum::fold(checksum::sum(&ip[26..]) + (rest << 8)).to_le_bytes();
+    let (protocol, field) = match number {
+        UDP => (l4::UDP, transport.get_mut(6..8)?),
+        TCP => (l4::TCP, transport.get_mut(16..20)?),
+        _ => return None,
+    };
+    field[..2].copy_from_slice(&seed);
+    ip[24..26].fill(0);
+    let dont_fragment = if fragment & 0x4000 != 0 { tx_offload::DONT_FRAGMENT } else { 0 };
+    let work = tx_offload::IPV4_CHECKSUM | tx_offload::L4_CHECKSUM | tx_offload::L4_PARTIAL;
+    Some(Offload {
+        work: work | dont_fragment | tx_offload::L3.put(l3::IPV4) | tx_offload::L4.put(protocol),
+        headers: meta_headers::L3_OFFSET.put(ETHERNET_HEADER as u32) | meta_headers::L3_LEN.put(20),
+        mss: 0,
+    })
+}
+
+/// Prepares the checksums that the device will fill in, and fills in the others.
+pub(super) fn checksums(
+    first: &mut [u8],
+    rest: &[Packet],
+    headers: &Headers,
+    offered: TxOffloads,
+    counters: &QueueCounters,
+) -> Offload {
+    let mut work = 0;
+    if !headers.ipv6 && offered.contains(TxOffloads::IPV4_HEADER) {
+        checksum::put_header(first, headers, 0);
+        work |= tx_offload::IPV4_CHECKSUM;
+    } else {
+        checksum::fill_header(first, headers);
+    }
+    if let Some(Transport { protocol, .. }) = headers.transport {
+        let (partial, full) = match headers.ipv6 {
+            false => (TxOffloads::L4_IPV4_PARTIAL, TxOffloads::L4_IPV4_FULL),
+            true => (TxOffloads::L4_IPV6_PARTIAL, TxOffloads::L4_IPV6_FULL),
+        };
+        let offered = if is_simple(first, rest, headers) { offered } else { TxOffloads::empty() };
+        if offered.contains(partial) {
+            seed(first, headers, protocol);
+            work |= tx_offload::L4_CHECKSUM | tx_offload::L4_PARTIAL;
+        } else if offered.contains(full) {
+            checksum::put_transport(first, headers, protocol, 0);
+            work |= tx_offload::L4_CHECKSUM;
+        } else {
+            checksum::fill_transport(first, rest, headers);
+            counters.tx_csum_software.add(1);
+        }
+    }
+    if work == 0 { Offload::default() } else { describe(headers, work) }
+}
+
+/// Prepares a TCP frame for the device to cut up.
+pub(super) fn segmentation(
+    first: &mut [u8],
+    rest: &[Packet],
+    headers: &Headers,
+    offered: TxOffloads,
+    mss: u16,
+) -> Result<Offload, Refusal> {
+    let needed = if headers.ipv6 { TxOffloads::TSO_IPV6 } else { TxOffloads::TSO_IPV4 };
+    let tcp = headers
+        .transport
+        .filter(|transport| transport.protocol == Protocol::Tcp)
+        .filter(|_| offered.contains(needed) && is_simple(first, rest, headers))
+        .ok_or(Refusal::CannotSegment)?;
+    let mut work = tx_offload::TSO | tx_offload::L4_CHECKSUM;
+    if !headers.ipv6 {
+        checksum::put_header(first, headers, 0);
+        work |= tx_offload::IPV4_CHECKSUM;
+    }
+    seed(first, headers, Protocol::Tcp); // As Linux and DPDK both leave it.
+    let offload = describe(headers, work);
+    Ok(Offload {
+        headers: offload.headers | meta_headers::L4_WORDS.put(tcp.len as u32 / 4),
+        mss,
+        ..offload
+    })
+}
+
+/// No padding and no IPv6 extension headers: what a device does with those is not published.
+fn is_simple(first: &[u8], rest: &[Packet], headers: &Headers) -> bool {
+    let len = first.len() + rest.iter().map(|segment| segment.len()).sum::<usize>();
+    headers.end == len && (!headers.ipv6 || headers.network.len() == IPV6_END - ETHERNET_HEADER)
+}
+
+fn seed(first: &mut [u8], headers: &Headers, protocol: Protocol) {
+    let seed = checksum::pseudo_header(first, headers, protocol);
+    checksum::put_transport(first, headers, protocol, seed);
+}
+
+fn describe(headers: &Headers, work: u32) -> Offload {
+    let network = if headers.ipv6 { l3::IPV6 } else { l3::IPV4 };
+    let transport = headers.transport.map_or(0, |transport| match transport.protocol {
+        Protocol::Tcp => l4::TCP,
+        Protocol::Udp => l4::UDP,
+    });
+    let dont_fragment = if headers.dont_fragment { tx_offload::DONT_FRAGMENT } else { 0 };
+    Offload {
+        work: work | dont_fragment | tx_offload::L3.put(network) | tx_offload::L4.put(transport),
+        headers: meta_headers::L3_OFFSET.put(headers.network.start as u32)
+            | meta_headers::L3_LEN.put(headers.network.len() as u32),
+        mss: 0,
+    }
+}

@@ -1,0 +1,260 @@
+//! The general transmit path: chains, host memory, foreign buffers and unusual headers.
+//!
+//! Everything that can refuse a frame comes before the first store to the ring.
+
+use enara_defs::io::tx;
+use enara_hal::llq::{MAX_ENTRY, Window};
+use enara_hal::{Cache, Marks, Packet, PacketInternals, Ring, barrier};
+use zerocopy::IntoBytes;
+
+use super::descriptor::{self, Descriptor, Offload};
+use super::flight::{Flight, Record};
+use super::{LlqShape, Refusal, Submissions, TxRing, offload};
+use crate::data::Chain;
+use crate::frame::{ETHERNET_HEADER, Headers};
+use crate::{Fencing, QueueCounters};
+
+/// The bytes gathered in the first segment: more than any device takes as headers.
+const GATHERED: usize = 512;
+
+/// A frame that is in the ring, but whose buffers the caller still holds.
+#[must_use]
+pub(super) struct Posted {
+    id: u16,
+    entries: usize,
+    inline: usize,
+}
+
+impl Posted {
+    /// Lends the segments that the device will read, and frees the others.
+    pub fn take_over(
+        self,
+        segments: impl IntoIterator<Item = Packet>,
+        flight: &mut Flight,
+        cache: &mut Cache,
+    ) {
+        let (mut inline, mut buffers) = (self.inline, 0);
+        for segment in segments {
+            if segment.len() > std::mem::take(&mut inline) {
+                flight.ledger.lend(self.id, buffers, segment.lend());
+                buffers += 1;
+            } else {
+                cache.put(segment);
+            }
+        }
+        flight.ledger.open(self.id, Record::new(self.entries, buffers));
+    }
+}
+
+/// A packet's descriptors, without their phase: a meta at most, then one for each buffer.
+struct Descriptors {
+    list: [Descriptor; Chain::MAX_SEGMENTS + 1],
+    len: usize,
+}
+
+impl Descriptors {
+    fn push(&mut self, descriptor: Descriptor) {
+        if let Some(slot) = self.list.get_mut(self.len) {
+            *slot = descriptor;
+            self.len += 1;
+        }
+    }
+
+    fn flag(&mut self, index: usize, change: impl FnOnce(Descriptor) -> Descriptor) {
+        if let Some(descriptor) = self.list.get_mut(index) {
+            *descriptor = change(*descriptor);
+        }
+    }
+
+    fn as_slice(&self) -> &[Descriptor] {
+        self.list.get(..self.len).unwrap_or_default()
+    }
+}
+
+impl TxRing {
+    /// Writes the frame made of `segments` to the ring. A refused frame keeps its contents, though
+    /// its bytes may have moved between segments and its checksum fields may have changed.
+    pub(super) fn post(
+        &mut self,
+        segments: &mut [Packet],
+        mss: u16,
+        cache: &mut Cache,
+        counters: &QueueCounters,
+    ) -> Result<Posted, Refusal> {
+        let len: usize = segments.iter().map(|segment| segment.len()).sum();
+        if len < ETHERNET_HEADER {
+            return Err(Refusal::TooShort);
+        } else if mss == 0 && len > self.shape.max_frame {
+            return Err(Refusal::TooLong);
+        } else if segments.len() > self.shape.max_segments {
+            return Err(Refusal::TooManySegments);
+        } else if self.flight.room() == 0 {
+            return Err(Refusal::RingFull);
+        }
+        gather(segments, cache, counters)?;
+        let (first, rest) = segments.split_first_mut().ok_or(Refusal::TooShort)?;
+        let offload = self.plan_offload(first, rest, mss, counters)?;
+        let inline = self.shape.llq.map_or(0, |llq| llq.inline_bytes().min(first.len()));
+        let &id = self.flight.next_ids().0.first().ok_or(Refusal::RingFull)?;
+
+        let mut descriptors = Descriptors { list: [[0; 2]; _], len: 0 };
+        if offload.is_wanted() || self.shape.llq.is_some_and(|llq| llq.meta_per_packet) {
+            descriptors.push(offload.meta());
+        }
+        let leader = descriptors.len;
+        let mut skip = inline;
+        for segment in &mut *segments {
+            let skip = std::mem::take(&mut skip);
+            if segment.len() > skip {
+                let address = reachable(segment, cache, counters)?;
+                descriptors.push(descriptor::data(address + skip as u64, segment.len() - skip));
+            }
+        }
+        descriptors.len = descriptors.len.max(leader + 1); // An inline frame still needs one.
+        descriptors.flag(0, |first| descriptor::flagged(first, tx::FIRST));
+        descriptors.flag(leader, |data| descriptor::leading(data, id, inline, offload));
+        descriptors.flag(descriptors.len - 1, |last| descriptor::flagged(last, tx::LAST));
+
+        let entries = self.shape.llq.map_or(descriptors.len, |llq| llq.entries(descriptors.len));
+        if entries > self.flight.room() {
+            return Err(Refusal::RingFull);
+        }
+        if entries > self.bell.budget() {
+            self.bell.ring(counters);
+        }
+        let header = segments.first().and_then(|first| first.get(..inline)).unwrap_or_default();
+        self.write(descriptors.as_slice(), header);
+        self.flight.launch(1, entries);
+        counters.tx_cnt.add(1);
+        counters.tx_bytes.add(len);
+        Ok(Posted { id, entries, inline })
+    }
+
+    fn plan_offload(
+        &self,
+        first: &mut Packet,
+        rest: &[Packet],
+        mss: u16,
+        counters: &QueueCounters,
+    ) -> Result<Offload, Refusal> {
+        let Some(headers) = Headers::parse(first) else {
+            return if mss == 0 { Ok(Offload::default()) } else { Err(Refusal::CannotSegment) };
+        };
+        // From host memory the device needs the headers only to work on them.
+        let fits = headers.total_len() <= self.shape.max_headers;
+        if !fits && (self.shape.llq.is_some() || mss != 0) {
+            return Err(Refusal::HeadersTooLong);
+        }
+        if mss != 0 {
+            if headers.total_len() + usize::from(mss) > self.shape.max_frame {
+                return Err(Refusal::TooLong);
+            }
+            offload::segmentation(first, rest, &headers, self.shape.offloads, mss)
+        } else if first.marks().contains(Marks::FILL_CHECKSUMS) {
+            let offered = if fits { self.shape.offloads } else { Default::default() };
+            Ok(offload::checksums(first, rest, &headers, offered, counters))
+        } else {
+            Ok(Offload::default())
+        }
+    }
+
+    fn write(&mut self, descriptors: &[Descriptor], header: &[u8]) {
+        let (depth, tail) = (self.shape.depth, &mut self.bell.tail);
+        match (&self.submissions, &self.shape.llq) {
+            (Submissions::Llq(window), Some(llq)) => {
+                let (first, rest) =
+                    descriptors.split_at(llq.descriptors_before_header.min(descriptors.len()));
+                let continued =
+                    rest.chunks(llq.descriptors_per_entry.max(1)).map(|group| (group, &[][..]));
+                for (group, header) in [(first, header)].into_iter().chain(continued) {
+                    write_entry(window, llq, tail.index(depth), tail.phase(depth), group, header);
+                    tail.advance(1);
+                }
+            }
+            (Submissions::Host(ring), _) => {
+                for &descriptor in descriptors {
+                    write_descriptor(
+                        ring,
+                        tail.index(depth),
+                        descriptor::flagged(descriptor, tail.phase(depth)),
+                    );
+                    tail.advance(1);
+                }
+            }
+            (Submissions::Llq(_), None) => {}
+        }
+    }
+}
+
+fn write_entry(
+    window: &Window,
+    llq: &LlqShape,
+    index: usize,
+    phase: u32,
+    descriptors: &[Descriptor],
+    header: &[u8],
+) {
+    let mut entry: [Descriptor; MAX_ENTRY / size_of::<Descriptor>()] = [[0; 2]; _];
+    for (slot, &descriptor) in entry.iter_mut().zip(descriptors) {
+        *slot = descriptor::flagged(descriptor, phase);
+    }
+    let Some(entry) = entry.as_mut_bytes().get_mut(..llq.entry_size) else { return };
+    let header_at = llq.entry_size - llq.inline_bytes();
+    if let Some(place) = entry.get_mut(header_at..header_at + header.len()) {
+        place.copy_from_slice(header);
+    }
+    if llq.fencing == Fencing::PerEntry {
+        barrier::write_combined();
+    }
+    window.write(index, entry);
+}
+
+fn write_descriptor(ring: &Ring<16>, index: usize, [low, high]: Descriptor) {
+    if let Some(entry) = ring.entries().get(index) {
+        entry.store::<u64, 0>(low);
+        entry.store::<u64, 8>(high);
+    }
+}
+
+/// Moves bytes forward until the first segment holds all the headers, as the device requires.
+fn gather(
+    segments: &mut [Packet],
+    cache: &mut Cache,
+    counters: &QueueCounters,
+) -> Result<(), Refusal> {
+    let Some((first, rest)) = segments.split_first_mut() else { return Ok(()) };
+    if rest.is_empty() || first.len() >= GATHERED {
+        return Ok(());
+    }
+    if first.len() + first.tailroom() < GATHERED {
+        copy(first, cache, counters)?;
+    }
+    for segment in rest {
+        let (moved, _) = segment.split_at((GATHERED - first.len()).min(segment.len()));
+        first.extend_from_slice(moved).map_err(|_| Refusal::HeadersTooLong)?;
+        segment.trim_front(moved.len());
+    }
+    Ok(())
+}
+
+/// The segment's bus address, after copying it into our own pool if need be.
+fn reachable(
+    segment: &mut Packet,
+    cache: &mut Cache,
+    counters: &QueueCounters,
+) -> Result<u64, Refusal> {
+    if cache.reach().bus_address(segment).is_none() {
+        copy(segment, cache, counters)?;
+    }
+    cache.reach().bus_address(segment).ok_or(Refusal::PoolEmpty)
+}
+
+#[cold]
+fn copy(segment: &mut Packet, cache: &mut Cache, counters: &QueueCounters) -> Result<(), Refusal> {
+    let mut copy = cache.alloc().ok_or(Refusal::PoolEmpty)?;
+    copy.extend_from_slice(segment).map_err(|_| Refusal::TooLong)?;
+    copy.describe(segment.marks() & Marks::FILL_CHECKSUMS, 0);
+    cache.put(std::mem::replace(segment, copy));
+    counters.tx_copied.add(1);
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! What happens to a port besides packets.
+
+use std::fmt;
+use std::time::Duration;
+
+use enara_defs::regs::ResetReason;
+
+use crate::Error;
+
+/// Something that the device reported, or that the library did about it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// The link came up.
+    LinkUp,
+    /// The link went down.
+    LinkDown,
+    /// The device was reset and every setting restored. Packets in flight were lost.
+    #[non_exhaustive]
+    Reset {
+        /// Why.
+        cause: ResetCause,
+        /// How long the queues were stopped.
+        gap: Duration,
+    },
+    /// An attempt to reset the device failed. Another follows, unless [`Event::Closed`] does.
+    ResetFailed(Error),
+    /// The device thinks that it is poorly configured. AWS documents the codes.
+    Advisory(u8),
+    /// The device sent a warning, whose contents Amazon does not publish.
+    DeviceWarning,
+    /// The device reported a fatal error, whose contents Amazon does not publish.
+    DeviceError,
+    /// The library gave the device up, and the port is closed.
+    Closed(Error),
+}
+
+/// Why a device was reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ResetCause {
+    /// The program asked for a reset, or for a setting that needs one.
+    Requested,
+    /// The device asked for a reset.
+    DeviceRequest,
+    /// The device's keep-alives stopped.
+    KeepAliveLost,
+    /// An admin command went unanswered.
+    AdminTimeout,
+    /// The device refused a change half-way through.
+    FailedChange,
+    /// Transmit completions stayed away although the queue was polled.
+    TxStuck,
+    /// A transmit completion named no packet in flight.
+    BadTxId,
+    /// A transmit completion had bits set that must be zero.
+    BadTxCompletion,
+    /// A receive completion named no posted buffer.
+    BadRxId,
+    /// A receive completion had an impossible length, order or flag.
+    BadRxCompletion,
+    /// A received frame came in more pieces than the device's own limit.
+    TooManyRxBuffers,
+}
+
+impl ResetCause {
+    /// What the device is told.
+    pub(crate) fn reason(self) -> ResetReason {
+        match self {
+            Self::Requested => ResetReason::USER,
+            Self::DeviceRequest => ResetReason::DEVICE_REQUEST,
+            Self::KeepAliveLost => ResetReason::KEEP_ALIVE_TIMEOUT,
+            Self::AdminTimeout => ResetReason::ADMIN_TIMEOUT,
+            Self::FailedChange => ResetReason::BAD_DRIVER_STATE,
+            Self::TxStuck => ResetReason::MISSING_TX_COMPLETIONS,
+            Self::BadTxId => ResetReason::BAD_TX_ID,
+            Self::BadTxCompletion => ResetReason::MALFORMED_TX_COMPLETION,
+            Self::BadRxId => ResetReason::BAD_RX_ID,
+            Self::BadRxCompletion => ResetReason::MALFORMED_RX_COMPLETION,
+            Self::TooManyRxBuffers => ResetReason::TOO_MANY_RX_DESCRIPTORS,
+        }
+    }
+}
+
+impl fmt::Display for ResetCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Requested => "the program asked for it",
+            Self::DeviceRequest => "the device asked for it",
+            Self::KeepAliveLost => "keep-alives stopped",
+            Self::AdminTimeout => "an admin command timed out",
+            Self::FailedChange => "the device refused a change",
+            Self::TxStuck => "transmit completions stopped",
+            Self::BadTxId => "a transmit completion had a bad id",
+            Self::BadTxCompletion => "a transmit completion was malformed",
+            Self::BadRxId => "a receive completion had a bad id",
+            Self::BadRxCompletion => "a receive completion was malformed",
+            Self::TooManyRxBuffers => "a frame came in too many pieces",
+        })
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LinkUp => f.write_str("link up"),
+            Self::LinkDown => f.write_str("link down"),
+            Self::Reset { cause, gap } => write!(f, "reset in {gap:.1?} because {cause}"),
+            Self::ResetFailed(error) => write!(f, "reset failed: {error}"),
+            Self::Advisory(code) => write!(f, "the device gives configuration advisory {code}"),
+            Self::DeviceWarning => f.write_str("the device sent a warning"),
+            Self::DeviceError => f.write_str("the device reported a fatal error"),
+            Self::Closed(error) => write!(f, "port closed: {error}"),
+        }
+    }
+}

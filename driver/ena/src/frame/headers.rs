@@ -1,0 +1,141 @@
+//! Where a frame's headers are.
+
+use std::ops::Range;
+
+use crate::Protocol;
+
+/// The length of an Ethernet header with no VLAN tag.
+pub const ETHERNET_HEADER: usize = 14;
+
+const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86dd;
+const VLAN_TAGS: [u16; 2] = [0x8100, 0x88a8];
+
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+const SEGMENT_ROUTING: u8 = 4;
+
+/// The headers of an IP packet. Offsets count from the start of the frame.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Headers {
+    /// IPv6, not IPv4.
+    pub ipv6: bool,
+    /// IPv4's flag, which IPv6 implies.
+    pub dont_fragment: bool,
+    /// The IP header, with its options or extension headers.
+    pub network: Range<usize>,
+    /// Where the IP packet says that it ends, which may be past the bytes parsed.
+    pub end: usize,
+    /// The source address.
+    pub source: Range<usize>,
+    /// The address of the final destination.
+    pub destination: Range<usize>,
+    /// TCP or UDP, unless the packet is a fragment.
+    pub transport: Option<Transport>,
+}
+
+/// A TCP or UDP header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transport {
+    /// Which.
+    pub protocol: Protocol,
+    /// Its length, with options.
+    pub len: usize,
+}
+
+impl Transport {
+    /// IP's number for the protocol.
+    pub const fn number(protocol: Protocol) -> u8 {
+        match protocol {
+            Protocol::Tcp => 6,
+            Protocol::Udp => 17,
+        }
+    }
+
+    /// Where the checksum is in the header.
+    pub const fn checksum_offset(protocol: Protocol) -> usize {
+        match protocol {
+            Protocol::Tcp => 16,
+            Protocol::Udp => 6,
+        }
+    }
+
+    fn parse(number: u8, bytes: &[u8]) -> Option<Self> {
+        let (protocol, len) = match number {
+            6 => (Protocol::Tcp, usize::from(bytes.get(12)? >> 4).max(5) * 4),
+            17 => (Protocol::Udp, 8),
+            _ => return None,
+        };
+        (len <= bytes.len()).then_some(Self { protocol, len })
+    }
+}
+
+impl Headers {
+    /// `None` unless `frame` starts with whole Ethernet and IP headers. Every range that the result
+    /// names, the transport header included, lies inside `frame`.
+    pub fn parse(frame: &[u8]) -> Option<Self> {
+        let mut start = ETHERNET_HEADER;
+        while VLAN_TAGS.contains(&word(frame, start - 2)?) {
+            start += 4;
+        }
+        let (mut headers, number) = match word(frame, start - 2)? {
+            IPV4 => Self::ipv4(frame, start)?,
+            IPV6 => Self::ipv6(frame, start)?,
+            _ => return None,
+        };
+        let payload = frame.get(headers.network.end..headers.end.min(frame.len()))?;
+        headers.transport = Transport::parse(number, payload);
+        Some(headers)
+    }
+
+    /// The length of all the headers together.
+    pub fn total_len(&self) -> usize {
+        self.network.end + self.transport.map_or(0, |transport| transport.len)
+    }
+
+    fn ipv4(frame: &[u8], start: usize) -> Option<(Self, u8)> {
+        let ip = frame.get(start..)?.first_chunk::<20>()?;
+        let (len, fragment) = (usize::from(ip[0] & 0xf) * 4, word(ip, 6)?);
+        let headers = Self {
+            ipv6: false,
+            dont_fragment: fragment & 0x4000 != 0,
+            network: start..start + len,
+            end: start + usize::from(word(ip, 2)?),
+            source: start + 12..start + 16,
+            destination: start + 16..start + 20,
+            transport: None,
+        };
+        let number = if fragment & 0x3fff == 0 { ip[9] } else { FRAGMENT };
+        (ip[0] >> 4 == 4 && len >= ip.len()).then_some((headers, number))
+    }
+
+    fn ipv6(frame: &[u8], start: usize) -> Option<(Self, u8)> {
+        let ip = frame.get(start..)?.first_chunk::<40>()?;
+        let (mut number, mut at, mut destination) = (ip[6], start + ip.len(), start + 24);
+        while matches!(number, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS) {
+            let &[next, units, kind, hops_left] = frame.get(at..)?.first_chunk()?;
+            let len = (usize::from(units) + 1) * 8;
+            if number == ROUTING && hops_left > 0 && len >= 24 {
+                // Checksums cover the last hop, which segment routing lists first (RFC 8754).
+                destination = if kind == SEGMENT_ROUTING { at + 8 } else { at + len - 16 };
+            }
+            (number, at) = (next, at + len);
+        }
+        let headers = Self {
+            ipv6: true,
+            dont_fragment: true,
+            network: start..at,
+            end: start + ip.len() + usize::from(word(ip, 4)?),
+            source: start + 8..start + 24,
+            destination: destination..destination + 16,
+            transport: None,
+        };
+        (ip[0] >> 4 == 6).then_some((headers, number))
+    }
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u16> {
+    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
+}

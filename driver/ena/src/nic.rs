@@ -1,0 +1,131 @@
+//! The thread-safe front of the controller, and the thread that runs its watchdog.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use enara_hal::Bus;
+
+use crate::control::{Board, Controller};
+use crate::rss::Predictor;
+use crate::{
+    ClockReading, Error, ErrorKind, Event, Info, Queue, ResetCause, Rule, RuleId, Settings, Stats,
+};
+
+/// How soon the device's events are seen. A queue that finds a fault wakes the thread at once.
+const TICK: Duration = Duration::from_millis(25);
+
+/// An open ENA. `enara::Port` documents the calls. Dropping it stops the device.
+pub struct Nic {
+    shared: Arc<Shared>,
+    board: Board,
+    watchdog: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    controller: Mutex<Controller>,
+    stop: AtomicBool,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Controller> {
+        self.controller.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[expect(missing_docs, reason = "documented once, on the public type")]
+impl Nic {
+    /// Without `watchdog_thread` the caller must call [`Nic::tick`].
+    pub fn open(
+        bus: Arc<dyn Bus>,
+        settings: Settings,
+        watchdog_thread: bool,
+    ) -> Result<Self, Error> {
+        let board = Board::default();
+        let controller = Mutex::new(Controller::open(bus, settings, board.clone())?);
+        let shared = Arc::new(Shared { controller, stop: AtomicBool::new(false) });
+        let watchdog = watchdog_thread.then(|| watch(shared.clone())).transpose()?;
+        Ok(Self { shared, board, watchdog })
+    }
+
+    pub fn take_queue(&self, index: usize) -> Result<Queue, Error> {
+        self.board.lock().take_queue(index)
+    }
+
+    /// Takes back a queue that the program has dropped, so that it can be taken again.
+    pub fn return_queue(&self, queue: Queue) {
+        self.board.lock().return_queue(queue);
+    }
+
+    pub fn info(&self) -> Info {
+        self.board.lock().info.clone()
+    }
+
+    pub fn predictor(&self) -> Predictor {
+        self.board.lock().predictor.clone().unwrap_or_else(|| Predictor::opaque(1))
+    }
+
+    pub fn next_event(&self) -> Option<Event> {
+        self.board.lock().events.pop_front()
+    }
+
+    pub fn stats(&self) -> Stats {
+        // A reset can take seconds, and meanwhile the last reading will do.
+        if let Ok(mut controller) = self.shared.controller.try_lock() {
+            controller.refresh_stats();
+        }
+        self.board.lock().stats()
+    }
+
+    pub fn reconfigure(&self, settings: Settings) -> Result<(), Error> {
+        self.shared.lock().reconfigure(settings)
+    }
+
+    pub fn add_rule(&self, rule: Rule) -> Result<RuleId, Error> {
+        self.shared.lock().add_rule(rule)
+    }
+
+    pub fn remove_rule(&self, id: RuleId) -> Result<(), Error> {
+        self.shared.lock().remove_rule(id)
+    }
+
+    pub fn read_clock(&self) -> Result<ClockReading, Error> {
+        self.shared.lock().read_clock()
+    }
+
+    pub fn reset(&self) -> Result<(), Error> {
+        self.shared.lock().reset_now(ResetCause::Requested)
+    }
+
+    pub fn tick(&self) {
+        self.shared.lock().tick();
+    }
+
+    pub fn close(&self) -> Result<(), Error> {
+        self.shared
+            .lock()
+            .close(Error::new(ErrorKind::Closed, "the port was closed: open it again"))
+    }
+}
+
+impl Drop for Nic {
+    fn drop(&mut self) {
+        // Joined, so that the device is stopped on this thread and before the process can exit.
+        self.shared.stop.store(true, Ordering::Release);
+        if let Some(watchdog) = self.watchdog.take() {
+            watchdog.thread().unpark();
+            let _ = watchdog.join();
+        }
+    }
+}
+
+fn watch(shared: Arc<Shared>) -> std::io::Result<JoinHandle<()>> {
+    thread::Builder::new().name("enara-watchdog".into()).spawn(move || {
+        shared.lock().set_watchdog_thread(thread::current());
+        while !shared.stop.load(Ordering::Acquire) {
+            shared.lock().tick();
+            thread::park_timeout(TICK);
+        }
+    })
+}

@@ -1,0 +1,215 @@
+//! Packets that move together.
+
+use std::ops::{Deref, DerefMut};
+use std::{ptr, slice};
+
+use super::Packet;
+
+/// Up to a fixed number of packets, in order. It allocates once, when it is made.
+///
+/// Receiving appends to a batch, and sending takes from its front, so the capacity is the largest
+/// burst. It derefs to a slice of packets.
+#[derive(Debug)]
+pub struct Batch(Vec<Packet>);
+
+impl Batch {
+    /// An empty batch with room for 32 packets.
+    pub fn new() -> Self {
+        Self::with_capacity(32)
+    }
+
+    /// An empty batch with room for `capacity` packets.
+    pub fn with_capacity(capacity: usize) -> Self {
+        Self(Vec::with_capacity(capacity))
+    }
+
+    /// The most packets that the batch holds.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.0.capacity()
+    }
+
+    /// How many more packets fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.capacity() - self.len()
+    }
+
+    /// Adds a packet at the back, or returns it if the batch is full.
+    #[inline]
+    pub fn push(&mut self, packet: Packet) -> Result<(), Packet> {
+        if self.len() == self.capacity() {
+            return Err(packet);
+        }
+        self.0.push(packet);
+        Ok(())
+    }
+
+    /// Removes the last packet.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Packet> {
+        self.0.pop()
+    }
+
+    /// Removes the first packet, which after a send is the one that was refused.
+    pub fn pop_front(&mut self) -> Option<Packet> {
+        self.drain().next()
+    }
+
+    /// Removes packets from the front, one at a time. Those not reached stay in the batch.
+    #[inline(always)]
+    pub fn drain(&mut self) -> Drain<'_> {
+        let (next, len) = (self.0.as_mut_ptr(), self.len());
+        // SAFETY: the drain owns the packets from here on, so forgetting it only leaks them.
+        let end = unsafe {
+            self.0.set_len(0);
+            next.add(len)
+        };
+        Drain { batch: &mut self.0, next, end }
+    }
+
+    /// Keeps the packets that `keep` accepts, in order, and moves the others to `rest`. What does
+    /// not fit there is dropped.
+    #[inline]
+    pub fn retain_into(&mut self, rest: &mut Self, mut keep: impl FnMut(&mut Packet) -> bool) {
+        for packet in self.0.extract_if(.., |packet| !keep(packet)) {
+            let _ = rest.push(packet);
+        }
+    }
+
+    /// Drops every packet. Recycling the batch on a queue is cheaper.
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+/// What a driver may do to a batch, and a program has no need to.
+#[doc(hidden)]
+pub trait BatchInternals {
+    /// Appends `make(item)` for each item, until one gives `None` or the batch is full, and returns
+    /// the count. One index drives the whole loop.
+    fn fill<I: Iterator>(&mut self, items: I, make: impl FnMut(I::Item) -> Option<Packet>)
+    -> usize;
+}
+
+#[doc(hidden)]
+impl BatchInternals for Batch {
+    #[inline(always)]
+    fn fill<I: Iterator>(
+        &mut self,
+        items: I,
+        mut make: impl FnMut(I::Item) -> Option<Packet>,
+    ) -> usize {
+        let mut count = 0;
+        for (slot, item) in self.0.spare_capacity_mut().iter_mut().zip(items) {
+            let Some(packet) = make(item) else { break };
+            slot.write(packet);
+            count += 1;
+        }
+        // SAFETY: the first `count` spare slots were just written.
+        unsafe { self.0.set_len(self.0.len() + count) };
+        count
+    }
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Deref for Batch {
+    type Target = [Packet];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Packet] {
+        &self.0
+    }
+}
+
+impl DerefMut for Batch {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Packet] {
+        &mut self.0
+    }
+}
+
+impl<'a> IntoIterator for &'a Batch {
+    type Item = &'a Packet;
+    type IntoIter = slice::Iter<'a, Packet>;
+
+    #[inline]
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a mut Batch {
+    type Item = &'a mut Packet;
+    type IntoIter = slice::IterMut<'a, Packet>;
+
+    #[inline]
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
+    }
+}
+
+/// The iterator of [`Batch::drain`].
+#[derive(Debug)]
+pub struct Drain<'a> {
+    batch: &'a mut Vec<Packet>,
+    /// `next..end` are the packets not yet taken, still in the batch's storage.
+    next: *mut Packet,
+    end: *mut Packet,
+}
+
+// SAFETY: a drain is an exclusive borrow of a batch, which is `Send + Sync`.
+unsafe impl Send for Drain<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Drain<'_> {}
+
+impl Drain<'_> {
+    /// The next packet, left in place.
+    #[inline(always)]
+    pub fn peek_mut(&mut self) -> Option<&mut Packet> {
+        // SAFETY: short of `end`, `next` is a packet that we own.
+        (self.next != self.end).then(|| unsafe { &mut *self.next })
+    }
+}
+
+impl Iterator for Drain<'_> {
+    type Item = Packet;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Packet> {
+        // SAFETY: the packet is ours, and stepping past it means that it is read only once.
+        unsafe {
+            let packet = ptr::read(self.peek_mut()?);
+            self.next = self.next.add(1);
+            Some(packet)
+        }
+    }
+
+    #[inline(always)]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        // SAFETY: both point into the batch's storage, in order.
+        let len = unsafe { self.end.offset_from_unsigned(self.next) };
+        (len, Some(len))
+    }
+}
+
+impl ExactSizeIterator for Drain<'_> {}
+
+impl Drop for Drain<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.next != self.end {
+            let len = self.len();
+            // SAFETY: moves the packets that we still own to the front of the empty batch.
+            unsafe {
+                self.next.copy_to(self.batch.as_mut_ptr(), len);
+                self.batch.set_len(len);
+            }
+        }
+    }
+}

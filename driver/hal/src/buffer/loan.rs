@@ -1,0 +1,69 @@
+//! Buffers that a device holds.
+
+use super::{Buffer, Marks, NEAR, Packet, PacketInternals};
+
+/// A buffer that a device may be reading or writing. Dropping a loan leaks the buffer, which is
+/// the only safe thing to do until the device says that it is done.
+#[must_use]
+#[repr(transparent)]
+pub struct Loan(pub(super) Buffer);
+
+impl Loan {
+    #[inline(always)]
+    pub(super) fn new(buffer: Buffer) -> Self {
+        Self(buffer)
+    }
+
+    /// Takes the buffer back as an empty packet.
+    ///
+    /// # Safety
+    /// The device has finished with the buffer.
+    #[inline(always)]
+    pub unsafe fn reclaim(self) -> Packet {
+        // SAFETY: a loan is unique, and the caller vouches for the device.
+        unsafe { Packet::from_parts(self.0.0, 0, Marks::empty(), 0) }
+    }
+
+    /// Takes the buffer back with the frame that the device wrote at `offset`.
+    ///
+    /// # Safety
+    /// The device has finished with the buffer, `offset + len` is within the buffer's room, and
+    /// `marks` lacks [`Marks::MOVED`].
+    #[inline(always)]
+    pub unsafe fn reclaim_frame(self, offset: u8, len: u16, marks: Marks, hash: u32) -> Packet {
+        let marks = if usize::from(offset) < NEAR { marks } else { marks | Marks::MOVED };
+        // SAFETY: as the caller vouches.
+        let packet = unsafe { Packet::from_parts(self.0.0.add(offset.into()), len, marks, hash) };
+        debug_assert_eq!(packet.marks().contains(Marks::MOVED), usize::from(offset) >= NEAR);
+        packet
+    }
+}
+
+/// Loans by request id.
+///
+/// Every id that a device could name has a slot, so one test finds both an id out of range and
+/// one not in use. Slots past a ring's depth are never written, and so take no memory.
+pub struct Loans(Box<[Option<Loan>; 1 << 16]>);
+
+impl Loans {
+    /// Records a loan under an id that is not in use.
+    #[inline(always)]
+    pub fn insert(&mut self, id: u16, loan: Loan) {
+        self.0[usize::from(id)] = Some(loan);
+    }
+
+    /// Removes the loan under `id`.
+    #[inline(always)]
+    pub fn remove(&mut self, id: u16) -> Option<Loan> {
+        let slot = &mut self.0[usize::from(id)];
+        slot.as_ref()?;
+        slot.take()
+    }
+}
+
+impl Default for Loans {
+    fn default() -> Self {
+        // SAFETY: `Loan` is a transparent `NonNull`, so all zeros is `None`.
+        Self(unsafe { Box::new_zeroed().assume_init() })
+    }
+}

@@ -1,0 +1,199 @@
+//! The shared level: pages cut into buffers, which any thread may take and return.
+
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use crossbeam_queue::ArrayQueue;
+
+use super::{Buffer, HEADROOM, MAX_ROOM, MIN_ROOM, directory};
+use crate::{HUGE_PAGE, PageKind, SharedMemory, pages};
+
+/// Buffers cross between threads in groups of this many, so that the atomics are shared out.
+pub(super) const GROUP: usize = 32;
+
+const CACHE_LINE: usize = 64;
+
+/// What a [`Pool`] handle adds to [`Store::holds`]. Buffers that are out count one each below it.
+const HANDLE: u64 = 1 << 32;
+
+/// A handle to a pool of equal buffers. The pages live until the last handle is dropped and the
+/// last buffer is home, so a packet may outlive its port.
+#[derive(Debug)]
+pub struct Pool(NonNull<Store>);
+
+// SAFETY: a `Store` is `Send + Sync`, and `holds` keeps it alive as an `Arc` would.
+unsafe impl Send for Pool {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pool {}
+
+pub(super) struct Store {
+    memory: SharedMemory,
+    stride: usize,
+    count: usize,
+    /// The NUMA node of each page.
+    nodes: Box<[Option<u32>]>,
+    /// Both queues can hold every buffer, so a push never fails.
+    groups: ArrayQueue<[Buffer; GROUP]>,
+    singles: ArrayQueue<Buffer>,
+    holds: AtomicU64,
+}
+
+impl Pool {
+    /// The most buffers in one pool.
+    pub const MAX_BUFFERS: usize = 1 << 24;
+
+    /// `count` buffers with at least `room` bytes each, on NUMA node `node` if possible.
+    pub fn new(count: usize, room: usize, kind: PageKind, node: Option<u32>) -> io::Result<Self> {
+        if !(1..=Self::MAX_BUFFERS).contains(&count) || room > MAX_ROOM {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        // An odd number of lines spreads the headers of successive buffers over all cache sets.
+        let stride = ((HEADROOM + room.max(MIN_ROOM)).div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
+        let per_page = HUGE_PAGE / stride;
+        let page_count = count.div_ceil(per_page);
+        let memory = pages::allocate(page_count, kind, node)?;
+        let buffers = (0..count)
+            .map(|n| memory.range(n / per_page * HUGE_PAGE + n % per_page * stride + HEADROOM, 0))
+            .map(|address| address.map(Buffer))
+            .collect::<Result<Vec<_>, _>>()?;
+        let store = Store {
+            nodes: (0..page_count).map(|page| pages::node_of(&memory, page * HUGE_PAGE)).collect(),
+            groups: ArrayQueue::new(count.div_ceil(GROUP)),
+            singles: ArrayQueue::new(count),
+            holds: AtomicU64::new(HANDLE),
+            memory,
+            stride,
+            count,
+        };
+        store.shelve(&buffers);
+        let pool = Self(NonNull::from(Box::leak(Box::new(store))));
+        directory::assign(pool.memory(), pool.0.as_ptr());
+        Ok(pool)
+    }
+
+    /// The pages, for mapping to a device.
+    pub fn memory(&self) -> &SharedMemory {
+        &self.store().memory
+    }
+
+    /// The bytes that each buffer holds, headroom aside.
+    pub fn room(&self) -> usize {
+        self.store().room()
+    }
+
+    /// How many buffers there are in all.
+    pub fn capacity(&self) -> usize {
+        self.store().count
+    }
+
+    /// How many buffers are in the pool itself, and not in a cache, a packet or a ring.
+    pub fn available(&self) -> usize {
+        self.capacity() - (self.store().holds.load(Ordering::Acquire) % HANDLE) as usize
+    }
+
+    /// Whether both handles name one pool.
+    pub fn is(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
+    pub(super) fn store(&self) -> &Store {
+        // SAFETY: this handle is counted in `holds`.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// Appends buffers to `into` until it has `wanted`, or the pool is empty. A group may overshoot.
+    pub(super) fn take(&self, into: &mut Vec<Buffer>, wanted: usize) {
+        let (store, before) = (self.store(), into.len());
+        // Singles first: they were dropped lately, so their lines may still be cached.
+        while into.len() < wanted
+            && let Some(buffer) = store.singles.pop()
+        {
+            into.push(buffer);
+        }
+        while into.len() < wanted
+            && let Some(group) = store.groups.pop()
+        {
+            into.extend(group);
+        }
+        if into.len() > before {
+            store.holds.fetch_add((into.len() - before) as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// Takes back `buffers`, which are this pool's and which the caller gives up.
+    pub(super) fn put(&self, buffers: &[Buffer]) {
+        // Counted first, or a quick taker could make `available` negative.
+        self.store().holds.fetch_sub(buffers.len() as u64, Ordering::Release);
+        self.store().shelve(buffers);
+    }
+}
+
+impl Clone for Pool {
+    fn clone(&self) -> Self {
+        self.store().holds.fetch_add(HANDLE, Ordering::Relaxed);
+        Self(self.0)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.store().holds.fetch_sub(HANDLE, Ordering::Release) == HANDLE {
+            fence(Ordering::Acquire);
+            directory::assign(self.memory(), ptr::null_mut());
+            // SAFETY: this was the last hold, and `new` made the pointer from a `Box`.
+            drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        }
+    }
+}
+
+impl Store {
+    /// The pool of the buffer that `address` lies in or just behind.
+    ///
+    /// # Safety
+    /// The caller owns that buffer for all of `'a`.
+    #[inline]
+    pub(super) unsafe fn of<'a>(address: NonNull<u8>) -> &'a Self {
+        // SAFETY: a buffer that is out keeps its pool alive and listed.
+        unsafe { &*directory::find(address.addr().get() - 1) }
+    }
+
+    pub(super) fn room(&self) -> usize {
+        self.stride - HEADROOM
+    }
+
+    /// How far `data` is past its buffer's address. It is negative in the headroom.
+    pub(super) fn offset_of(&self, data: NonNull<u8>) -> isize {
+        // The byte before, since an empty packet may sit at the very end of its buffer.
+        let before = ((data.addr().get() - 1) % HUGE_PAGE) as u32 % self.stride as u32;
+        before as isize + 1 - HEADROOM as isize
+    }
+
+    pub(super) fn node_of(&self, buffer: Buffer) -> Option<u32> {
+        let page = (buffer.address() - self.memory.as_ptr().addr().get()) / HUGE_PAGE;
+        *self.nodes.get(page)?
+    }
+
+    fn shelve(&self, buffers: &[Buffer]) {
+        let (groups, singles) = buffers.as_chunks();
+        for &group in groups {
+            let _ = self.groups.push(group);
+        }
+        for &buffer in singles {
+            let _ = self.singles.push(buffer);
+        }
+    }
+}
+
+/// Returns one buffer to its pool, from any thread.
+///
+/// # Safety
+/// The caller owns `buffer` and gives it up.
+pub(super) unsafe fn send_home(buffer: Buffer) {
+    // SAFETY: the buffer is ours until it is pushed below.
+    let store = unsafe { Store::of(buffer.0) };
+    // The buffer's hold becomes a handle, which frees the pool if nothing else is left.
+    store.holds.fetch_add(HANDLE - 1, Ordering::Relaxed);
+    store.shelve(&[buffer]);
+    drop(NonNull::new(directory::find(buffer.address())).map(Pool));
+}

@@ -1,0 +1,49 @@
+//! Device strings.
+
+use std::fmt;
+
+use enara_hal::pci;
+
+use crate::{Error, ErrorKind};
+
+/// What carries a port's packets. Say which beside any figure that you measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Carrier {
+    /// A PCI device, through VFIO.
+    Card,
+    /// The device model in this process.
+    Model,
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Card => "card",
+            Self::Model => "model",
+        })
+    }
+}
+
+pub(crate) enum Device<'a> {
+    Pci(pci::Address),
+    /// What follows `model`.
+    Model(&'a str),
+}
+
+impl<'a> Device<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, Error> {
+        let text = text.trim();
+        let (kind, options) = text.split_once([':', ',']).unwrap_or((text, ""));
+        if kind.eq_ignore_ascii_case("model") {
+            return Ok(Self::Model(options));
+        }
+        text.parse().map(Self::Pci).map_err(|_| {
+            let message = format!(
+                "{text:?} is not a device: give `model`, `model:PROFILE`, or a PCI address such as \
+                 0000:00:06.0, which `enara devices` lists"
+            );
+            Error::new(ErrorKind::InvalidInput, message)
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! A kernel-bypass driver for Amazon's ENA, with a safe zero-copy packet API.
+//!
+//! Open a [`Port`], take a [`Queue`] from it for each thread, and move [`Packet`]s through the
+//! queue a [`Batch`] at a time. The library watches the device and resets it when it must; queues
+//! and packets stay valid throughout.
+//!
+//! ```
+//! use enara::{Batch, Config, Error, Port};
+//!
+//! fn echo(device: &str) -> Result<(), Error> {
+//!     let port = Port::open(device, Config::new())?;
+//!     let mut queue = port.take_queue(0)?;
+//!     let mut batch = Batch::new();
+//!     for _ in 0..1000 {
+//!         queue.recv(&mut batch)?;
+//!         for packet in &mut batch {
+//!             if let Some(macs) = packet.first_chunk_mut::<12>() {
+//!                 macs.rotate_left(6);
+//!             }
+//!         }
+//!         queue.send(&mut batch)?; // What did not fit stays in the batch.
+//!         queue.recycle(&mut batch);
+//!     }
+//!     Ok(())
+//! }
+//! # #[cfg(feature = "model")]
+//! echo("model")?;
+//! # Ok::<(), Error>(())
+//! ```
+
+mod affinity;
+mod config;
+mod device;
+#[cfg(feature = "model")]
+pub mod model;
+mod port;
+mod queue;
+
+pub use affinity::pin_to_core;
+pub use config::Config;
+pub use device::Carrier;
+pub use enara_ena::{
+    Chain, ClockReading, DeviceStats, Error, ErrorKind, Event, Fencing, Flow, Info, Llq,
+    Moderation, Offloads, Protocol, QueueStats, Refusal, ResetCause, Rule, RuleId, Sent, Stats,
+    TxMode,
+};
+pub use enara_hal::{Batch, Clock, Drain, LlqMapping, NoRoom, Packet, Timestamp};
+pub use port::Port;
+pub use queue::Queue;
+
+/// Internet checksums in software.
+pub mod checksum {
+    pub use enara_ena::frame::checksum::{fill, is_valid};
+}
+
+/// Receive-side scaling: the device's hash, and which queue a flow will reach.
+pub mod rss {
+    pub use enara_ena::rss::{DEFAULT_KEY, Flavour, HashFunction, Key, Predictor, Unpredictable};
+}

@@ -1,0 +1,197 @@
+//! An ENA in software, for testing programs without a card.
+//!
+//! The real driver runs on it, unchanged. It checks everything that the driver does, and can be
+//! told to misbehave or break.
+//!
+//! ```
+//! use enara::model::{Fault, Model};
+//! use enara::{Config, Port};
+//!
+//! let model = Model::builder().profile("nitro-v5").virtual_time().build()?;
+//! let port = Port::open_model(&model, Config::new())?;
+//! model.inject(Fault::ResetRequest);
+//! port.tick();
+//! assert_eq!(port.stats().device.total_resets, 1);
+//! assert!(model.violations().is_empty());
+//! # Ok::<(), enara::Error>(())
+//! ```
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use enara_model::{Allowances, Quirks, Wire};
+pub use enara_model::{Fault, Heading, UnknownFault};
+
+use crate::{Error, ErrorKind};
+
+/// A device with a wire and a clock. Clones are handles on the same one.
+#[derive(Clone, Debug)]
+pub struct Model(pub(crate) enara_model::Model);
+
+impl Model {
+    /// Starts from a `nitro-v4` in real time, whose far end answers ARP and ping and reflects UDP.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Puts a frame on the wire towards the device.
+    pub fn deliver(&self, frame: &[u8]) {
+        self.0.deliver(frame);
+    }
+
+    /// The frames that the device has sent since the last call, if it was built to
+    /// [keep them](Builder::keep_sent).
+    pub fn take_sent(&self) -> Vec<Vec<u8>> {
+        self.0.take_sent()
+    }
+
+    /// Shows `observer` each frame on the wire, with its offloads done, in place of any earlier
+    /// observer. It runs inside the model, so it must not call the model or its port.
+    pub fn observe(&self, observer: impl FnMut(Heading, &[u8]) + Send + 'static) {
+        self.0.on_frame(observer);
+    }
+
+    /// Breaks the device now.
+    pub fn inject(&self, fault: Fault) {
+        self.0.inject(fault);
+    }
+
+    /// Breaks the device once `delay` has passed.
+    pub fn inject_after(&self, fault: Fault, delay: Duration) {
+        self.0.inject_at(fault, self.0.now().saturating_add(delay));
+    }
+
+    /// Ends every fault, and cancels those to come.
+    pub fn heal(&self) {
+        self.0.heal_all();
+    }
+
+    /// Lets `duration` pass: at once in virtual time, and by sleeping in real time.
+    pub fn advance(&self, duration: Duration) {
+        self.0.advance(duration);
+    }
+
+    /// The rules of the device that a driver has broken, each as its name and what happened.
+    pub fn violations(&self) -> Vec<String> {
+        self.0.violations().iter().map(ToString::to_string).collect()
+    }
+
+    /// `options` is what follows `model:` in a device string.
+    pub(crate) fn from_options(options: &str) -> Result<Self, Error> {
+        let (mut builder, mut faults) = (Self::builder(), Vec::new());
+        for option in options.split(',').map(str::trim).filter(|option| !option.is_empty()) {
+            builder = match option.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
+                None => builder.profile(option),
+                Some(("tap", name)) => builder.tap(name),
+                Some(("fault", fault)) => {
+                    faults.push(parse_fault(fault)?);
+                    builder
+                }
+                Some(("pps", rate)) => builder.packet_allowance(rate.parse().map_err(|_| {
+                    invalid(format!("{rate:?} is not a packet allowance: give a whole number, such as pps=100000"))
+                })?),
+                Some((key, _)) => {
+                    return Err(invalid(format!("a model has no option {key:?}: use tap=NAME, fault=KIND@TIME or pps=NUMBER")));
+                }
+            };
+        }
+        let model = builder.build()?;
+        faults.into_iter().for_each(|(fault, delay)| model.inject_after(fault, delay));
+        Ok(model)
+    }
+}
+
+#[doc(hidden)]
+impl From<enara_model::Model> for Model {
+    fn from(model: enara_model::Model) -> Self {
+        Self(model)
+    }
+}
+
+/// The choices that make a [`Model`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    inner: enara_model::Builder,
+    profile: Option<String>,
+    allowances: Allowances,
+}
+
+impl Builder {
+    /// The generation: `no-llq`, `nitro-v3`, `nitro-v4`, `nitro-v5` or `nitro-v6`.
+    pub fn profile(self, name: &str) -> Self {
+        Self { profile: Some(name.to_owned()), ..self }
+    }
+
+    /// The device's MAC address.
+    pub fn mac(self, mac: [u8; 6]) -> Self {
+        Self { inner: self.inner.mac(mac), ..self }
+    }
+
+    /// The wire is the TAP interface of this name, so the kernel is the peer.
+    pub fn tap(self, name: &str) -> Self {
+        Self { inner: self.inner.wire(Wire::Tap(name.to_owned())), ..self }
+    }
+
+    /// The wire has no far end, and sent frames wait for [`Model::take_sent`].
+    pub fn keep_sent(self) -> Self {
+        Self { inner: self.inner.wire(Wire::Bench), ..self }
+    }
+
+    /// A frame that finds the Rx ring empty waits on the wire and is not dropped.
+    pub fn lossless(self) -> Self {
+        Self { inner: self.inner.lossless(), ..self }
+    }
+
+    /// The device does everything odd that a correct one may: late and reordered completions, split
+    /// frames, false checksum errors and more. The same seed makes the same choices.
+    pub fn misbehave(self, seed: u64) -> Self {
+        Self { inner: self.inner.seed(seed).quirks(Quirks::all()), ..self }
+    }
+
+    /// Packets beyond this many a second, both ways together, are dropped and counted.
+    pub fn packet_allowance(mut self, per_second: u64) -> Self {
+        self.allowances.packets = Some(per_second);
+        self
+    }
+
+    /// Traffic beyond this many bits a second, each way, is dropped and counted.
+    pub fn bandwidth_allowance(mut self, bits_per_second: u64) -> Self {
+        self.allowances.bits_in = Some(bits_per_second);
+        self.allowances.bits_out = Some(bits_per_second);
+        self
+    }
+
+    /// Time moves only in [`Model::advance`] and while the driver waits. There is no thread.
+    pub fn virtual_time(self) -> Self {
+        Self { inner: self.inner.virtual_time(), ..self }
+    }
+
+    /// Powers the device on.
+    pub fn build(self) -> Result<Model, Error> {
+        Ok(Model(self.finish()?.build()?))
+    }
+
+    /// Two models, each the far end of the other, on this builder's clock.
+    pub fn join(self, other: Self) -> Result<(Model, Model), Error> {
+        let (near, far) = self.finish()?.join(other.finish()?)?;
+        Ok((Model(near), Model(far)))
+    }
+
+    fn finish(self) -> Result<enara_model::Builder, Error> {
+        let profile = self.profile.as_deref().map(str::parse).transpose().map_err(invalid)?;
+        Ok(self.inner.profile(profile.unwrap_or_default()).allowances(self.allowances))
+    }
+}
+
+fn parse_fault(text: &str) -> Result<(Fault, Duration), Error> {
+    let (kind, time) = text.split_once('@').unwrap_or((text, "0s"));
+    let delay = humantime::parse_duration(time.trim()).map_err(|_| {
+        invalid(format!("{time:?} is not the time of a fault: give one such as 2s or 500ms"))
+    })?;
+    Ok((kind.parse().map_err(invalid)?, delay))
+}
+
+fn invalid(message: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, message.to_string())
+}

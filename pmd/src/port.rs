@@ -1,0 +1,193 @@
+//! A device, from the control side.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use enara_ena::Nic;
+use enara_hal::{Bus, vfio};
+
+use crate::device::Device;
+#[cfg(feature = "model")]
+use crate::model::Model;
+use crate::rss::Predictor;
+use crate::{Carrier, ClockReading, Config, Error, Event, Info, Queue, Rule, RuleId, Stats};
+
+/// An open network interface. Clones are handles on the same one, and any thread may use them.
+///
+/// The device is stopped when the last handle and the last [`Queue`] are dropped, or by
+/// [`Port::close`]. No call here slows a queue's thread, except where it says so.
+#[derive(Clone)]
+pub struct Port(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub nic: Nic,
+    config: Mutex<Config>,
+    carrier: Carrier,
+    #[cfg(feature = "model")]
+    model: Option<Model>,
+}
+
+impl Port {
+    /// Brings a device up.
+    ///
+    /// | `device` | Meaning |
+    /// |---|---|
+    /// | `0000:00:06.0`, `00:06.0` | An ENA bound to vfio-pci |
+    /// | `model`, `model:PROFILE` | The embedded model, whose far end answers ARP and ping and reflects UDP |
+    /// | `model:PROFILE,tap=NAME` | The model, with a TAP interface as its wire |
+    /// | `model:PROFILE,fault=KIND@TIME` | The model, which breaks that long after it is opened |
+    pub fn open(device: &str, config: Config) -> Result<Self, Error> {
+        match Device::parse(device)? {
+            Device::Pci(address) => {
+                Shared::open(vfio::open(address, config.allow_no_iommu)?, config)
+                    .map(Self::from_shared)
+            }
+            #[cfg(feature = "model")]
+            Device::Model(options) => Self::open_model(&Model::from_options(options)?, config),
+            #[cfg(not(feature = "model"))]
+            Device::Model(options) => {
+                let message =
+                    format!("cannot open model:{options}: build enara with its `model` feature");
+                Err(Error::new(crate::ErrorKind::Unsupported, message))
+            }
+        }
+    }
+
+    /// Brings up a model that the program has built. In virtual time the watchdog is
+    /// [manual](Config::manual_watchdog), so that runs repeat exactly.
+    #[cfg(feature = "model")]
+    pub fn open_model(model: &Model, mut config: Config) -> Result<Self, Error> {
+        config.manual_watchdog |= !model.0.is_real_time();
+        let shared = Shared::open(model.0.bus(), config)?;
+        Ok(Self::from_shared(Shared {
+            carrier: Carrier::Model,
+            model: Some(model.clone()),
+            ..shared
+        }))
+    }
+
+    /// The model behind the port, if it is one.
+    #[cfg(feature = "model")]
+    pub fn model(&self) -> Option<&Model> {
+        self.0.model.as_ref()
+    }
+
+    /// What carries the packets.
+    pub fn carrier(&self) -> Carrier {
+        self.0.carrier
+    }
+
+    /// Takes queue number `index`, to move to the thread that will poll it. Dropping the queue
+    /// hands it back.
+    pub fn take_queue(&self, index: usize) -> Result<Queue, Error> {
+        Ok(Queue::new(self.0.nic.take_queue(index)?, index, self.clone()))
+    }
+
+    /// What the device offers, and what was agreed with it.
+    pub fn info(&self) -> Info {
+        self.0.nic.info()
+    }
+
+    /// Every counter. It asks the device for its own, unless that is busy being reset.
+    pub fn stats(&self) -> Stats {
+        self.0.nic.stats()
+    }
+
+    /// The oldest event not yet taken. The last 256 are kept.
+    pub fn next_event(&self) -> Option<Event> {
+        self.0.nic.next_event()
+    }
+
+    /// The settings in force.
+    pub fn config(&self) -> Config {
+        self.0.config().clone()
+    }
+
+    /// Changes settings while traffic flows. Queues and packets stay valid. On an error the old
+    /// settings stay.
+    ///
+    /// A change to the rings, MTU, pool or interrupts pauses each queue briefly, and frames on their
+    /// way through it may be lost. One to the LLQ or hardware timestamps resets the device. Queues
+    /// that are removed deliver what they have received and then report that they are closed.
+    ///
+    /// ```
+    /// # #[cfg(feature = "model")] {
+    /// # let port = enara::Port::open("model", enara::Config::new())?;
+    /// port.reconfigure(|config| config.mtu(9001).queues(2))?;
+    /// # assert_eq!(port.info().mtu, 9001);
+    /// # }
+    /// # Ok::<(), enara::Error>(())
+    /// ```
+    pub fn reconfigure(&self, change: impl FnOnce(Config) -> Config) -> Result<(), Error> {
+        // `change` runs unlocked, as it may call the port. Of two racing changes the later wins.
+        let settings = change(self.config()).settings;
+        let mut config = self.0.config();
+        self.0.nic.reconfigure(settings.clone())?;
+        config.settings = settings;
+        Ok(())
+    }
+
+    /// Tells which queue a flow will reach, by the present hash, table and steering rules.
+    pub fn predictor(&self) -> Predictor {
+        self.0.nic.predictor()
+    }
+
+    /// Steers matching packets to a queue. The rule is restored after each reset.
+    pub fn add_rule(&self, rule: Rule) -> Result<RuleId, Error> {
+        self.0.nic.add_rule(rule)
+    }
+
+    /// Removes a steering rule.
+    pub fn remove_rule(&self, id: RuleId) -> Result<(), Error> {
+        self.0.nic.remove_rule(id)
+    }
+
+    /// Reads the device's hardware clock.
+    pub fn read_clock(&self) -> Result<ClockReading, Error> {
+        self.0.nic.read_clock()
+    }
+
+    /// Resets the device now and restores every setting, as the watchdog would. If this fails, the
+    /// watchdog goes on trying.
+    pub fn reset(&self) -> Result<(), Error> {
+        self.0.nic.reset()
+    }
+
+    /// Runs the watchdog once. With a [manual](Config::manual_watchdog) one, call it several times a
+    /// second. It can take seconds when the device is failing.
+    pub fn tick(&self) {
+        self.0.nic.tick();
+    }
+
+    /// Stops the device now. Its queues then report that they are closed. An error means that the
+    /// device did not confirm, and the memory that it could still write has been leaked.
+    pub fn close(&self) -> Result<(), Error> {
+        self.0.nic.close()
+    }
+
+    fn from_shared(shared: Shared) -> Self {
+        Self(Arc::new(shared))
+    }
+}
+
+impl Shared {
+    fn open(bus: Arc<dyn Bus>, config: Config) -> Result<Self, Error> {
+        Ok(Self {
+            nic: Nic::open(bus, config.settings.clone(), !config.manual_watchdog)?,
+            config: Mutex::new(config),
+            carrier: Carrier::Card,
+            #[cfg(feature = "model")]
+            model: None,
+        })
+    }
+
+    fn config(&self) -> MutexGuard<'_, Config> {
+        self.config.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Port").field("name", &self.info().name).finish_non_exhaustive()
+    }
+}

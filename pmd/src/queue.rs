@@ -1,0 +1,187 @@
+//! A device, from the packet side.
+
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::{Batch, Chain, Error, Packet, Port, QueueStats, Sent};
+
+/// Devices do lose interrupts, so no sleep is longer than this.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// One Rx ring, one Tx ring and a local page cache, for one thread to poll.
+///
+/// Receiving, sending, allocating and recycling never allocate from the heap, lock or make a system
+/// call. A reset is not an error: meanwhile nothing is received and sends are
+/// [refused](crate::Refusal::Resetting). An `Err` from them means that the queue is closed for good.
+pub struct Queue {
+    backend: Backend,
+    index: usize,
+    port: Port,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would cost every burst a load")]
+enum Backend {
+    Ena(enara_ena::Queue),
+    /// Only during `drop`.
+    Returned,
+}
+
+macro_rules! backend {
+    ($backend:expr, $queue:ident => $call:expr) => {
+        match $backend {
+            Backend::Ena($queue) => $call,
+            Backend::Returned => unreachable!(),
+        }
+    };
+}
+
+impl Queue {
+    pub(crate) fn new(queue: enara_ena::Queue, index: usize, port: Port) -> Self {
+        Self { backend: Backend::Ena(queue), index, port }
+    }
+
+    /// The queue's number on its port.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The port that the queue belongs to, and keeps open.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// The queue's own counters.
+    pub fn stats(&self) -> QueueStats {
+        backend!(&self.backend, queue => queue.counters().read())
+    }
+
+    /// Appends the frames that have arrived to `batch`, as far as it has room, and returns how
+    /// many. It does not wait.
+    #[inline]
+    pub fn recv(&mut self, batch: &mut Batch) -> Result<usize, Error> {
+        backend!(&mut self.backend, queue => queue.recv(batch))
+    }
+
+    /// Sends packets from the front of `batch` and rings the doorbell. It stops at the first that
+    /// is refused, which stays in the batch with those behind it.
+    ///
+    /// A packet from another port is copied. Buffers return to this queue's page cache.
+    #[inline]
+    pub fn send(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
+        backend!(&mut self.backend, queue => queue.send(batch))
+    }
+
+    /// A new, empty packet, or `None` if the pool has run dry.
+    #[inline]
+    pub fn alloc(&mut self) -> Option<Packet> {
+        backend!(&mut self.backend, queue => queue.alloc())
+    }
+
+    /// Appends up to `count` new, empty packets to `batch` and returns how many: fewer if the batch
+    /// fills or the pool runs dry.
+    #[inline]
+    pub fn alloc_batch(&mut self, batch: &mut Batch, count: usize) -> usize {
+        backend!(&mut self.backend, queue => queue.alloc_batch(batch, count))
+    }
+
+    /// Frees every packet in `batch` to this queue's page cache.
+    #[inline]
+    pub fn recycle(&mut self, batch: &mut Batch) {
+        backend!(&mut self.backend, queue => queue.recycle(batch));
+    }
+
+    /// Frees one packet to this queue's page cache.
+    #[inline]
+    pub fn recycle_packet(&mut self, packet: Packet) {
+        backend!(&mut self.backend, queue => queue.recycle_one(packet));
+    }
+
+    /// Receives one frame in the buffers that it arrived in, and says whether there was one.
+    /// Whatever `chain` held is recycled first.
+    ///
+    /// [`Queue::recv`] joins a split frame into one buffer, and drops it if it does not fit.
+    pub fn recv_chain(&mut self, chain: &mut Chain) -> Result<bool, Error> {
+        backend!(&mut self.backend, queue => queue.recv_chain(chain))
+    }
+
+    /// Sends one frame from several buffers and rings the doorbell. It leaves `chain` empty, or
+    /// holding the whole frame if that is refused.
+    pub fn send_chain(&mut self, chain: &mut Chain) -> Result<Sent, Error> {
+        backend!(&mut self.backend, queue => queue.send_chain(chain))
+    }
+
+    /// Frees every segment of `chain` to this queue's page cache.
+    pub fn recycle_chain(&mut self, chain: &mut Chain) {
+        let (segments, mss) = chain.parts();
+        *mss = 0;
+        self.recycle(segments);
+    }
+
+    /// Collects transmit completions, and returns how many packets the device still has. Other
+    /// calls collect them too; this is for waiting until everything has left.
+    pub fn poll_sent(&mut self) -> Result<usize, Error> {
+        backend!(&mut self.backend, queue => queue.poll_sent())
+    }
+
+    /// Asks for the queue's descriptor to become readable when there is something to do, and says
+    /// whether it is safe to sleep on it. `false` means that frames are waiting already.
+    ///
+    /// The port needs [interrupts](crate::Config::interrupts). Arm before each sleep, and do not
+    /// read the descriptor. It stays the same across resets, and wake-ups can be spurious.
+    pub fn arm(&mut self) -> Result<bool, Error> {
+        backend!(&mut self.backend, queue => queue.arm())
+    }
+
+    /// Waits for a frame: spinning for `spin`, then sleeping, for `timeout` in all. It returns
+    /// whether [`Queue::recv`] has something. The port needs [interrupts](crate::Config::interrupts).
+    pub fn wait(&mut self, spin: Duration, timeout: Duration) -> Result<bool, Error> {
+        let start = Instant::now();
+        while start.elapsed() < spin.min(timeout) {
+            if backend!(&self.backend, queue => queue.is_ready()) {
+                return Ok(true);
+            }
+            std::hint::spin_loop();
+        }
+        while self.arm()? {
+            let left = timeout.saturating_sub(start.elapsed()).min(LONGEST_SLEEP);
+            if left.is_zero() {
+                return Ok(false);
+            }
+            let left = Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() };
+            let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&left)); // A signal only wakes it.
+            if backend!(&self.backend, queue => queue.is_ready()) {
+                break;
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        backend!(&self.backend, queue => queue.as_fd())
+    }
+}
+
+impl AsRawFd for Queue {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Backend::Ena(queue) = std::mem::replace(&mut self.backend, Backend::Returned) {
+            self.port.0.nic.return_queue(queue);
+        }
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("port", &self.port).field("index", &self.index).finish()
+    }
+}
