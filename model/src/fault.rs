@@ -138,6 +138,8 @@ impl FromStr for Fault {
 pub(crate) enum Change {
     Inject,
     Heal,
+    /// The end of the latest injection of a fault that lasts for a time.
+    Expire,
 }
 
 /// The faults in force, and those to come.
@@ -175,10 +177,12 @@ impl Faults {
         while let Some((at, fault, change)) = self.schedule.pop_if(|(at, ..)| *at <= now) {
             let injections = &mut self.injections[fault as usize];
             *injections = if change == Change::Inject { injections.saturating_add(1) } else { 0 };
+            self.schedule.retain(|&(_, other, change)| (other, change) != (fault, Change::Expire));
             if let Lasts::Seconds(seconds) = fault.lasts()
                 && change == Change::Inject
             {
-                self.schedule(at.saturating_add(Duration::from_secs(seconds)), fault, Change::Heal);
+                let end = at.saturating_add(Duration::from_secs(seconds));
+                self.schedule(end, fault, Change::Expire);
             }
         }
         self.schedule.last().map(|&(at, ..)| at)
