@@ -14,6 +14,8 @@ pub enum Carrier {
     Card,
     /// The device model in this process.
     Model,
+    /// A kernel interface, through AF_XDP.
+    Xdp,
 }
 
 impl fmt::Display for Carrier {
@@ -21,6 +23,7 @@ impl fmt::Display for Carrier {
         f.pad(match self {
             Self::Card => "card",
             Self::Model => "model",
+            Self::Xdp => "xdp",
         })
     }
 }
@@ -29,6 +32,8 @@ pub(crate) enum Device<'a> {
     Pci(pci::Address),
     /// What follows `model`.
     Model(&'a str),
+    /// What follows `xdp`.
+    Xdp(&'a str),
 }
 
 impl<'a> Device<'a> {
@@ -38,10 +43,13 @@ impl<'a> Device<'a> {
         if kind.eq_ignore_ascii_case("model") {
             return Ok(Self::Model(options));
         }
+        if kind.eq_ignore_ascii_case("xdp") {
+            return Ok(Self::Xdp(options));
+        }
         text.parse().map(Self::Pci).map_err(|_| {
             let message = format!(
-                "{text:?} is not a device: give `model`, `model:PROFILE`, or a PCI address such as \
-                 0000:00:06.0, which `enara devices` lists"
+                "{text:?} is not a device: give `model`, `model:PROFILE`, `xdp:INTERFACE`, or a PCI \
+                 address such as 0000:00:06.0, which `enara devices` lists"
             );
             Error::new(ErrorKind::InvalidInput, message)
         })

@@ -35,6 +35,7 @@ mod device;
 pub mod model;
 mod port;
 mod queue;
+mod xdp;
 
 pub use affinity::pin_to_core;
 pub use config::Config;
@@ -42,8 +43,9 @@ pub use device::Carrier;
 pub use enara_ena::{
     Chain, ClockReading, DeviceStats, Error, ErrorKind, Event, Fencing, Flow, Info, Llq,
     Moderation, Offloads, Protocol, QueueStats, Refusal, ResetCause, Rule, RuleId, Sent, Stats,
-    TxMode,
+    TxMode, Xdp,
 };
+pub use enara_hal::xdp::Mode as XdpMode;
 pub use enara_hal::{Batch, Clock, Drain, LlqMapping, NoRoom, Packet, Timestamp};
 pub use port::Port;
 pub use queue::Queue;

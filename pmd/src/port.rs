@@ -9,18 +9,35 @@ use enara_hal::{Bus, vfio};
 use crate::device::Device;
 #[cfg(feature = "model")]
 use crate::model::Model;
+use crate::queue::Backend;
 use crate::rss::Predictor;
-use crate::{Carrier, ClockReading, Config, Error, Event, Info, Queue, Rule, RuleId, Stats};
+use crate::{
+    Carrier, ClockReading, Config, Error, ErrorKind, Event, Info, Queue, Rule, RuleId, Stats, xdp,
+};
 
 /// An open network interface. Clones are handles on the same one, and any thread may use them.
 ///
 /// The device is stopped when the last handle and the last [`Queue`] are dropped, or by
 /// [`Port::close`]. No call here slows a queue's thread, except where it says so.
 #[derive(Clone)]
-pub struct Port(pub(crate) Arc<Shared>);
+pub struct Port(Arc<Shared>);
 
-pub(crate) struct Shared {
-    pub nic: Nic,
+enum Control {
+    Ena(Nic),
+    Xdp(Box<xdp::Port>),
+}
+
+macro_rules! control {
+    ($port:expr, $control:ident => $call:expr) => {
+        match &$port.0.control {
+            Control::Ena($control) => $call,
+            Control::Xdp($control) => $call,
+        }
+    };
+}
+
+struct Shared {
+    control: Control,
     config: Mutex<Config>,
     carrier: Carrier,
     #[cfg(feature = "model")]
@@ -33,6 +50,8 @@ impl Port {
     /// | `device` | Meaning |
     /// |---|---|
     /// | `0000:00:06.0`, `00:06.0` | An ENA bound to vfio-pci |
+    /// | `xdp:IFACE` | Everything that arrives on a kernel interface, through AF_XDP |
+    /// | `xdp:IFACE,udp=4791,tcp=8000-8099` | Only these destination ports; the kernel keeps the rest |
     /// | `model`, `model:PROFILE` | The embedded model, whose far end answers ARP and ping and reflects UDP |
     /// | `model:PROFILE,tap=NAME` | The model, with a TAP interface as its wire |
     /// | `model:PROFILE,fault=KIND@TIME` | The model, which breaks that long after it is opened |
@@ -42,13 +61,17 @@ impl Port {
                 Shared::open(vfio::open(address, config.allow_no_iommu)?, config)
                     .map(Self::from_shared)
             }
+            Device::Xdp(options) => {
+                let control = Control::Xdp(Box::new(xdp::Port::open(options, &config.settings)?));
+                Ok(Self::from_shared(Shared::new(control, Carrier::Xdp, config)))
+            }
             #[cfg(feature = "model")]
             Device::Model(options) => Self::open_model(&Model::from_options(options)?, config),
             #[cfg(not(feature = "model"))]
             Device::Model(options) => {
                 let message =
                     format!("cannot open model:{options}: build enara with its `model` feature");
-                Err(Error::new(crate::ErrorKind::Unsupported, message))
+                Err(Error::new(ErrorKind::Unsupported, message))
             }
         }
     }
@@ -80,22 +103,26 @@ impl Port {
     /// Takes queue number `index`, to move to the thread that will poll it. Dropping the queue
     /// hands it back.
     pub fn take_queue(&self, index: usize) -> Result<Queue, Error> {
-        Ok(Queue::new(self.0.nic.take_queue(index)?, index, self.clone()))
+        let backend = match &self.0.control {
+            Control::Ena(nic) => Backend::Ena(nic.take_queue(index)?),
+            Control::Xdp(port) => Backend::Xdp(port.take_queue(index)?),
+        };
+        Ok(Queue::new(backend, index, self.clone()))
     }
 
     /// What the device offers, and what was agreed with it.
     pub fn info(&self) -> Info {
-        self.0.nic.info()
+        control!(self, control => control.info())
     }
 
     /// Every counter. It asks the device for its own, unless that is busy being reset.
     pub fn stats(&self) -> Stats {
-        self.0.nic.stats()
+        control!(self, control => control.stats())
     }
 
     /// The oldest event not yet taken. The last 256 are kept.
     pub fn next_event(&self) -> Option<Event> {
-        self.0.nic.next_event()
+        self.ena().ok()?.next_event()
     }
 
     /// The settings in force.
@@ -122,47 +149,67 @@ impl Port {
         // `change` runs unlocked, as it may call the port. Of two racing changes the later wins.
         let settings = change(self.config()).settings;
         let mut config = self.0.config();
-        self.0.nic.reconfigure(settings.clone())?;
+        self.ena()?.reconfigure(settings.clone())?;
         config.settings = settings;
         Ok(())
     }
 
     /// Tells which queue a flow will reach, by the present hash, table and steering rules.
     pub fn predictor(&self) -> Predictor {
-        self.0.nic.predictor()
+        self.ena().map_or_else(|_| Predictor::opaque(self.info().queues), Nic::predictor)
     }
 
     /// Steers matching packets to a queue. The rule is restored after each reset.
     pub fn add_rule(&self, rule: Rule) -> Result<RuleId, Error> {
-        self.0.nic.add_rule(rule)
+        self.ena()?.add_rule(rule)
     }
 
     /// Removes a steering rule.
     pub fn remove_rule(&self, id: RuleId) -> Result<(), Error> {
-        self.0.nic.remove_rule(id)
+        self.ena()?.remove_rule(id)
     }
 
     /// Reads the device's hardware clock.
     pub fn read_clock(&self) -> Result<ClockReading, Error> {
-        self.0.nic.read_clock()
+        self.ena()?.read_clock()
     }
 
     /// Resets the device now and restores every setting, as the watchdog would. If this fails, the
     /// watchdog goes on trying.
     pub fn reset(&self) -> Result<(), Error> {
-        self.0.nic.reset()
+        self.ena()?.reset()
     }
 
     /// Runs the watchdog once. With a [manual](Config::manual_watchdog) one, call it several times a
     /// second. It can take seconds when the device is failing.
     pub fn tick(&self) {
-        self.0.nic.tick();
+        if let Ok(nic) = self.ena() {
+            nic.tick();
+        }
     }
 
     /// Stops the device now. Its queues then report that they are closed. An error means that the
     /// device did not confirm, and the memory that it could still write has been leaked.
     pub fn close(&self) -> Result<(), Error> {
-        self.0.nic.close()
+        control!(self, control => control.close())
+    }
+
+    pub(crate) fn return_queue(&self, queue: Backend, index: usize) {
+        match (&self.0.control, queue) {
+            (Control::Ena(nic), Backend::Ena(queue)) => nic.return_queue(queue),
+            (Control::Xdp(port), Backend::Xdp(queue)) => port.return_queue(queue, index),
+            _ => {}
+        }
+    }
+
+    fn ena(&self) -> Result<&Nic, Error> {
+        match &self.0.control {
+            Control::Ena(nic) => Ok(nic),
+            Control::Xdp(_) => Err(Error::new(
+                ErrorKind::Unsupported,
+                "the kernel controls the interface of an AF_XDP port: use ethtool, and open the port anew",
+            )),
+        }
     }
 
     fn from_shared(shared: Shared) -> Self {
@@ -172,13 +219,18 @@ impl Port {
 
 impl Shared {
     fn open(bus: Arc<dyn Bus>, config: Config) -> Result<Self, Error> {
-        Ok(Self {
-            nic: Nic::open(bus, config.settings.clone(), !config.manual_watchdog)?,
+        let nic = Nic::open(bus, config.settings.clone(), !config.manual_watchdog)?;
+        Ok(Self::new(Control::Ena(nic), Carrier::Card, config))
+    }
+
+    fn new(control: Control, carrier: Carrier, config: Config) -> Self {
+        Self {
+            control,
             config: Mutex::new(config),
-            carrier: Carrier::Card,
+            carrier,
             #[cfg(feature = "model")]
             model: None,
-        })
+        }
     }
 
     fn config(&self) -> MutexGuard<'_, Config> {

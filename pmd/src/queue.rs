@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::{Batch, Chain, Error, Packet, Port, QueueStats, Sent};
+use crate::{Batch, Chain, Error, Packet, Port, QueueStats, Sent, xdp};
 
 /// Devices do lose interrupts, so no sleep is longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// One Rx ring, one Tx ring and a local page cache, for one thread to poll.
 ///
-/// Receiving, sending, allocating and recycling never allocate from the heap, lock or make a system
-/// call. A reset is not an error: meanwhile nothing is received and sends are
+/// Receiving, sending, allocating and recycling never allocate from the heap or lock, and on an ENA
+/// make no system call. A reset is not an error: meanwhile nothing is received and sends are
 /// [refused](crate::Refusal::Resetting). An `Err` from them means that the queue is closed for good.
 pub struct Queue {
     backend: Backend,
@@ -23,8 +23,9 @@ pub struct Queue {
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost every burst a load")]
-enum Backend {
+pub(crate) enum Backend {
     Ena(enara_ena::Queue),
+    Xdp(Box<xdp::Queue>),
     /// Only during `drop`.
     Returned,
 }
@@ -33,14 +34,15 @@ macro_rules! backend {
     ($backend:expr, $queue:ident => $call:expr) => {
         match $backend {
             Backend::Ena($queue) => $call,
+            Backend::Xdp($queue) => $call,
             Backend::Returned => unreachable!(),
         }
     };
 }
 
 impl Queue {
-    pub(crate) fn new(queue: enara_ena::Queue, index: usize, port: Port) -> Self {
-        Self { backend: Backend::Ena(queue), index, port }
+    pub(crate) fn new(backend: Backend, index: usize, port: Port) -> Self {
+        Self { backend, index, port }
     }
 
     /// The queue's number on its port.
@@ -174,9 +176,7 @@ impl AsRawFd for Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Backend::Ena(queue) = std::mem::replace(&mut self.backend, Backend::Returned) {
-            self.port.0.nic.return_queue(queue);
-        }
+        self.port.return_queue(std::mem::replace(&mut self.backend, Backend::Returned), self.index);
     }
 }
 

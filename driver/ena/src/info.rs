@@ -1,6 +1,7 @@
 //! What a device offers and what was agreed with it.
 
 use enara_hal::LlqMapping;
+use enara_hal::xdp::Mode;
 
 use crate::Fencing;
 use crate::rss::HashFunction;
@@ -33,6 +34,8 @@ pub struct Info {
     pub page_cache: usize,
     /// The LLQ, or `None` if transmit descriptors are in host memory.
     pub llq: Option<Llq>,
+    /// How the port is attached, if it is an AF_XDP one.
+    pub xdp: Option<Xdp>,
     /// The RSS function in use.
     pub rss_function: HashFunction,
     /// Whether the RSS key is the device's own and cannot be set.
@@ -77,6 +80,25 @@ pub struct Llq {
     pub burst_entries: Option<usize>,
     /// How often stores are fenced.
     pub fencing: Fencing,
+}
+
+/// A port's attachment to a kernel interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Xdp {
+    /// Where the XDP program runs.
+    pub mode: Mode,
+    /// Whether the interface reads and writes packets in place. If not, the kernel copies them.
+    pub zero_copy: bool,
+    /// Whether only chosen ports are taken, and the kernel keeps the rest.
+    pub shared: bool,
+}
+
+impl Xdp {
+    #[doc(hidden)]
+    pub fn new(mode: Mode, zero_copy: bool, shared: bool) -> Self {
+        Self { mode, zero_copy, shared }
+    }
 }
 
 /// What a device computes itself. The library does missing checksums in software.

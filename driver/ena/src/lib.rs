@@ -21,7 +21,7 @@ pub use data::{Chain, Queue, Refusal, Sent};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, ResetCause};
 pub use flow::{Flow, Protocol, Rule, RuleId};
-pub use info::{Info, Llq, Offloads};
+pub use info::{Info, Llq, Offloads, Xdp};
 pub use nic::Nic;
 pub use settings::{Fencing, Moderation, Settings, TxMode};
 pub use stats::{DeviceStats, QueueCounters, QueueStats, Stats};

@@ -95,6 +95,8 @@ impl fmt::Display for LlqMapping {
 pub enum PageKind {
     /// Ordinary pages, for a model. Reserved hugepages are left alone.
     Ordinary,
+    /// Ordinary pages that the kernel pins, for AF_XDP.
+    Pinned,
     /// Reserved hugepages if there are enough, else ordinary pages. For use behind an IOMMU.
     PreferHuge,
     /// Reserved hugepages only, locked, because the device is given physical addresses.

@@ -19,6 +19,7 @@ mod ring;
 pub mod tap;
 pub mod trace;
 pub mod vfio;
+pub mod xdp;
 
 pub use buffer::*;
 pub use bus::{Bus, Identity, LlqMapping, PageKind};

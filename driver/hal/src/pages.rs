@@ -10,7 +10,7 @@ use crate::{HUGE_PAGE, PageKind, SharedMemory};
 pub fn allocate(count: usize, kind: PageKind, node: Option<u32>) -> io::Result<SharedMemory> {
     let len = count.checked_mul(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
     let mapping = match kind {
-        PageKind::Ordinary => ordinary(len)?,
+        PageKind::Ordinary | PageKind::Pinned => ordinary(len)?,
         PageKind::PreferHuge => huge(len).or_else(|_| ordinary(len))?,
         PageKind::Huge => huge(len).map_err(|_| too_few_hugepages(count))?,
     };

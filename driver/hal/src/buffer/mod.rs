@@ -21,10 +21,11 @@ pub use cache::{Cache, CacheCounters, MappedPool, Reach, Returns};
 pub use loan::{Loan, Loans};
 pub use packet::{Clock, Marks, NoRoom, Packet, PacketInternals, Timestamp};
 pub use pool::Pool;
+pub(crate) use pool::Spacing;
 
 use std::ptr::NonNull;
 
-/// The bytes in front of a buffer's address.
+/// The least bytes in front of a buffer's address.
 const HEADROOM: usize = 128;
 
 /// The least room in any buffer. With the headroom it makes 33 cache lines.

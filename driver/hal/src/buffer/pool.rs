@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{Buffer, HEADROOM, MAX_ROOM, MIN_ROOM, directory};
+use super::{Buffer, HEADROOM, Loan, MAX_ROOM, MIN_ROOM, directory};
 use crate::{HUGE_PAGE, PageKind, SharedMemory, pages};
 
 /// Buffers cross between threads in groups of this many, so that the atomics are shared out.
@@ -27,9 +27,18 @@ unsafe impl Send for Pool {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Pool {}
 
+/// How buffers are laid out in each page.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spacing {
+    /// At least [`HEADROOM`], and like the stride a whole number of cache lines.
+    pub headroom: usize,
+    /// It leaves at least [`MIN_ROOM`] behind the headroom.
+    pub stride: usize,
+}
+
 pub(super) struct Store {
     memory: SharedMemory,
-    stride: usize,
+    spacing: Spacing,
     count: usize,
     /// The NUMA node of each page.
     nodes: Box<[Option<u32>]>,
@@ -45,16 +54,26 @@ impl Pool {
 
     /// `count` buffers with at least `room` bytes each, on NUMA node `node` if possible.
     pub fn new(count: usize, room: usize, kind: PageKind, node: Option<u32>) -> io::Result<Self> {
-        if !(1..=Self::MAX_BUFFERS).contains(&count) || room > MAX_ROOM {
-            return Err(io::ErrorKind::InvalidInput.into());
-        }
         // An odd number of lines spreads the headers of successive buffers over all cache sets.
         let stride = ((HEADROOM + room.max(MIN_ROOM)).div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
+        Self::with_spacing(count, Spacing { headroom: HEADROOM, stride }, kind, node)
+    }
+
+    pub(crate) fn with_spacing(
+        count: usize,
+        spacing: Spacing,
+        kind: PageKind,
+        node: Option<u32>,
+    ) -> io::Result<Self> {
+        let Spacing { headroom, stride } = spacing;
+        if !(1..=Self::MAX_BUFFERS).contains(&count) || stride > 2 * MAX_ROOM {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let per_page = HUGE_PAGE / stride;
         let page_count = count.div_ceil(per_page);
         let memory = pages::allocate(page_count, kind, node)?;
         let buffers = (0..count)
-            .map(|n| memory.range(n / per_page * HUGE_PAGE + n % per_page * stride + HEADROOM, 0))
+            .map(|n| memory.range(n / per_page * HUGE_PAGE + n % per_page * stride + headroom, 0))
             .map(|address| address.map(Buffer))
             .collect::<Result<Vec<_>, _>>()?;
         let store = Store {
@@ -63,7 +82,7 @@ impl Pool {
             singles: ArrayQueue::new(count),
             holds: AtomicU64::new(HANDLE),
             memory,
-            stride,
+            spacing,
             count,
         };
         store.shelve(&buffers);
@@ -95,6 +114,32 @@ impl Pool {
     /// Whether both handles name one pool.
     pub fn is(&self, other: &Self) -> bool {
         self.0 == other.0
+    }
+
+    pub(crate) fn spacing(&self) -> Spacing {
+        self.store().spacing
+    }
+
+    /// Turns a loan from this pool into its offset, for a borrower that keeps its own books.
+    pub(crate) fn offset_of(&self, loan: Loan) -> usize {
+        loan.0.address().wrapping_sub(self.memory().as_ptr().addr().get())
+    }
+
+    /// The offset of the buffer that the byte at `offset` belongs to.
+    pub(crate) fn buffer_around(&self, offset: usize) -> usize {
+        offset - offset % HUGE_PAGE % self.spacing().stride + self.spacing().headroom
+    }
+
+    /// # Safety
+    /// `offset` came from [`Pool::offset_of`], and is used this once.
+    pub(crate) unsafe fn loan_at(&self, offset: usize) -> Loan {
+        // SAFETY: the offset is that of a buffer in our memory.
+        Loan::new(Buffer(unsafe { self.memory().as_ptr().add(offset) }))
+    }
+
+    /// Gives up `count` lent buffers for good, so that they do not keep the pool alive.
+    pub(crate) fn write_off(&self, count: usize) {
+        self.store().holds.fetch_sub(count as u64, Ordering::Release);
     }
 
     pub(super) fn store(&self) -> &Store {
@@ -159,14 +204,14 @@ impl Store {
     }
 
     pub(super) fn room(&self) -> usize {
-        self.stride - HEADROOM
+        self.spacing.stride - self.spacing.headroom
     }
 
     /// How far `data` is past its buffer's address. It is negative in the headroom.
     pub(super) fn offset_of(&self, data: NonNull<u8>) -> isize {
         // The byte before, since an empty packet may sit at the very end of its buffer.
-        let before = ((data.addr().get() - 1) % HUGE_PAGE) as u32 % self.stride as u32;
-        before as isize + 1 - HEADROOM as isize
+        let before = ((data.addr().get() - 1) % HUGE_PAGE) as u32 % self.spacing.stride as u32;
+        before as isize + 1 - self.spacing.headroom as isize
     }
 
     pub(super) fn node_of(&self, buffer: Buffer) -> Option<u32> {

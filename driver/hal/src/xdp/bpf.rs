@@ -1,0 +1,86 @@
+//! The four `bpf` commands that attaching a program takes.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+const MAP_CREATE: u32 = 0;
+const MAP_UPDATE: u32 = 2;
+const PROGRAM_LOAD: u32 = 5;
+const LINK_CREATE: u32 = 28;
+
+const MAP_OF_SOCKETS: u32 = 17;
+const PROGRAM_XDP: u32 = 6;
+const ATTACH_XDP: u32 = 37;
+const HAS_FRAGMENTS: u32 = 1 << 5;
+
+/// The start of `union bpf_attr` for loading a program.
+#[repr(C)]
+struct Load {
+    kind: u32,
+    len: u32,
+    instructions: u64,
+    licence: u64,
+    log_and_version: [u32; 5],
+    flags: u32,
+    name: [u8; 16],
+    interface: u32,
+    attach_type: u32,
+}
+
+/// A map from Rx queue numbers to sockets.
+pub(super) fn socket_map(sockets: &[BorrowedFd<'_>]) -> io::Result<OwnedFd> {
+    // SAFETY: the attributes hold no pointers.
+    let map = unsafe { create(MAP_CREATE, &[MAP_OF_SOCKETS, 4, 4, sockets.len() as u32]) }?;
+    for (queue, socket) in (0u32..).zip(sockets) {
+        let socket = socket.as_raw_fd();
+        let update =
+            [map.as_raw_fd() as u64, address(&raw const queue), address(&raw const socket), 0];
+        // SAFETY: the key and value are the four bytes that the map was made for.
+        unsafe { call(MAP_UPDATE, &update) }?;
+    }
+    Ok(map)
+}
+
+/// `fragments` declares that the program can bear frames that span several buffers.
+pub(super) fn load(instructions: &[u64], fragments: bool) -> io::Result<OwnedFd> {
+    let load = Load {
+        kind: PROGRAM_XDP,
+        len: instructions.len() as u32,
+        instructions: address(instructions.as_ptr()),
+        licence: address(c"MIT OR Apache-2.0".as_ptr()),
+        log_and_version: [0; 5],
+        flags: if fragments { HAS_FRAGMENTS } else { 0 },
+        name: *b"enara\0\0\0\0\0\0\0\0\0\0\0",
+        interface: 0,
+        attach_type: ATTACH_XDP,
+    };
+    // SAFETY: both pointers are to live data of the length that the kernel reads.
+    unsafe { create(PROGRAM_LOAD, &load) }
+}
+
+/// The program stays attached for as long as the result is open, and so no longer than the process.
+pub(super) fn attach(program: &OwnedFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the attributes hold no pointers.
+    unsafe { create(LINK_CREATE, &[program.as_raw_fd() as u32, interface, ATTACH_XDP, flags]) }
+}
+
+fn address<T>(pointer: *const T) -> u64 {
+    pointer.expose_provenance() as u64
+}
+
+/// # Safety
+/// As for [`call`], and `command` returns a new descriptor.
+unsafe fn create<T>(command: u32, attributes: &T) -> io::Result<OwnedFd> {
+    // SAFETY: as the caller vouches.
+    unsafe { Ok(OwnedFd::from_raw_fd(call(command, attributes)?)) }
+}
+
+/// # Safety
+/// `attributes` suit `command`, and every address in them is valid.
+unsafe fn call<T>(command: u32, attributes: &T) -> io::Result<i32> {
+    // SAFETY: as the caller vouches.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}

@@ -1,0 +1,82 @@
+//! What the kernel says about an interface of this network namespace.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+
+/// An Ethernet interface.
+#[derive(Clone, Debug)]
+pub struct Interface {
+    /// Its name.
+    pub name: String,
+    /// The kernel's number for it.
+    pub index: u32,
+    /// Its address.
+    pub mac: [u8; 6],
+    /// Its MTU.
+    pub mtu: usize,
+    /// Whether it has been brought up.
+    pub up: bool,
+    /// Whether it has a carrier.
+    pub running: bool,
+    /// How many queues it receives on.
+    pub rx_queues: usize,
+}
+
+impl Interface {
+    /// Looks `name` up.
+    pub fn named(name: &str) -> io::Result<Self> {
+        let socket =
+            socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        let index = netdevice::name_to_index(&socket, name).map_err(|_| {
+            let message = format!("there is no interface {name:?}: `ip link` lists them");
+            io::Error::new(io::ErrorKind::NotFound, message)
+        })?;
+        let ask = |request| ask(&socket, name, request, std::ptr::null_mut());
+        // SAFETY: each request fills the member that is read.
+        let (address, mtu, flags) = unsafe {
+            let flags = libc::c_int::from(ask(libc::SIOCGIFFLAGS)?.ifru_flags);
+            (ask(libc::SIOCGIFHWADDR)?.ifru_hwaddr, ask(libc::SIOCGIFMTU)?.ifru_mtu, flags)
+        };
+        if ![libc::ARPHRD_ETHER, libc::ARPHRD_LOOPBACK].contains(&address.sa_family) {
+            let message =
+                format!("{name} does not carry Ethernet frames: choose an interface that does");
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            index,
+            mac: std::array::from_fn(|at| address.sa_data[at].to_ne_bytes()[0]),
+            mtu: mtu as usize,
+            up: flags & libc::IFF_UP != 0,
+            running: flags & libc::IFF_RUNNING != 0,
+            rx_queues: rx_queues(&socket, name),
+        })
+    }
+}
+
+/// A driver that cannot say has one.
+fn rx_queues(socket: &OwnedFd, name: &str) -> usize {
+    // `struct ethtool_channels`: the command, four limits, then the Rx, Tx, other and combined counts.
+    const GET_CHANNELS: u32 = 0x3c;
+    let mut channels = [GET_CHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
+    let _ = ask(socket, name, libc::SIOCETHTOOL, channels.as_mut_ptr().cast());
+    (channels[5] as usize + channels[8] as usize).max(1)
+}
+
+/// `data` is null, or points to what `request` takes.
+fn ask(
+    socket: &OwnedFd,
+    name: &str,
+    request: libc::c_ulong,
+    data: *mut libc::c_char,
+) -> io::Result<libc::__c_anonymous_ifr_ifru> {
+    let mut query = crate::tap::request_for(name);
+    query.ifr_ifru.ifru_data = data;
+    // SAFETY: these requests read and write one `ifreq` and what `data` points to.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &raw mut query) } {
+        0 => Ok(query.ifr_ifru),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

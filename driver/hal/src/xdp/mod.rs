@@ -1,0 +1,13 @@
+//! AF_XDP: sockets on a [`Pool`](crate::Pool), and the program that feeds them.
+
+mod bpf;
+mod interface;
+mod neighbours;
+mod program;
+mod ring;
+mod socket;
+
+pub use interface::Interface;
+pub use neighbours::Neighbours;
+pub use program::{Filter, Mode, Program};
+pub use socket::{CHUNK_ROOM, Monitor, Options, Socket, pool};

@@ -1,0 +1,8 @@
+//! Ports on a kernel interface, through AF_XDP.
+
+mod options;
+mod port;
+mod queue;
+
+pub(crate) use port::Port;
+pub(crate) use queue::Queue;

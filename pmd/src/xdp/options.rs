@@ -1,0 +1,91 @@
+//! What follows `xdp:` in a device string.
+
+use std::ops::RangeInclusive;
+
+use enara_hal::xdp::{Filter, Mode};
+
+use crate::{Error, ErrorKind};
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Options<'a> {
+    pub interface: &'a str,
+    pub filter: Filter,
+    /// `None` is native where the interface has it.
+    pub mode: Option<Mode>,
+}
+
+impl<'a> Options<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, Error> {
+        let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
+        let Some(interface) = parts.next() else {
+            return Err(invalid(
+                "an AF_XDP device needs an interface: give one such as xdp:eth1".into(),
+            ));
+        };
+        let mut options = Self { interface, filter: Filter::default(), mode: None };
+        let mut key = "";
+        for part in parts {
+            // A bare value carries on the list before it, as in `udp=53,123`.
+            let value;
+            (key, value) =
+                part.split_once('=').map_or((key, part), |(key, value)| (key.trim(), value.trim()));
+            match (key.to_ascii_lowercase().as_str(), value) {
+                ("udp", ports) => options.filter.udp.push(parse_ports(ports)?),
+                ("tcp", ports) => options.filter.tcp.push(parse_ports(ports)?),
+                ("mode", "native") => options.mode = Some(Mode::Native),
+                ("mode", "generic") => options.mode = Some(Mode::Generic),
+                _ => {
+                    return Err(invalid(format!(
+                        "{part:?} is not an AF_XDP option: use udp=PORTS, tcp=PORTS or mode=native|generic"
+                    )));
+                }
+            }
+            if options.filter.udp.len() + options.filter.tcp.len() > Filter::MAX_RANGES {
+                return Err(invalid(format!(
+                    "more than {} ports are listed: give ranges such as udp=5000-5999",
+                    Filter::MAX_RANGES
+                )));
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, Error> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err(invalid(format!(
+            "{text:?} is not a port or a range of ports: give one such as 4791 or 5000-5999"
+        ))),
+    }
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_read_as_people_list_them() {
+        let filter = Filter { udp: vec![53..=53, 5000..=5009], tcp: vec![443..=443] };
+        let options = Options::parse("eth1, udp=53, 5000 - 5009,TCP=443,mode=generic,").unwrap();
+        assert_eq!(options, Options { interface: "eth1", filter, mode: Some(Mode::Generic) });
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        for (text, named) in [
+            ("", "interface"),
+            ("a,udp=9-1", "9-1"),
+            ("a,udp=70000", "70000"),
+            ("a,53", "53"),
+            ("a,mode=x", "mode=x"),
+        ] {
+            assert!(Options::parse(text).unwrap_err().to_string().contains(named), "{text}");
+        }
+    }
+}
