@@ -3,6 +3,7 @@
 #![warn(clippy::print_stdout, clippy::print_stderr, reason = "they panic on a closed pipe")]
 
 mod commands;
+mod description;
 mod failure;
 mod host;
 mod model_server;

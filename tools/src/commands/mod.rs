@@ -4,7 +4,9 @@ mod bind;
 mod completions;
 mod devices;
 mod doctor;
+mod info;
 mod model;
+mod rss;
 
 use std::process::ExitCode;
 
@@ -22,6 +24,10 @@ pub enum Command {
     Unbind(bind::UnbindArgs),
     /// Serve a model of an ENA to QEMU over vfio-user
     Model(Box<model::Args>),
+    /// Show what a device offers, and what was negotiated with it
+    Info(info::Args),
+    /// Compute a flow's RSS hash and table entry
+    Rss(rss::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -35,6 +41,8 @@ impl Command {
             Self::Bind(args) => format.finish(bind::bind(&args)),
             Self::Unbind(args) => format.finish(bind::unbind(&args)),
             Self::Model(args) => format.finish(model::run(&args)),
+            Self::Info(args) => format.finish(info::run(&args)),
+            Self::Rss(args) => format.finish(rss::run(&args)),
             Self::Completions(args) => format.finish(completions::run(&args, grammar())),
         }
     }
