@@ -116,6 +116,8 @@ fn region_info(RegionInfo { index, .. }: RegionInfo, function: &Function) -> Res
 fn irq_info(IrqInfo { index, .. }: IrqInfo, function: &Function) -> Result<Vec<u8>> {
     let count = match index {
         VFIO_PCI_MSIX_IRQ_INDEX => function.vectors().into(),
+        // It never fires, but QEMU warns of a device that has none.
+        VFIO_PCI_ERR_IRQ_INDEX => 1,
         VFIO_PCI_NUM_IRQS.. => return Err(Errno::INVAL),
         _ => 0,
     };
@@ -132,7 +134,7 @@ fn set_irqs(set: SetIrqs, events: Vec<File>, function: &Function) -> Result<Vec<
             function.route(0..function.vectors().into(), Vec::new())?;
         }
         (VFIO_PCI_MSIX_IRQ_INDEX, ROUTE, _) => function.route(start..start + count, events)?,
-        (_, DISABLE, 0) => {}
+        (VFIO_PCI_ERR_IRQ_INDEX, ROUTE, 1) | (_, DISABLE, 0) => {}
         _ => return Err(Errno::NOTSUP),
     }
     Ok(Vec::new())
