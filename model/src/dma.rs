@@ -22,14 +22,16 @@ impl Region {
 pub(crate) struct Dma {
     /// In order, and disjoint.
     regions: Vec<Region>,
-    bits: u8,
+    /// The first address that is beyond the DMA width.
+    limit: u64,
     /// The virtual addresses written, while someone wants them.
     pub journal: Option<Vec<Range<usize>>>,
 }
 
 impl Dma {
     pub fn new(bits: u8) -> Self {
-        Self { regions: Vec::new(), bits, journal: None }
+        let limit = 1u64.checked_shl(bits.into()).unwrap_or(u64::MAX);
+        Self { regions: Vec::new(), limit, journal: None }
     }
 
     /// Maps `memory` in place of whatever was there.
@@ -71,9 +73,17 @@ impl Dma {
         first..self.regions.partition_point(|region| region.start < range.end).max(first)
     }
 
+    /// The memory that holds `address`, and the offset in it.
+    #[inline(always)]
+    fn find(&self, address: u64) -> Option<(&SharedMemory, usize)> {
+        let after = self.regions.partition_point(|region| region.start <= address);
+        let Region { start, memory } = self.regions.get(after.wrapping_sub(1))?;
+        Some((memory, (address - start) as usize)).filter(|&(_, offset)| offset < memory.len())
+    }
+
     /// Calls `access` with each mapped piece of a range: its memory, the offset in that, and which
-    /// bytes of the range it holds.
-    #[inline]
+    /// bytes of the range it holds. There is nearly always one piece.
+    #[inline(always)]
     fn pieces(
         &self,
         log: &mut Log,
@@ -81,26 +91,46 @@ impl Dma {
         len: usize,
         mut access: impl FnMut(&SharedMemory, usize, Range<usize>) -> bool,
     ) -> Result<(), Broken> {
-        let (bits, last) = (self.bits, address.saturating_add(len.saturating_sub(1) as u64));
-        let fits = last.checked_shr(bits.into()).unwrap_or(0) == 0;
-        require!(log, fits, DmaWidth, "{len} bytes at {address:#x} need more than {bits} bits");
+        match self.find(address) {
+            Some((memory, offset))
+                if len <= memory.len() - offset
+                    && self.within_width(address, len)
+                    && access(memory, offset, 0..len) =>
+            {
+                Ok(())
+            }
+            _ => self.many_pieces(log, address, len, access),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn many_pieces(
+        &self,
+        log: &mut Log,
+        address: u64,
+        len: usize,
+        mut access: impl FnMut(&SharedMemory, usize, Range<usize>) -> bool,
+    ) -> Result<(), Broken> {
+        require!(log, self.within_width(address, len), DmaWidth, "{len} bytes at {address:#x}");
         let mut done = 0;
         while done < len {
-            let at = address.saturating_add(done as u64);
-            let after = self.regions.partition_point(|region| region.start <= at);
-            let Some(region) = self.regions[..after].last().filter(|region| at < region.end())
-            else {
+            let Some((memory, offset)) = self.find(address + done as u64) else {
                 return Err(broken!(log, DmaUnmapped, "{len} bytes at {address:#x}"));
             };
-            let offset = (at - region.start) as usize;
-            let piece = done..done + (len - done).min(region.memory.len() - offset);
+            let piece = done..done + (len - done).min(memory.len() - offset);
             done = piece.end;
-            let made = access(&region.memory, offset, piece);
+            let made = access(memory, offset, piece);
             require!(log, made, DmaUnmapped, "{len} bytes at {address:#x} are misaligned");
         }
         Ok(())
     }
 
+    fn within_width(&self, address: u64, len: usize) -> bool {
+        address.checked_add(len as u64).is_some_and(|end| end <= self.limit)
+    }
+
+    #[inline]
     pub fn check(&self, log: &mut Log, address: u64, len: usize) -> Result<(), Broken> {
         self.pieces(log, address, len, |_, _, _| true)
     }
@@ -121,10 +151,11 @@ impl Dma {
 
     #[inline]
     pub fn write(&mut self, log: &mut Log, address: u64, bytes: &[u8]) -> Result<(), Broken> {
-        self.note(log, address, bytes.len())?;
         self.pieces(log, address, bytes.len(), |memory, offset, piece| {
             memory.write(offset, &bytes[piece]).is_ok()
-        })
+        })?;
+        self.note(log, address, bytes.len());
+        Ok(())
     }
 
     /// Writes an entry so that its 32-bit word at `last` is seen only after all the rest.
@@ -136,7 +167,6 @@ impl Dma {
         entry: &[u8],
         last: usize,
     ) -> Result<(), Broken> {
-        self.note(log, address, entry.len())?;
         self.pieces(log, address, entry.len(), |memory, offset, piece| {
             let (before, rest) = entry.split_at(last);
             let Some((word, after)) = rest.split_first_chunk() else { return false };
@@ -144,18 +174,22 @@ impl Dma {
                 && (before.is_empty() || memory.write(offset, before).is_ok())
                 && memory.write(offset + last + word.len(), after).is_ok()
                 && memory.store32(offset + last, u32::from_le_bytes(*word)).is_ok()
-        })
+        })?;
+        self.note(log, address, entry.len());
+        Ok(())
     }
 
-    #[inline]
-    fn note(&mut self, log: &mut Log, address: u64, len: usize) -> Result<(), Broken> {
-        let Some(mut journal) = self.journal.take() else { return Ok(()) };
-        let noted = self.pieces(log, address, len, |memory, offset, piece| {
+    #[inline(always)]
+    fn note(&mut self, log: &mut Log, address: u64, len: usize) {
+        if self.journal.is_none() {
+            return;
+        }
+        let mut journal = self.journal.take().unwrap_or_default();
+        _ = self.many_pieces(log, address, len, |memory, offset, piece| {
             let start = memory.as_ptr().addr().get() + offset;
             journal.push(start..start + piece.len());
             true
         });
         self.journal = Some(journal);
-        noted
     }
 }

@@ -146,19 +146,34 @@ pub(crate) enum Change {
 #[derive(Default)]
 pub(crate) struct Faults {
     injections: [u32; Fault::ALL.len()],
+    /// A bit for each fault that has injections.
+    in_force: u64,
     /// Latest first.
     schedule: Vec<(Duration, Fault, Change)>,
 }
 
 impl Faults {
     pub fn has(&self, fault: Fault) -> bool {
-        self.injections[fault as usize] != 0
+        self.in_force & 1 << fault as u32 != 0
+    }
+
+    pub fn any(&self) -> bool {
+        self.in_force != 0
+    }
+
+    fn set(&mut self, fault: Fault, injections: u32) {
+        self.injections[fault as usize] = injections;
+        self.in_force =
+            self.in_force & !(1 << fault as u32) | u64::from(injections != 0) << fault as u32;
     }
 
     /// Uses up one injection of a fault that strikes once.
+    #[inline]
     pub fn strikes(&mut self, fault: Fault) -> bool {
         let strikes = self.has(fault);
-        self.injections[fault as usize] -= u32::from(strikes);
+        if strikes {
+            self.set(fault, self.injections[fault as usize] - 1);
+        }
         strikes
     }
 
@@ -175,8 +190,8 @@ impl Faults {
     /// Makes the changes that are due, and returns the time of the next.
     pub fn advance(&mut self, now: Duration) -> Option<Duration> {
         while let Some((at, fault, change)) = self.schedule.pop_if(|(at, ..)| *at <= now) {
-            let injections = &mut self.injections[fault as usize];
-            *injections = if change == Change::Inject { injections.saturating_add(1) } else { 0 };
+            let one_more = self.injections[fault as usize].saturating_add(1);
+            self.set(fault, if change == Change::Inject { one_more } else { 0 });
             self.schedule.retain(|&(_, other, change)| (other, change) != (fault, Change::Expire));
             if let Lasts::Seconds(seconds) = fault.lasts()
                 && change == Change::Inject
@@ -190,7 +205,7 @@ impl Faults {
 
     pub fn reset(&mut self) {
         for &fault in Fault::ALL.iter().filter(|fault| fault.lasts() == Lasts::UntilReset) {
-            self.injections[fault as usize] = 0;
+            self.set(fault, 0);
         }
     }
 }

@@ -55,18 +55,16 @@ pub fn addresses(v6: bool, start: usize) -> Range<usize> {
 /// The one's-complement sum of `bytes` and `seed`, as the Internet checksum takes it.
 pub fn sum(bytes: &[u8], seed: u64) -> u16 {
     let (words, rest) = bytes.as_chunks();
-    let mut tail = [0; 4];
-    tail.iter_mut().zip(rest).for_each(|(to, from)| *to = *from);
+    let tail = rest.iter().rfold(0, |tail, &byte| tail << 8 | u64::from(byte));
     // The sum is the same in either byte order, and the host's own vectorises.
-    let native = words.iter().chain([&tail]).map(|word| u64::from(u32::from_le_bytes(*word))).sum();
-    fold(u64::from(fold(native).swap_bytes()) + seed)
+    let native: u64 = words.iter().map(|word| u64::from(u32::from_le_bytes(*word))).sum();
+    fold(u64::from(fold(native + tail).swap_bytes()) + seed)
 }
 
-fn fold(mut sum: u64) -> u16 {
-    while sum > 0xffff {
-        sum = (sum & 0xffff) + (sum >> 16);
-    }
-    sum as u16
+/// Adding a word to itself turned by half leaves the sum of its halves, with the carry, on top.
+fn fold(sum: u64) -> u16 {
+    let sum = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
 }
 
 /// The sum of the pseudo-header that TCP, UDP and ICMPv6 checksums cover.
@@ -95,6 +93,7 @@ pub struct Ip {
 }
 
 impl Ip {
+    #[inline]
     pub fn parse(frame: &[u8]) -> Option<Self> {
         let ip = match ethertype(frame)? {
             (ETHERTYPE_IPV4, start) => Self::parse_v4(frame, start),

@@ -57,7 +57,7 @@ pub struct Allowances {
 bitflags::bitflags! {
     /// What a correct device may do, and a driver must bear. None of it loses a frame.
     ///
-    /// Whatever is late is late by 100 µs at most, so in virtual time the clock must move.
+    /// Each delay is 100 µs at most. In virtual time, the clock must move for it to end.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Quirks: u32 {
         /// Tx completions overtake each other.

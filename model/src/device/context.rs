@@ -108,6 +108,11 @@ impl Context {
         time <= self.now
     }
 
+    /// Whether no quirk is on and no fault is in force.
+    pub fn is_plain(&self) -> bool {
+        self.options.quirks.is_empty() && !self.faults.any()
+    }
+
     /// Whether a quirk takes this chance.
     pub fn quirk(&mut self, quirk: Quirks) -> bool {
         self.options.quirks.contains(quirk) && self.rng.u32(..self.options.quirk_odds.max(1)) == 0

@@ -58,6 +58,7 @@ pub struct Completion {
 }
 
 impl Completion {
+    #[inline]
     pub fn new(bytes: &[u8], id: u16, slots: u16, due: Duration) -> Self {
         let mut entry = [0; _];
         entry[..bytes.len()].copy_from_slice(bytes);
@@ -118,6 +119,7 @@ impl Queue {
     }
 
     /// Queues a completion, and a copy too if the fault `repeat` strikes.
+    #[inline]
     pub fn complete(&mut self, cx: &mut Context, completion: Completion, repeat: Fault) {
         self.completions.push_back(completion);
         if cx.faults.strikes(repeat) {

@@ -79,6 +79,7 @@ impl Ring {
     }
 
     /// Writes the entry at `count` with its phase, which the driver sees last.
+    #[inline(always)]
     pub fn publish(&self, cx: &mut Context, count: u16, entry: &mut [u8], bit: PhaseBit) {
         let PhaseBit(at, bit) = bit;
         let (byte, mask) = (bit.ilog2() as usize / 8, 1 << (bit.ilog2() % 8));

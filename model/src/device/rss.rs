@@ -49,10 +49,15 @@ impl Toeplitz {
         Self { key, nibbles: Box::new(nibbles) }
     }
 
-    fn hash(&self, input: &[u8], initial: u32) -> u32 {
-        input.iter().zip(self.nibbles.as_chunks().0).fold(initial, |hash, (&byte, [high, low])| {
-            hash ^ high[usize::from(byte >> 4)] ^ low[usize::from(byte & 0xf)]
-        })
+    fn hash<'a>(&self, input: impl Iterator<Item = &'a [u8]>, mut hash: u32) -> u32 {
+        let mut tables = self.nibbles.as_chunks().0;
+        for field in input {
+            for (&byte, [high, low]) in field.iter().zip(tables) {
+                hash ^= high[usize::from(byte >> 4)] ^ low[usize::from(byte & 0xf)];
+            }
+            tables = &tables[field.len()..];
+        }
+        hash
     }
 }
 
@@ -94,29 +99,25 @@ impl Rss {
             (true, true) => RssProtocol::TCP6,
             (false, true) => RssProtocol::UDP6,
         };
-        let (mut input, mut len) = ([0; LONGEST_INPUT], 0);
-        for (field, bytes) in [
+        let selected = self.fields[usize::from(protocol.0)];
+        let fields = [
             (HashFields::SOURCE_IP, addresses.0),
             (HashFields::DESTINATION_IP, addresses.1),
             (HashFields::SOURCE_PORT, ports.0),
             (HashFields::DESTINATION_PORT, ports.1),
-        ] {
-            if self.fields[usize::from(protocol.0)].contains(field) {
-                input[len..][..bytes.len()].copy_from_slice(bytes);
-                len += bytes.len();
-            }
-        }
-        let hash = self.digest(&input[..len]);
+        ];
+        let input = fields.iter().filter(|(field, _)| selected.contains(*field));
+        let hash = self.digest(input.map(|&(_, bytes)| bytes));
         Some(if fixed { hash << 16 | hash & 0xffff } else { hash })
     }
 
-    fn digest(&self, input: &[u8]) -> u32 {
+    fn digest<'a>(&self, input: impl Iterator<Item = &'a [u8]>) -> u32 {
         if self.function == HashFunctions::TOEPLITZ {
             return self.toeplitz.hash(input, self.initial_value);
         }
         // The device's CRC parameters are unknown, so nothing may rely on these.
         let mut crc = crc32fast::Hasher::new_with_initial(self.initial_value);
-        crc.update(input);
+        input.for_each(|field| crc.update(field));
         crc.finalize()
     }
 

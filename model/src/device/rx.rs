@@ -59,10 +59,7 @@ impl RxQueue {
 
     pub fn ring_doorbell(&mut self, cx: &mut Context, value: u32) -> Result<(), Broken> {
         self.queue.ring_doorbell(cx, value)?;
-        while !self.queue.halted && self.queue.head != self.queue.tail {
-            self.queue.halted = self.fetch(cx).is_err();
-            self.queue.head = self.queue.head.wrapping_add(1);
-        }
+        self.serve(cx);
         Ok(())
     }
 
@@ -85,6 +82,13 @@ impl RxQueue {
     }
 
     pub fn serve(&mut self, cx: &mut Context) {
+        if cx.frozen() {
+            return;
+        }
+        while !self.queue.halted && self.queue.head != self.queue.tail {
+            self.queue.halted = self.fetch(cx).is_err();
+            self.queue.head = self.queue.head.wrapping_add(1);
+        }
         self.queue.flush(cx, Direction::RX);
     }
 
@@ -103,13 +107,16 @@ impl RxQueue {
             let status = rx_status::describe(cx, frame, ip);
             self.fill(cx, frame, plan, RxCompletion { status, hash, ..RxCompletion::default() });
             self.queue.state.packets += 1;
-            self.serve(cx);
+            self.queue.flush(cx, Direction::RX);
         }
         true
     }
 
     /// The plain way to lay out a frame, made odd by quirks and faults as far as buffers allow.
     fn plan(&mut self, cx: &mut Context, len: usize, hash: Option<u32>) -> Option<Plan> {
+        if cx.is_plain() && self.posted.front()?.len >= len {
+            return Some(Plan { start: 0, offset: 0, first_len: len, buffers: 1 });
+        }
         let limit = usize::from(cx.options.profile.rx_descriptors);
         let part = if cx.faults.has(Fault::SplitRxRing) { hash.unwrap_or(0) as usize } else { 0 };
         let start = part % PARTS * usize::from(self.ring.depth) / PARTS;
@@ -154,7 +161,12 @@ impl RxQueue {
         let mut due = cx.due(Quirks::LATE_RX);
         let nanoseconds = if cx.settings.rx_timestamps { cx.nanoseconds() } else { 0 };
         for place in 0..plan.buffers {
-            let Some(buffer) = self.posted.remove(plan.start) else { return };
+            let buffer = if plan.start == 0 {
+                self.posted.pop_front()
+            } else {
+                self.posted.remove(plan.start)
+            };
+            let Some(buffer) = buffer else { return };
             let (is_first, is_last) = (place == 0, place + 1 == plan.buffers);
             let offset = if is_first { plan.offset } else { 0 };
             let bytes;

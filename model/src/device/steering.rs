@@ -23,7 +23,11 @@ struct Rule {
 
 impl Rules {
     /// The number of the queue that a rule sends this packet to.
+    #[inline]
     pub fn queue(&self, ip: &Ip, frame: &[u8]) -> Option<usize> {
+        if self.0.is_empty() {
+            return None;
+        }
         self.0.values().find(|rule| rule.matches(ip, frame)).map(|rule| rule.queue)
     }
 

@@ -81,8 +81,7 @@ impl Source {
             Self::Llq(window, format) => {
                 let entry = &mut slot.as_mut_bytes()[..format.entry_bytes];
                 _ = window.read(format.offset(count, depth), entry);
-                let is_poison = |word: &[u8; 8]| u64::from_ne_bytes(*word) == POISON[0];
-                let whole = !cx.options.noise || !entry.as_chunks().0.iter().any(is_poison);
+                let whole = !cx.options.noise || !has_poison(entry);
                 advise!(cx.log, whole, LlqPartialEntry, "entry {count}");
                 Ok(if starts_packet { format.before_header } else { format.per_entry })
             }
@@ -97,6 +96,12 @@ impl Source {
             _ = window.write(format.offset(count, depth), &POISON.as_bytes()[..format.entry_bytes]);
         }
     }
+}
+
+/// With no early exit, the search vectorises.
+fn has_poison(entry: &[u8]) -> bool {
+    let is_poison = |word: &[u8; 8]| u64::from_ne_bytes(*word) == POISON[0];
+    entry.as_chunks().0.iter().map(|word| u64::from(is_poison(word))).sum::<u64>() != 0
 }
 
 impl LlqFormat {
