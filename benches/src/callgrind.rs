@@ -1,0 +1,80 @@
+//! Counts instructions, by running this same command again under callgrind.
+
+use std::ffi::OsStr;
+use std::hint::black_box;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::report::{Figure, Report};
+use crate::trial::{Mode, Trial};
+
+/// Set in the process that is being counted.
+const COUNTING: &str = "ENARA_BENCHES_COUNTING";
+/// A folder in which to keep the profiles, numbered in the order of the figures.
+const KEEP_IN: &str = "ENARA_BENCHES_PROFILES";
+const LAPS: usize = 8;
+
+/// The instructions per packet of each trial. A suite calls this first and only once, because the
+/// second process follows the same steps, runs the trials here and exits.
+pub fn instructions(trials: impl FnOnce() -> Result<Vec<Trial>>) -> Result<Vec<Figure>> {
+    if env::var_os(COUNTING).is_some() {
+        be_counted(trials()?)?;
+        process::exit(0);
+    }
+    let scratch = tempfile::tempdir()?;
+    let folder = env::var_os(KEEP_IN).unwrap_or_else(|| scratch.path().into());
+    let profile = Path::new(&folder).join("callgrind.out");
+    let lines = run_again(&profile)?;
+    let figures = lines.lines().zip(1..).map(|(line, dump)| {
+        let Figure { case, subject, value: packets, .. } = serde_json::from_str(line)?;
+        let total = total(&profile.with_extension(format!("out.{dump}")))?;
+        Ok(Figure::new(&case, &subject, Mode::Instructions.metric(), total / packets))
+    });
+    figures.collect()
+}
+
+/// Prints how many packets each trial moved.
+fn be_counted(trials: Vec<Trial>) -> Result<()> {
+    let mut report = Report::default();
+    for mut trial in trials {
+        let packets = trial.run(Mode::Instructions, LAPS)?.packets as f64;
+        end_of_trial();
+        report.add([Figure::new(&trial.case, trial.subject, Mode::Unmeasured.metric(), packets)]);
+    }
+    report.print(true)
+}
+
+#[inline(never)]
+fn end_of_trial() {
+    black_box("a body, so that the call is kept");
+}
+
+fn run_again(profile: &Path) -> Result<String> {
+    // Unlike `env::args`, this includes any loader that started us.
+    let command = fs::read("/proc/self/cmdline")?;
+    let words = command.strip_suffix(&[0]).unwrap_or(&command).split(|&byte| byte == 0);
+    let output = Command::new("valgrind")
+        .args(["--quiet", "--tool=callgrind", "--fair-sched=yes", "--dump-instr=yes"])
+        .args([
+            "--toggle-collect=*::trial::counted",
+            "--dump-after=enara_benches::callgrind::end_of_trial",
+        ])
+        .arg(format!("--callgrind-out-file={}", profile.display()))
+        .args(words.map(OsStr::from_bytes))
+        .env(COUNTING, "")
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot start valgrind")?;
+    ensure!(output.status.success(), "the run under callgrind failed");
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn total(profile: &Path) -> Result<f64> {
+    let text = fs::read_to_string(profile).context("callgrind left no profile")?;
+    let total = text.lines().find_map(|line| line.strip_prefix("summary: ")?.parse().ok());
+    total.filter(|&total| total > 0.0).context("callgrind counted nothing")
+}

@@ -1,0 +1,112 @@
+//! DPDK's side: Debian's unmodified libraries, driven by `harness.c`, which `benches/run` preloads.
+
+#![expect(unsafe_code, reason = "calls the C harness")]
+
+mod bars;
+mod sysfs;
+
+use std::ffi::{CStr, CString, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr::NonNull;
+
+use anyhow::{Context, Result, bail};
+use enara_hal::SharedMemory;
+use enara_model::{Level, Model};
+use libloading::os::unix::Library;
+
+use crate::cpu;
+use crate::frames::Expected;
+use crate::rig::{self, Driver, Job, RING, ROUND, Rig};
+
+pub const NAME: &str = "dpdk";
+
+/// `struct setup` in the harness.
+#[repr(C)]
+struct Setup<'a> {
+    folder: *const c_char,
+    address: *const c_char,
+    bar0: NonNull<u8>,
+    model: &'a Model,
+    map_dma: unsafe extern "C" fn(&Model, NonNull<u8>, usize),
+    core: u32,
+    ring: u32,
+    round: u32,
+}
+
+type See = unsafe extern "C" fn(&mut Expected, *const u8, usize);
+
+struct Dpdk {
+    run: unsafe extern "C" fn(&Job) -> usize,
+    inspect: unsafe extern "C" fn(&Job, See, &mut Expected) -> usize,
+}
+
+/// Starts DPDK, which a process can do only once. It pins this thread, so open other ports first.
+pub fn rig() -> Result<Rig> {
+    let model = rig::model().level(Level::Required).build()?;
+    let folder = tempfile::tempdir()?;
+    let (bar0, bar2) = model.with_device(|device| (device.bar0().clone(), device.bar2().cloned()));
+    sysfs::write(folder.path(), &bar0, &bar2.context("the model has no LLQ")?)?;
+    let (path, address) =
+        (CString::new(folder.path().as_os_str().as_bytes())?, CString::new(sysfs::ADDRESS)?);
+    let setup = Setup {
+        folder: path.as_ptr(),
+        address: address.as_ptr(),
+        bar0: bar0.as_ptr(),
+        model: &model,
+        map_dma,
+        core: *cpu::CORES.first().context("there is no core to run on")? as u32,
+        ring: RING as u32,
+        round: ROUND as u32,
+    };
+    // SAFETY: the types are those in the harness, and `setup` outlives the call that reads it.
+    let driver = unsafe {
+        let start: unsafe extern "C" fn(&Setup) -> *const c_char = function("harness_start")?;
+        let error = bars::serving(&model, || start(&setup));
+        if !error.is_null() {
+            bail!("DPDK cannot {}", CStr::from_ptr(error).to_string_lossy());
+        }
+        Dpdk { run: function("harness_run")?, inspect: function("harness_inspect")? }
+    };
+    // DPDK's own threads may touch the BARs for as long as the process lives.
+    std::mem::forget(model.clone());
+    Ok(Rig::new(model, driver))
+}
+
+impl Driver for Dpdk {
+    fn peer_ports(&self) -> Vec<u16> {
+        vec![1024]
+    }
+
+    fn run(&mut self, job: &Job) -> usize {
+        // SAFETY: the port has started, and this is the thread that started it.
+        unsafe { (self.run)(job) }
+    }
+
+    fn inspect(&mut self, job: &Job, expected: &mut Expected) -> usize {
+        // SAFETY: as in `run`.
+        unsafe { (self.inspect)(job, see, expected) }
+    }
+}
+
+/// # Safety
+/// `F` is the type of the harness's function `name`.
+unsafe fn function<F: Copy>(name: &str) -> Result<F> {
+    // SAFETY: as the caller vouches. A preloaded library is never unloaded.
+    let symbol = unsafe { Library::this().get::<F>(name) };
+    Ok(*symbol.context("DPDK is not loaded: start this with benches/run")?)
+}
+
+/// # Safety
+/// The memory stays mapped for good.
+unsafe extern "C" fn map_dma(model: &Model, start: NonNull<u8>, len: usize) {
+    // SAFETY: as the caller vouches, and DPDK's memory is never behind a Rust reference for long.
+    let memory = unsafe { SharedMemory::from_raw(start, len) };
+    model.with_device(|device| device.map_dma(start.addr().get() as u64, memory));
+}
+
+/// # Safety
+/// `frame` has `len` bytes.
+unsafe extern "C" fn see(expected: &mut Expected, frame: *const u8, len: usize) {
+    // SAFETY: as the caller vouches.
+    expected.see(unsafe { std::slice::from_raw_parts(frame, len) });
+}

@@ -1,0 +1,38 @@
+//! A made-up PCI bus with one ENA on it, which is all that DPDK is shown.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use enara_defs::pci;
+use enara_hal::SharedMemory;
+
+pub const ADDRESS: &str = "0000:ee:00.0";
+
+/// Each BAR's "physical" address is its address in this process.
+pub fn write(bus: &Path, bar0: &SharedMemory, bar2: &SharedMemory) -> io::Result<()> {
+    const MEMORY: u32 = 0x200;
+    let resource = |bar: Option<&SharedMemory>| match bar {
+        Some(bar) => {
+            let start = bar.as_ptr().addr().get();
+            format!("{start:#x} {:#x} {MEMORY:#x}\n", start + bar.len() - 1)
+        }
+        None => "0x0 0x0 0x0\n".into(),
+    };
+    let id = |id: u32| format!("{id:#x}\n");
+    let device = bus.join(ADDRESS);
+    fs::create_dir_all(&device)?;
+    for (name, text) in [
+        ("vendor", id(pci::VENDOR.into())),
+        ("device", id(pci::DEVICE_VF.into())),
+        ("subsystem_vendor", id(pci::VENDOR.into())),
+        ("subsystem_device", id(pci::DEVICE_VF.into())),
+        ("class", id(pci::CLASS)),
+        ("numa_node", id(0)),
+        ("resource", [Some(bar0), None, Some(bar2), None, None, None].map(resource).concat()),
+    ] {
+        fs::write(device.join(name), text)?;
+    }
+    // With a kernel driver that it knows, DPDK would ask for physical addresses or for VFIO.
+    std::os::unix::fs::symlink("../drivers/model", device.join("driver"))
+}

@@ -1,0 +1,131 @@
+//! enara's side: the loops that a program would write, on the public API.
+
+use anyhow::{Context, Result};
+use enara::{Batch, Config, Error, Flow, Port, Queue};
+
+use crate::case::Work;
+use crate::frames::{self, Expected, HEAD, NUMBER};
+use crate::rig::{self, Driver, Job, RING, Rig};
+
+pub const NAME: &str = "enara";
+
+/// The defaults, with the rings of the comparison.
+pub fn config() -> Config {
+    Config::new().rx_ring(RING).tx_ring(RING)
+}
+
+pub fn rig(config: Config) -> Result<Rig> {
+    let model = rig::model().build()?;
+    let port = Port::open_model(&model.clone().into(), config)?;
+    Ok(Rig::new(model, Ours::new(&port)?))
+}
+
+pub struct Ours {
+    queues: Vec<Queue>,
+    peer_ports: Vec<u16>,
+    /// Its capacity is the burst.
+    batch: Batch,
+}
+
+impl Ours {
+    pub fn new(port: &Port) -> Result<Self> {
+        let indices = 0..port.info().queues;
+        Ok(Self {
+            queues: indices
+                .clone()
+                .map(|index| port.take_queue(index))
+                .collect::<Result<_, _>>()?,
+            peer_ports: indices.map(|index| peer_port(port, index)).collect::<Result<_>>()?,
+            batch: Batch::new(),
+        })
+    }
+
+    fn parts(&mut self, job: &Job) -> (&mut Queue, &mut Batch) {
+        if self.batch.capacity() != usize::from(job.case.burst) {
+            self.batch = Batch::with_capacity(job.case.burst.into());
+        }
+        (&mut self.queues[job.queue as usize], &mut self.batch)
+    }
+}
+
+impl Driver for Ours {
+    fn peer_ports(&self) -> Vec<u16> {
+        self.peer_ports.clone()
+    }
+
+    fn run(&mut self, job: &Job) -> usize {
+        let (queue, batch) = self.parts(job);
+        let moved = match job.case.work {
+            Work::Tx => transmit(queue, batch, job),
+            Work::Rx => receive(queue, batch, job, |_| ()),
+            Work::Forward => forward(queue, batch, job),
+        };
+        moved.unwrap_or(0)
+    }
+
+    fn inspect(&mut self, job: &Job, expected: &mut Expected) -> usize {
+        let (queue, batch) = self.parts(job);
+        let see = |batch: &mut Batch| batch.iter().for_each(|packet| expected.see(packet));
+        receive(queue, batch, job, see).unwrap_or(0)
+    }
+}
+
+#[inline(never)]
+pub fn transmit(queue: &mut Queue, batch: &mut Batch, job: &Job) -> Result<usize, Error> {
+    let (mut number, mut sent) = (job.first_number, 0);
+    for _ in 0..job.calls {
+        queue.alloc_batch(batch, job.case.burst.into());
+        for packet in &mut *batch {
+            if let Ok(frame) = packet.append_stale(job.case.len.into())
+                && let Some(head) = frame.first_chunk_mut::<HEAD>()
+            {
+                *head = job.head;
+                head[NUMBER..].copy_from_slice(&number.to_ne_bytes());
+                number += 1;
+            }
+        }
+        sent += queue.send(batch)?.count();
+    }
+    Ok(sent)
+}
+
+#[inline(never)]
+pub fn receive(
+    queue: &mut Queue,
+    batch: &mut Batch,
+    job: &Job,
+    mut handle: impl FnMut(&mut Batch),
+) -> Result<usize, Error> {
+    let mut received = 0;
+    for _ in 0..job.calls {
+        received += queue.recv(batch)?;
+        handle(batch);
+        queue.recycle(batch);
+    }
+    Ok(received)
+}
+
+#[inline(never)]
+pub fn forward(queue: &mut Queue, batch: &mut Batch, job: &Job) -> Result<usize, Error> {
+    let mut sent = 0;
+    for _ in 0..job.calls {
+        queue.recv(batch)?;
+        for packet in &mut *batch {
+            if let ([to, from, ..], _) = packet.as_chunks_mut::<6>() {
+                std::mem::swap(to, from);
+            }
+        }
+        sent += queue.send(batch)?.count();
+    }
+    Ok(sent)
+}
+
+fn peer_port(port: &Port, queue: usize) -> Result<u16> {
+    let predictor = port.predictor();
+    let reaches = |&peer_port: &u16| {
+        let flow =
+            Flow::udp((frames::PEER, peer_port).into(), (frames::LOCAL, frames::LOCAL_PORT).into());
+        predictor.queue(flow) == Ok(queue)
+    };
+    (1024..u16::MAX).find(reaches).with_context(|| format!("no flow reaches queue {queue}"))
+}

@@ -1,0 +1,47 @@
+//! enara against DPDK's ENA driver, on the same model in one pinned run.
+
+use anyhow::Result;
+
+use crate::case::{Case, Work};
+use crate::report::{Figure, Report};
+use crate::trial::{Mode, Trial};
+use crate::{callgrind, dpdk, ours, timing};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Measure nothing: only check that DPDK forwards frames on the model and breaks no rule.
+    #[arg(long)]
+    check: bool,
+    /// How often each subject is timed in each case.
+    #[arg(long, default_value_t = 101, value_parser = clap::value_parser!(u16).range(1..))]
+    turns: u16,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Report> {
+    let mut report = Report::default();
+    if arguments.check {
+        report.add(check()?);
+        return Ok(report);
+    }
+    report.add(callgrind::instructions(trials)?);
+    report.add(timing::ticks(&mut trials()?, &[Mode::Warm, Mode::Cold], arguments.turns.into())?);
+    Ok(report)
+}
+
+/// Each case of ours, followed by the same case of DPDK's.
+fn trials() -> Result<Vec<Trial>> {
+    let ours = ours::rig(ours::config())?.trials(ours::NAME, Case::all());
+    let theirs = dpdk::rig()?.trials(dpdk::NAME, Case::all());
+    Ok(ours.into_iter().zip(theirs).flat_map(<[Trial; 2]>::from).collect())
+}
+
+fn check() -> Result<Vec<Figure>> {
+    /// Enough to pass the wrap of the 16-bit doorbells.
+    const LAPS: usize = 150;
+    let cases = [Case::new(Work::Forward, 64, 32), Case::new(Work::Forward, 1500, 32)];
+    let figures = dpdk::rig()?.trials(dpdk::NAME, cases).into_iter().map(|mut trial| {
+        let packets = trial.run(Mode::Unmeasured, LAPS)?.packets as f64;
+        Ok(Figure::new(&trial.case, trial.subject, Mode::Unmeasured.metric(), packets))
+    });
+    figures.collect()
+}
