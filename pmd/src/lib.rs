@@ -33,6 +33,7 @@ mod config;
 mod device;
 #[cfg(feature = "model")]
 pub mod model;
+pub mod net;
 mod port;
 mod queue;
 mod xdp;

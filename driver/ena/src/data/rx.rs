@@ -37,6 +37,7 @@ const MARKS_SHIFT: u32 = rx_done::L4.shift;
 const _: () = {
     assert!(Marks::TRANSPORT.bits() as u32 == rx_done::L4.max());
     assert!(Marks::TCP.bits() as u32 == l4::TCP && Marks::UDP.bits() as u32 == l4::UDP);
+    assert!(Marks::HEADER_DOUBTED.bits() as u32 == rx_done::L3_ERROR >> MARKS_SHIFT);
     assert!(Marks::CHECKSUM_DOUBTED.bits() as u32 == rx_done::L4_ERROR >> MARKS_SHIFT);
     assert!(Marks::FRAGMENT.bits() as u32 == rx_done::FRAGMENT >> MARKS_SHIFT);
     assert!(Marks::CHECKSUM_CHECKED.bits() as u32 == rx_done::L4_CHECKED >> MARKS_SHIFT);
@@ -99,7 +100,8 @@ impl RxRing {
         [submissions, completions]: [SharedMemory; 2],
         doorbell: Doorbell,
     ) -> Self {
-        let mut trusted_marks = Marks::TRANSPORT | Marks::FRAGMENT | Marks::CHECKSUM_DOUBTED;
+        let mut trusted_marks =
+            Marks::TRANSPORT | Marks::FRAGMENT | Marks::HEADER_DOUBTED | Marks::CHECKSUM_DOUBTED;
         trusted_marks.set(Marks::CHECKSUM_CHECKED, shape.checks_checksums);
         Self {
             shape,

@@ -69,14 +69,15 @@ pub(crate) fn pseudo_header(frame: &[u8], headers: &Headers, protocol: Protocol)
 /// The ones' complement sum of `bytes`, not yet folded. Sums here are little-endian throughout,
 /// which gives the same bytes as summing in wire order (RFC 1071). Shifting by 8 swaps the order.
 #[inline(always)]
-pub(crate) fn sum(bytes: &[u8]) -> u64 {
+pub fn sum(bytes: &[u8]) -> u64 {
     let (words, tail) = bytes.as_chunks();
     let tail = tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
     words.iter().map(|&word| u64::from(u32::from_le_bytes(word))).sum::<u64>() + tail
 }
 
+/// A [`sum`] in 16 bits.
 #[inline(always)]
-pub(crate) fn fold(sum: u64) -> u16 {
+pub fn fold(sum: u64) -> u16 {
     // Adding a word to itself rotated leaves the end-around-carry sum in the high half.
     let half = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
     (half.wrapping_add(half.rotate_left(16)) >> 16) as u16

@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const TCP = 12;
         /// The device found UDP.
         const UDP = 13;
+        /// The device doubts the IPv4 header checksum.
+        const HEADER_DOUBTED = 1 << 5;
         /// The device doubts the transport checksum.
         const CHECKSUM_DOUBTED = 1 << 6;
         /// An IPv4 fragment.

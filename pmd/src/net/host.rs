@@ -1,0 +1,210 @@
+//! What a program calls.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::identity::{Identity, Route};
+use super::neighbours::Neighbours;
+use super::{Address, Datagram, Mac, UdpTemplate, arp, icmp, wire};
+use crate::{Batch, Error, ErrorKind, Packet, Port, Queue};
+
+/// How long [`Host::resolve`] sleeps between two looks at its queue.
+const NAP: Duration = Duration::from_micros(200);
+
+/// A port's presence on an IP network. Clones share one neighbour table, so an answer may arrive
+/// on any queue.
+///
+/// UDP takes no lock. ARP and neighbour discovery take the table's, briefly.
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// The first IPv4 address, which the fast path compares with.
+    primary: Option<[u8; 4]>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    own: Identity,
+    neighbours: Neighbours,
+}
+
+impl Host {
+    /// A host with the port's MAC address. Of each family, the first address and the first gateway
+    /// are used beyond the subnets. With an IPv6 address, the host has a link-local one too.
+    pub fn new(
+        port: &Port,
+        addresses: impl IntoIterator<Item = Address>,
+        gateways: impl IntoIterator<Item = IpAddr>,
+    ) -> Result<Self, Error> {
+        let own =
+            Identity::new(port.info().mac, Vec::from_iter(addresses), Vec::from_iter(gateways))?;
+        let primary = own.addresses.iter().find_map(|address| match address.ip() {
+            IpAddr::V4(ip) => Some(ip.octets()),
+            IpAddr::V6(_) => None,
+        });
+        Ok(Self { primary, shared: Arc::new(Shared { own, neighbours: Neighbours::default() }) })
+    }
+
+    /// The address that frames come from.
+    pub fn mac(&self) -> Mac {
+        self.shared.own.mac
+    }
+
+    /// Every address that the host answers for.
+    pub fn addresses(&self) -> &[Address] {
+        &self.shared.own.addresses
+    }
+
+    /// The address that packets for `to` come from. An error says why there is no route.
+    pub fn source(&self, to: IpAddr) -> Result<IpAddr, Error> {
+        Ok(self.shared.own.route(to)?.source)
+    }
+
+    /// The MAC address to send packets for `to` to: its own, or the gateway's. It does not wait.
+    ///
+    /// If the address is unknown or over 30 s old, a question goes out on `queue`, at most four
+    /// times a second. Keep showing the host what every queue receives, and call again.
+    pub fn try_resolve(&self, queue: &mut Queue, to: IpAddr) -> Result<Option<Mac>, Error> {
+        let route = self.shared.own.route(to)?;
+        let (mac, ask) = self.shared.neighbours.look_up(route.next_hop, Instant::now());
+        if ask {
+            self.ask(queue, &route)?;
+        }
+        Ok(mac)
+    }
+
+    /// As [`Host::try_resolve`], but waits for the answer. Datagrams that arrive on `queue`
+    /// meanwhile are dropped.
+    ///
+    /// Answers come on the queue of the RSS table's first entry, which is queue 0 by default. Pass
+    /// that queue, or have another thread poll it.
+    pub fn resolve(&self, queue: &mut Queue, to: IpAddr, timeout: Duration) -> Result<Mac, Error> {
+        let (start, mut batch) = (Instant::now(), Batch::new());
+        loop {
+            let received = self.recv(queue, &mut batch, |_| {})?;
+            if let Some(mac) = self.try_resolve(queue, to)? {
+                return Ok(mac);
+            } else if start.elapsed() >= timeout {
+                break;
+            } else if received == 0 {
+                thread::sleep(NAP);
+            }
+        }
+        let next_hop = self.shared.own.route(to)?.next_hop;
+        let question = if next_hop.is_ipv4() { "ARP" } else { "neighbour discovery" };
+        let message = format!(
+            "{next_hop} did not answer {question} within {timeout:?}: check that it is up, and \
+             that the port's address and prefix length are right"
+        );
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+
+    /// The headers of datagrams from `source_port` to `to`, by way of the resolved `next_hop`.
+    pub fn udp(
+        &self,
+        source_port: u16,
+        to: SocketAddr,
+        next_hop: Mac,
+    ) -> Result<UdpTemplate, Error> {
+        let source = SocketAddr::new(self.source(to.ip())?, source_port);
+        Ok(UdpTemplate::new(self.mac(), next_hop, source, to))
+    }
+
+    /// Receives a burst, shows `deliver` each datagram, and [serves](Host::serve) the rest. It
+    /// returns how many frames arrived, and leaves `batch`, which should come empty, empty again.
+    #[inline]
+    pub fn recv(
+        &self,
+        queue: &mut Queue,
+        batch: &mut Batch,
+        mut deliver: impl FnMut(Datagram<'_>),
+    ) -> Result<usize, Error> {
+        let (count, mut only_datagrams) = (queue.recv(batch)?, true);
+        for packet in batch.iter() {
+            match self.datagram(packet) {
+                Some(datagram) => deliver(datagram),
+                None => only_datagrams = false,
+            }
+        }
+        if only_datagrams {
+            queue.recycle(batch);
+        } else {
+            self.serve(queue, batch)?;
+        }
+        Ok(count)
+    }
+
+    /// The datagram in a received packet, if it is UDP for one of the host's addresses and its
+    /// checksums are good. The device's verdict on those is used where it gave one.
+    #[inline(always)]
+    pub fn datagram<'p>(&self, packet: &'p Packet) -> Option<Datagram<'p>> {
+        match self.primary.and_then(|own| Datagram::plain(packet, own)) {
+            Some(datagram) => Some(datagram),
+            None => Datagram::any(packet, &self.shared.own),
+        }
+    }
+
+    /// If a received packet is a [datagram](Host::datagram), addresses it to its sender and returns
+    /// `true`. Its checksums stay good; [request](Packet::request_checksums) new ones if you change it.
+    #[inline]
+    pub fn reflect(&self, packet: &mut Packet) -> bool {
+        let datagram = self.datagram(packet).filter(|it| wire::is_unicast(it.source().ip()));
+        let Some(udp) = datagram.map(|it| it.udp_offset()) else { return false };
+        wire::turn_around(packet, self.shared.own.mac);
+        wire::swap::<2>(packet, udp);
+        true
+    }
+
+    /// Learns from a received packet. If it is ARP, neighbour discovery or a ping that the host
+    /// must answer, it becomes that answer and the result is `true`: send it. Any other packet is
+    /// left as it was.
+    pub fn answer(&self, packet: &mut Packet) -> bool {
+        let Shared { own, neighbours } = &*self.shared;
+        arp::answer(packet, own, neighbours)
+            .or_else(|| icmp::answer(packet, own, neighbours))
+            .is_some()
+    }
+
+    /// Sends the [answers](Host::answer) to the received packets in `batch`, and recycles all the
+    /// others. An answer that the queue refuses is dropped, since the asker will ask again.
+    #[cold]
+    pub fn serve(&self, queue: &mut Queue, batch: &mut Batch) -> Result<(), Error> {
+        let mut answers = 0;
+        for index in 0..batch.len() {
+            if self.answer(&mut batch[index]) {
+                batch.swap(answers, index);
+                answers += 1;
+            }
+        }
+        while batch.len() > answers
+            && let Some(packet) = batch.pop()
+        {
+            queue.recycle_packet(packet);
+        }
+        let sent = if answers == 0 { Ok(()) } else { queue.send(batch).map(drop) };
+        queue.recycle(batch);
+        sent
+    }
+
+    /// A question that cannot be sent now is asked again later.
+    fn ask(&self, queue: &mut Queue, route: &Route) -> Result<(), Error> {
+        let mut batch = Batch::with_capacity(1);
+        queue.alloc_batch(&mut batch, 1);
+        let written = batch.first_mut().and_then(|packet| match (route.source, route.next_hop) {
+            (IpAddr::V4(own), IpAddr::V4(target)) => {
+                arp::request(packet, (self.mac(), own), target)
+            }
+            (IpAddr::V6(own), IpAddr::V6(target)) => {
+                icmp::solicit(packet, (self.mac(), own), target)
+            }
+            _ => None,
+        });
+        if written.is_some() {
+            queue.send(&mut batch)?;
+        }
+        queue.recycle(&mut batch);
+        Ok(())
+    }
+}
