@@ -8,8 +8,9 @@ mod failure;
 mod host;
 mod model_server;
 mod output;
-#[allow(dead_code, reason = "for the commands that run until told to stop")]
 mod stop;
+mod traffic;
+mod units;
 
 use std::process::ExitCode;
 use std::{env, io};

@@ -26,7 +26,7 @@
 //!
 //! let mut reply = Vec::new();
 //! while reply.is_empty() {
-//!     host.recv(&mut queue, &mut batch, |datagram| reply.extend(datagram.payload()))?;
+//!     host.recv(&mut queue, &mut batch, |datagram| reply = datagram.payload().to_vec())?;
 //! }
 //! assert_eq!(reply, b"hello");
 //! # }

@@ -4,8 +4,11 @@ mod bind;
 mod completions;
 mod devices;
 mod doctor;
+mod echo;
 mod info;
+mod latency;
 mod model;
+mod pktgen;
 mod rss;
 
 use std::process::ExitCode;
@@ -14,6 +17,12 @@ use crate::output::Format;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Send UDP and count what comes back; with no flags, flat out for 3 s on the model
+    Pktgen(Box<pktgen::Args>),
+    /// Answer ARP, neighbour discovery and ping, and send UDP back, on any port
+    Echo(Box<echo::Args>),
+    /// Time round trips on a fixed schedule; with no flags, 10 kpps for 3 s on the model
+    Latency(Box<latency::Args>),
     /// List this machine's ENAs
     Devices,
     /// Check that the machine is set up, and print the command that mends each fault
@@ -36,6 +45,9 @@ impl Command {
     /// `grammar` describes the whole command line.
     pub fn run(self, format: Format, grammar: fn() -> clap::Command) -> ExitCode {
         match self {
+            Self::Pktgen(args) => format.finish(pktgen::run(&args)),
+            Self::Echo(args) => format.finish(echo::run(&args)),
+            Self::Latency(args) => format.finish(latency::run(&args)),
             Self::Devices => format.finish(Ok(devices::run())),
             Self::Doctor(args) => format.finish(doctor::run(&args)),
             Self::Bind(args) => format.finish(bind::bind(&args)),

@@ -1,0 +1,212 @@
+//! `enara pktgen`
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::output::{Report, progress, table};
+use crate::stop::Stop;
+use crate::traffic::capture::Capture;
+use crate::traffic::histogram::Percentiles;
+use crate::traffic::load::{Load, LoadArgs, Outcome};
+use crate::traffic::record::Record;
+use crate::traffic::schedule::Plan;
+use crate::traffic::search::{Search, Trial};
+use crate::traffic::watch::{DEAD_PEER, Watch};
+use crate::traffic::{Link, PortArgs};
+use crate::units::{Peer, Rate, scaled};
+
+const USUAL_DURATION: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    load: LoadArgs,
+
+    /// Find the highest rate with no loss (RFC 2544), in trials of --duration, from --rate down
+    #[arg(long, visible_alias = "rfc2544", conflicts_with = "count")]
+    search: bool,
+
+    /// Write the frames that are sent, and no others, to a pcap file
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+
+    #[command(flatten)]
+    port: PortArgs,
+}
+
+pub fn run(args: &Args) -> Result<Summary, Failure> {
+    let stop = Stop::on_signals()?;
+    let peer = args.port.peer(args.load.to)?;
+    let mut link = args.port.open()?;
+    let mut record = Record::begin(&link);
+    let (mut outcome, detail) = args.generate(peer, &mut link, &stop)?;
+    record.fail(outcome.failure.take());
+    record.close(&link);
+    if let Some(rate) = args.load.rate.filter(|_| !args.search && record.passed()) {
+        warn_if_slow(rate, &outcome);
+    }
+    Ok(Summary {
+        sent: outcome.sent,
+        received: outcome.replies.received,
+        seconds: outcome.seconds,
+        pps: outcome.pps(),
+        bps: outcome.bps(),
+        detail,
+        record: record.end(&stop),
+    })
+}
+
+impl Args {
+    fn generate(
+        &self,
+        peer: Peer,
+        link: &mut Link,
+        stop: &Stop,
+    ) -> Result<(Outcome, Detail), Failure> {
+        let LoadArgs { count, duration, rate, linger, .. } = self.load;
+        let (mut load, port) = (Load::new(&self.load, peer, link, stop)?, link.port.clone());
+        let capture = self.capture.as_deref().map(|path| Capture::of_datagrams(path, port.model()));
+        load.capture = capture.transpose()?;
+        let rate = rate.map(|rate| rate.packets(load.sizes.mean()));
+        let mut run = |plan| load.run(link, plan, Watch::new(stop, Some(&port), linger));
+        let (mut outcome, search) = if self.search {
+            let mut search = Search::new(duration.unwrap_or(USUAL_DURATION), rate);
+            let best = run_trials(&mut search, stop, run);
+            (best, Some(Found { no_drop_pps: search.best(), trials: search.trials }))
+        } else {
+            let duration = duration.or(count.is_none().then_some(USUAL_DURATION));
+            (run(Plan { count, duration, rate, slip: None }), None)
+        };
+        outcome.failure =
+            outcome.failure.or(load.capture.as_ref().and_then(|it| it.finish().err()));
+        let detail = Detail::Generated {
+            size: load.sizes.mean(),
+            flows: load.flows.len(),
+            lost: outcome.lost(),
+            duplicated: outcome.replies.duplicated,
+            reordered: outcome.replies.reordered,
+            latency: outcome.replies.round_trips.percentiles(),
+            search,
+        };
+        Ok((outcome, detail))
+    }
+}
+
+/// Returns the fastest trial with no loss, or failing that the last.
+fn run_trials(search: &mut Search, stop: &Stop, mut run: impl FnMut(Plan) -> Outcome) -> Outcome {
+    let mut best = Outcome::default();
+    while let Some(plan) = search.plan() {
+        let outcome = run(plan);
+        if stop.requested() || outcome.failure.is_some() {
+            let failure = None.or(outcome.failure.as_ref().map(|it| Failure::new(&it.message)));
+            return Outcome { failure, ..if search.best().is_some() { best } else { outcome } };
+        }
+        let Trial { pps, sent, lost, .. } = search.note(&outcome);
+        let number = search.trials.len();
+        progress(format_args!("trial {number}: {} lost {lost} of {sent}", scaled(pps, "pps")));
+        if outcome.replies.received == 0 && search.best().is_none() {
+            let failure = Failure::new(format!("the peer sent nothing back: {DEAD_PEER}"));
+            return Outcome { failure: Some(failure), ..outcome };
+        } else if search.best().is_none_or(|best| lost == 0 && best == pps) {
+            best = outcome;
+        }
+    }
+    let all_lossy = "every trial lost frames: look for loss that is not caused by the rate";
+    Outcome { failure: search.best().is_none().then(|| Failure::new(all_lossy)), ..best }
+}
+
+fn warn_if_slow(asked: Rate, outcome: &Outcome) {
+    let share = match asked {
+        Rate::Packets(rate) => outcome.pps() / rate,
+        Rate::Bits(rate) => outcome.bps() / rate,
+    };
+    if share < 0.99 {
+        tracing::warn!(
+            "only {:.1}% of the rate was reached: the sender fell behind",
+            share * 100.0
+        );
+    }
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    sent: u64,
+    received: u64,
+    seconds: f64,
+    pps: f64,
+    bps: f64,
+    #[serde(flatten)]
+    detail: Detail,
+    #[serde(flatten)]
+    record: Record,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Detail {
+    Generated {
+        /// The mean, FCS included.
+        size: f64,
+        flows: usize,
+        lost: u64,
+        duplicated: u64,
+        reordered: u64,
+        latency: Percentiles,
+        #[serde(flatten)]
+        search: Option<Found>,
+    },
+}
+
+#[derive(Serialize)]
+struct Found {
+    no_drop_pps: Option<f64>,
+    trials: Vec<Trial>,
+}
+
+impl Report for Summary {
+    fn passed(&self) -> bool {
+        self.record.passed()
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sent, received, seconds, .. } = *self;
+        let rates = format!("{}, {}", scaled(self.pps, "pps"), scaled(self.bps, "b/s"));
+        let mut rows = vec![
+            ("sent", format!("{sent} in {seconds:.2} s: {rates}")),
+            ("received", received.to_string()),
+        ];
+        match &self.detail {
+            Detail::Generated { lost, duplicated, reordered, latency, search, .. } => {
+                let share = 100.0 * *lost as f64 / sent.max(1) as f64;
+                rows.extend([
+                    ("lost", format!("{lost} ({share:.3}%)")),
+                    ("duplicated", duplicated.to_string()),
+                    ("reordered", reordered.to_string()),
+                    ("dropped by allowance", self.record.dropped_by_allowance.to_string()),
+                    ("round trip", latency.to_string()),
+                ]);
+                rows.splice(..0, search.as_ref().map(|found| ("no-drop rate", found.to_string())));
+            }
+        }
+        let rows = rows.into_iter().map(|(name, value)| [name.to_owned(), value]);
+        table(f, rows.chain(self.record.rows()))
+    }
+}
+
+impl fmt::Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.no_drop_pps.map(|pps| scaled(pps, "pps")) {
+            None => f.write_str("not found"),
+            Some(rate) if self.trials.iter().all(|trial| trial.lost == 0) => {
+                write!(f, "at least {rate}: nothing was lost at the highest rate sent")
+            }
+            Some(rate) => write!(f, "{rate}, the best of {} trials", self.trials.len()),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! What `pktgen`, `echo` and `latency` are made of.
+//!
+//! A [`Link`] is an open port with its addresses. Each of its queues is given to a `crew::Task`,
+//! which a pinned thread polls while the main thread keeps `watch`.
+
+pub mod capture;
+pub mod crew;
+pub mod histogram;
+mod link;
+pub mod load;
+pub mod record;
+pub mod schedule;
+pub mod search;
+mod sequence;
+pub mod sizes;
+pub mod stream;
+pub mod tally;
+pub mod watch;
+
+pub use link::{Link, PortArgs};

@@ -1,0 +1,117 @@
+//! The search of RFC 2544, section 26.1, for the highest rate at which no frame is lost.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::load::Outcome;
+use super::schedule::Plan;
+
+/// The search ends when the rates that pass and fail are this close.
+const RESOLUTION: f64 = 0.01;
+/// A trial with fewer frames than this says nothing about a rate.
+const FEWEST_FRAMES: f64 = 10.0;
+/// After a stall of ours, a longer burst to catch up would be blamed on the network.
+const SLIP: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Trial {
+    /// Null for as fast as possible.
+    pub offered_pps: Option<f64>,
+    pub pps: f64,
+    pub sent: u64,
+    pub lost: u64,
+}
+
+pub struct Search {
+    duration: Duration,
+    /// The rate to try next, if there is a ceiling or a trial has failed.
+    rate: Option<f64>,
+    passes: f64,
+    fails: Option<f64>,
+    pub trials: Vec<Trial>,
+}
+
+impl Search {
+    /// Trials last for `duration`, and the first is at `ceiling`.
+    pub fn new(duration: Duration, ceiling: Option<f64>) -> Self {
+        Self { duration, rate: ceiling, passes: 0.0, fails: None, trials: Vec::new() }
+    }
+
+    /// The next trial, if one is needed.
+    pub fn plan(&self) -> Option<Plan> {
+        let is_open = self.fails.map_or(self.trials.is_empty(), |fails| {
+            fails - self.passes > fails * RESOLUTION
+                && fails * self.duration.as_secs_f64() >= 2.0 * FEWEST_FRAMES
+        });
+        let (duration, slip) = (Some(self.duration), Some(SLIP));
+        is_open.then_some(Plan { count: None, duration, rate: self.rate, slip })
+    }
+
+    /// Takes in how the planned trial went.
+    pub fn note(&mut self, outcome: &Outcome) -> Trial {
+        let (pps, sent, lost) = (outcome.pps(), outcome.sent, outcome.lost());
+        let trial = Trial { offered_pps: self.rate, pps, sent, lost };
+        match lost {
+            0 => self.passes = self.rate.unwrap_or(pps),
+            _ => self.fails = Some(self.rate.unwrap_or(pps)),
+        }
+        self.rate = self.fails.map(|fails| (self.passes + fails) / 2.0);
+        self.trials.push(trial);
+        trial
+    }
+
+    /// The highest rate that was really sent, not just offered, without a loss.
+    pub fn best(&self) -> Option<f64> {
+        let clean = self.trials.iter().filter(|trial| trial.lost == 0 && trial.sent > 0);
+        clean.map(|trial| trial.pps).reduce(f64::max)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use enara::model::Model;
+    use enara::net::Host;
+    use enara::{Config, Port};
+
+    use super::*;
+    use crate::traffic::crew::Task;
+    use crate::traffic::load::Load;
+    use crate::traffic::sizes::Sizes;
+
+    const STEP: Duration = Duration::from_micros(100);
+
+    /// Searches a model in virtual time, which makes the result exact.
+    fn search(allowance: u64, ceiling: f64) -> Search {
+        let model = Model::builder().virtual_time().packet_allowance(allowance).build().unwrap();
+        let port = Port::open_model(&model, Config::new()).unwrap();
+        let host = Host::new(&port, ["192.0.2.1/24".parse().unwrap()], []).unwrap();
+        let template = host.udp(1, "192.0.2.2:9".parse().unwrap(), [2; 6]).unwrap();
+        let load = Load { template, sizes: Sizes(vec![64]), flows: 1..=4, capture: None };
+        let mut queues = [port.take_queue(0).unwrap()];
+        let mut search = Search::new(Duration::from_secs(1), Some(ceiling));
+        while let Some(plan) = search.plan() {
+            let mut streams = load.streams(&host, &mut queues, plan);
+            for step in 0..11_000 {
+                streams[0].poll(&|| (STEP * step).as_nanos() as u64, true).unwrap();
+                model.advance(STEP);
+            }
+            search.note(&Outcome::of(&streams));
+        }
+        search
+    }
+
+    #[test]
+    fn finds_the_allowance_of_a_model() {
+        // Each frame counts twice, going and coming, and the 10 ms burst is worth 1% more.
+        let found = search(14_000, 50_000.0).best().unwrap();
+        assert!((7_000.0..=7_070.0).contains(&found), "{found}");
+    }
+
+    #[test]
+    fn ends_at_a_ceiling_that_passes_and_when_nothing_does() {
+        let easy = search(14_000, 5_000.0);
+        assert_eq!((easy.trials.len(), easy.best().map(f64::round)), (1, Some(5_000.0)));
+        assert_eq!(search(0, 100.0).best(), None);
+    }
+}

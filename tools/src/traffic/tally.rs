@@ -1,0 +1,59 @@
+//! The count of what came back, and how long it took.
+
+use std::ops::RangeInclusive;
+
+use enara_generator::Stamp;
+
+use super::histogram::RoundTrips;
+use super::sequence::{Arrival, Windows};
+
+/// One receiver's. A flow's replies all reach one queue, so receivers share nothing.
+pub struct Tally {
+    run: u16,
+    first_flow: u16,
+    windows: Windows,
+    pub replies: Replies,
+}
+
+#[derive(Clone, Default)]
+pub struct Replies {
+    /// Each counts once, however often it came.
+    pub received: u64,
+    pub duplicated: u64,
+    pub reordered: u64,
+    pub round_trips: RoundTrips,
+}
+
+impl Tally {
+    pub fn new(run: u16, flows: &RangeInclusive<u16>) -> Self {
+        let (first_flow, windows) = (*flows.start(), Windows::new(flows.len()));
+        Self { run, first_flow, windows, replies: Replies::default() }
+    }
+
+    /// Counts a payload that arrived at `now`, unless it is not of this run.
+    #[inline]
+    pub fn count(&mut self, payload: &[u8], now: u64) {
+        let Some(stamp) = Stamp::read(payload).filter(|stamp| stamp.run == self.run) else {
+            return;
+        };
+        let flow = stamp.flow.wrapping_sub(self.first_flow).into();
+        match self.windows.note(flow, stamp.sequence) {
+            None => {}
+            Some(Arrival::Duplicate) => self.replies.duplicated += 1,
+            Some(arrival) => {
+                self.replies.received += 1;
+                self.replies.reordered += u64::from(arrival == Arrival::Reordered);
+                self.replies.round_trips.record(stamp.age(now));
+            }
+        }
+    }
+}
+
+impl Replies {
+    pub fn add(&mut self, other: &Self) {
+        self.received += other.received;
+        self.duplicated += other.duplicated;
+        self.reordered += other.reordered;
+        self.round_trips.add(&other.round_trips);
+    }
+}
