@@ -29,11 +29,15 @@
 //! ```
 
 mod affinity;
+#[cfg(feature = "capture")]
+pub mod capture;
 mod config;
 mod device;
 #[cfg(feature = "model")]
 pub mod model;
 pub mod net;
+#[cfg(feature = "monitor")]
+pub mod monitor;
 mod port;
 mod queue;
 mod xdp;
@@ -50,6 +54,8 @@ pub use enara_hal::xdp::Mode as XdpMode;
 pub use enara_hal::{Batch, Clock, Drain, LlqMapping, NoRoom, Packet, Timestamp};
 pub use port::Port;
 pub use queue::Queue;
+#[doc(hidden)]
+pub use xdp::Options as XdpOptions;
 
 /// Internet checksums in software.
 pub mod checksum {

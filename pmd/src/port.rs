@@ -6,13 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use enara_ena::Nic;
 use enara_hal::{Bus, vfio};
 
+#[cfg(feature = "capture")]
+use crate::capture::Tap;
 use crate::device::Device;
 #[cfg(feature = "model")]
 use crate::model::Model;
 use crate::queue::Backend;
 use crate::rss::Predictor;
 use crate::{
-    Carrier, ClockReading, Config, Error, ErrorKind, Event, Info, Queue, Rule, RuleId, Stats, xdp,
+    Carrier, ClockReading, Config, Error, ErrorKind, Event, Info, Protocol, Queue, Rule, RuleId,
+    Stats, xdp,
 };
 
 /// An open network interface. Clones are handles on the same one, and any thread may use them.
@@ -42,6 +45,8 @@ struct Shared {
     carrier: Carrier,
     #[cfg(feature = "model")]
     model: Option<Model>,
+    #[cfg(feature = "capture")]
+    tap: Arc<Tap>,
 }
 
 impl Port {
@@ -159,6 +164,15 @@ impl Port {
         self.ena().map_or_else(|_| Predictor::opaque(self.info().queues), Nic::predictor)
     }
 
+    /// Whether packets for this local port reach us. Only an AF_XDP port that lists its ports leaves
+    /// some to the kernel.
+    pub fn takes(&self, protocol: Protocol, local_port: u16) -> bool {
+        match &self.0.control {
+            Control::Ena(_) => true,
+            Control::Xdp(port) => port.takes(protocol, local_port),
+        }
+    }
+
     /// Steers matching packets to a queue. The rule is restored after each reset.
     pub fn add_rule(&self, rule: Rule) -> Result<RuleId, Error> {
         self.ena()?.add_rule(rule)
@@ -202,6 +216,11 @@ impl Port {
         }
     }
 
+    #[cfg(feature = "capture")]
+    pub(crate) fn tap(&self) -> &Arc<Tap> {
+        &self.0.tap
+    }
+
     fn ena(&self) -> Result<&Nic, Error> {
         match &self.0.control {
             Control::Ena(nic) => Ok(nic),
@@ -230,6 +249,8 @@ impl Shared {
             carrier,
             #[cfg(feature = "model")]
             model: None,
+            #[cfg(feature = "capture")]
+            tap: Arc::default(),
         }
     }
 

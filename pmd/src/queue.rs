@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+#[cfg(feature = "capture")]
+use crate::capture::is_anyone_capturing;
 use crate::{Batch, Chain, Error, Packet, Port, QueueStats, Sent, xdp};
 
 /// Devices do lose interrupts, so no sleep is longer than this.
@@ -64,6 +66,10 @@ impl Queue {
     /// many. It does not wait.
     #[inline]
     pub fn recv(&mut self, batch: &mut Batch) -> Result<usize, Error> {
+        #[cfg(feature = "capture")]
+        if is_anyone_capturing() {
+            return self.recv_captured(batch);
+        }
         backend!(&mut self.backend, queue => queue.recv(batch))
     }
 
@@ -73,6 +79,10 @@ impl Queue {
     /// A packet from another port is copied. Buffers return to this queue's page cache.
     #[inline]
     pub fn send(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
+        #[cfg(feature = "capture")]
+        if is_anyone_capturing() {
+            return self.send_captured(batch);
+        }
         backend!(&mut self.backend, queue => queue.send(batch))
     }
 
@@ -106,12 +116,20 @@ impl Queue {
     ///
     /// [`Queue::recv`] joins a split frame into one buffer, and drops it if it does not fit.
     pub fn recv_chain(&mut self, chain: &mut Chain) -> Result<bool, Error> {
+        #[cfg(feature = "capture")]
+        if is_anyone_capturing() {
+            return self.recv_chain_captured(chain);
+        }
         backend!(&mut self.backend, queue => queue.recv_chain(chain))
     }
 
     /// Sends one frame from several buffers and rings the doorbell. It leaves `chain` empty, or
     /// holding the whole frame if that is refused.
     pub fn send_chain(&mut self, chain: &mut Chain) -> Result<Sent, Error> {
+        #[cfg(feature = "capture")]
+        if is_anyone_capturing() {
+            return self.send_chain_captured(chain);
+        }
         backend!(&mut self.backend, queue => queue.send_chain(chain))
     }
 
@@ -159,6 +177,33 @@ impl Queue {
             }
         }
         Ok(true)
+    }
+}
+
+#[cfg(feature = "capture")]
+impl Queue {
+    #[cold]
+    fn recv_captured(&mut self, batch: &mut Batch) -> Result<usize, Error> {
+        backend!(&mut self.backend, queue => queue.recv(batch))
+            .inspect(|&count| self.port.tap().received(self.index, batch, count))
+    }
+
+    #[cold]
+    fn recv_chain_captured(&mut self, chain: &mut Chain) -> Result<bool, Error> {
+        backend!(&mut self.backend, queue => queue.recv_chain(chain))
+            .inspect(|&got| self.port.tap().received(self.index, chain, got.into()))
+    }
+
+    #[cold]
+    fn send_captured(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
+        let send = |batch: &mut Batch| backend!(&mut self.backend, queue => queue.send(batch));
+        self.port.tap().sending(self.index, batch, send)
+    }
+
+    #[cold]
+    fn send_chain_captured(&mut self, chain: &mut Chain) -> Result<Sent, Error> {
+        let send = |it: &mut Chain| backend!(&mut self.backend, queue => queue.send_chain(it));
+        self.port.tap().sending(self.index, chain, send)
     }
 }
 

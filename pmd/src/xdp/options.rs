@@ -4,10 +4,13 @@ use std::ops::RangeInclusive;
 
 use enara_hal::xdp::{Filter, Mode};
 
+use crate::device::Device;
 use crate::{Error, ErrorKind};
 
+/// An `xdp:` device string, taken apart.
 #[derive(Debug, PartialEq)]
-pub(super) struct Options<'a> {
+#[expect(missing_docs, reason = "for the `enara` command only")]
+pub struct Options<'a> {
     pub interface: &'a str,
     pub filter: Filter,
     /// `None` is native where the interface has it.
@@ -15,7 +18,15 @@ pub(super) struct Options<'a> {
 }
 
 impl<'a> Options<'a> {
-    pub fn parse(text: &'a str) -> Result<Self, Error> {
+    /// `None` if `device` is of another kind.
+    pub fn of_device(device: &'a str) -> Result<Option<Self>, Error> {
+        match Device::parse(device)? {
+            Device::Xdp(options) => Self::parse(options).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn parse(text: &'a str) -> Result<Self, Error> {
         let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
         let Some(interface) = parts.next() else {
             return Err(invalid(

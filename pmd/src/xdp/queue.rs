@@ -2,15 +2,16 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use enara_ena::frame::{ETHERNET_HEADER, checksum};
 use enara_ena::{QueueCounters, Settings};
-use enara_hal::xdp::{Neighbours, Socket};
+use enara_hal::xdp::{Interface, LinkChanges, Neighbours, Socket};
 use enara_hal::{Cache, Marks, PacketInternals};
 use rustix::event::epoll;
 
+use super::ending::Ending;
 use crate::{Batch, Chain, Clock, Error, ErrorKind, Packet, Refusal, Sent};
 
 /// Buffers are given to the kernel this many at a time.
@@ -30,26 +31,27 @@ pub(crate) struct Queue {
     next_chores: Instant,
     cache: Cache,
     counters: Arc<QueueCounters>,
-    ending: Arc<OnceLock<Error>>,
-    /// Readable when any of the sockets is.
+    ending: Arc<Ending>,
+    link_changes: LinkChanges,
+    /// Once `watched`, it is readable when any of the queue's other descriptors is.
     event: OwnedFd,
+    watched: bool,
     max_frame: usize,
     timestamps: bool,
+    /// The peer is a kernel that leaves its checksums to a device, and there is none between us.
+    finishes_checksums: bool,
 }
 
 impl Queue {
-    pub fn new(
+    pub(super) fn new(
         mut sockets: Vec<Socket>,
         neighbours: Option<Neighbours>,
         mut cache: Cache,
         counters: Arc<QueueCounters>,
-        ending: Arc<OnceLock<Error>>,
+        ending: &Arc<Ending>,
         settings: &Settings,
+        interface: &Interface,
     ) -> io::Result<Self> {
-        let event = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for source in sockets.iter().map(AsFd::as_fd).chain(neighbours.as_ref().map(AsFd::as_fd)) {
-            epoll::add(&event, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        }
         sockets.iter_mut().for_each(|socket| _ = socket.refill(&mut cache));
         Ok(Self {
             sockets,
@@ -59,10 +61,13 @@ impl Queue {
             next_chores: Instant::now(),
             cache,
             counters,
-            ending,
-            event,
+            ending: ending.clone(),
+            link_changes: LinkChanges::open()?,
+            event: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            watched: false,
             max_frame: settings.mtu + ETHERNET_HEADER,
             timestamps: settings.timestamps,
+            finishes_checksums: interface.is_virtual,
         })
     }
 
@@ -111,7 +116,7 @@ impl Queue {
 
     #[inline(never)]
     pub fn send(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
-        self.check_open()?;
+        self.ending.check()?;
         let (offered, mut refusal) = (batch.len(), None);
         let mut packets = batch.drain();
         while refusal.is_none()
@@ -131,7 +136,7 @@ impl Queue {
 
     /// Sends a copy in one buffer: the kernel has no use for more.
     pub fn send_chain(&mut self, chain: &mut Chain) -> Result<Sent, Error> {
-        self.check_open()?;
+        self.ending.check()?;
         let (segments, mss) = chain.parts();
         let joined = if *mss == 0 { self.join(segments) } else { Err(Refusal::CannotSegment) };
         let outcome =
@@ -147,13 +152,18 @@ impl Queue {
         if self.sockets[0].flush().is_err() {
             self.note_removal();
         }
-        self.check_open().map(|()| self.reap())
+        self.ending.check().map(|()| self.reap())
     }
 
     pub fn arm(&mut self) -> Result<bool, Error> {
+        if !self.watched {
+            self.watch()?;
+        }
+        self.link_changes.clear();
         self.do_chores();
         self.poll_sent()?;
         self.refill(1);
+        self.sockets.iter().for_each(Socket::resume_receiving);
         self.counters.unmask_interrupt.add(1);
         Ok(!self.is_ready())
     }
@@ -171,6 +181,9 @@ impl Queue {
                 now.and_then(|now| now.duration_since(SystemTime::UNIX_EPOCH).ok())
             {
                 packet.set_timestamp(since_epoch.as_nanos() as u64, Clock::Software);
+            }
+            if self.finishes_checksums {
+                checksum::finish(&mut packet);
             }
             self.counters.rx_cnt.add(1);
             self.counters.rx_bytes.add(packet.len());
@@ -281,16 +294,21 @@ impl Queue {
         self.sockets[0].reap(&mut self.cache)
     }
 
+    /// Not before the first sleep, as being watched costs the kernel a call for each frame.
     #[cold]
-    fn note_removal(&self) {
-        let _ = self.ending.set(Error::new(
-            ErrorKind::Gone,
-            "the interface was removed: open the port again once it is back",
-        ));
+    fn watch(&mut self) -> io::Result<()> {
+        let sockets = self.sockets.iter().map(AsFd::as_fd);
+        let others = [self.ending.as_fd(), self.link_changes.as_fd()];
+        for source in sockets.chain(others).chain(self.neighbours.as_ref().map(AsFd::as_fd)) {
+            epoll::add(&self.event, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
+        self.watched = true;
+        Ok(())
     }
 
-    fn check_open(&self) -> Result<(), Error> {
-        self.ending.get().map_or(Ok(()), |ending| Err(ending.clone()))
+    fn note_removal(&self) {
+        let message = "the interface was removed: open the port again once it is back";
+        self.ending.declare(ErrorKind::Gone, message);
     }
 }
 

@@ -33,6 +33,18 @@ pub fn fill(frame: &mut [u8]) {
     }
 }
 
+/// Completes a TCP or UDP checksum that holds only the pseudo-header's sum, as a kernel leaves it
+/// for a device to finish. A good checksum that happens to look so comes out the same.
+pub fn finish(frame: &mut [u8]) {
+    if let Some(headers) = Headers::parse(frame).filter(|headers| headers.end <= frame.len())
+        && let Some(Transport { protocol, .. }) = headers.transport
+        && let field = headers.network.end + Transport::checksum_offset(protocol)
+        && frame[field..].starts_with(&pseudo_header(frame, &headers, protocol).to_le_bytes())
+    {
+        fill_transport(frame, &[], &headers);
+    }
+}
+
 pub(crate) fn fill_header(frame: &mut [u8], headers: &Headers) {
     if !headers.ipv6 {
         put_header(frame, headers, 0);

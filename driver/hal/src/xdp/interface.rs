@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+use zerocopy::IntoBytes;
 
 /// An Ethernet interface.
 #[derive(Clone, Debug)]
@@ -22,6 +23,8 @@ pub struct Interface {
     pub running: bool,
     /// How many queues it receives on.
     pub rx_queues: usize,
+    /// Whether its frames come from this kernel's own stack, as on a veth or the loopback.
+    pub is_virtual: bool,
 }
 
 impl Interface {
@@ -52,6 +55,7 @@ impl Interface {
             up: flags & libc::IFF_UP != 0,
             running: flags & libc::IFF_RUNNING != 0,
             rx_queues: rx_queues(&socket, name),
+            is_virtual: address.sa_family == libc::ARPHRD_LOOPBACK || is_veth(&socket, name),
         })
     }
 }
@@ -63,6 +67,15 @@ fn rx_queues(socket: &OwnedFd, name: &str) -> usize {
     let mut channels = [GET_CHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
     let _ = ask(socket, name, libc::SIOCETHTOOL, channels.as_mut_ptr().cast());
     (channels[5] as usize + channels[8] as usize).max(1)
+}
+
+fn is_veth(socket: &OwnedFd, name: &str) -> bool {
+    // `struct ethtool_drvinfo`: the command, then the driver's name, in 196 bytes.
+    const GET_DRIVER: u32 = 3;
+    let mut driver = [0u32; 49];
+    driver[0] = GET_DRIVER;
+    let _ = ask(socket, name, libc::SIOCETHTOOL, driver.as_mut_ptr().cast());
+    driver[1..].as_bytes().starts_with(b"veth\0")
 }
 
 /// `data` is null, or points to what `request` takes.

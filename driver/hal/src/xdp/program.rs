@@ -23,6 +23,16 @@ impl Filter {
     pub fn takes_everything(&self) -> bool {
         self.udp.is_empty() && self.tcp.is_empty()
     }
+
+    /// Whether UDP for this port is taken.
+    pub fn takes_udp(&self, port: u16) -> bool {
+        self.takes_everything() || self.udp.iter().any(|range| range.contains(&port))
+    }
+
+    /// Whether TCP for this port is taken.
+    pub fn takes_tcp(&self, port: u16) -> bool {
+        self.takes_everything() || self.tcp.iter().any(|range| range.contains(&port))
+    }
 }
 
 /// Where an XDP program runs.

@@ -1,0 +1,143 @@
+//! Live capture of a running port to pcapng.
+//!
+//! A queue's thread copies each frame into a ring of its own and never waits: when the ring is
+//! full, the frame is left out of the capture and counted. Another thread does the writing.
+//!
+//! ```
+//! # #[cfg(feature = "model")] {
+//! use enara::capture::Capture;
+//!
+//! let port = enara::Port::open("model", enara::Config::new())?;
+//! # let file = std::io::sink();
+//! let capture = Capture::start(&port, file)?;
+//! // ... traffic ...
+//! let summary = capture.stop()?;
+//! assert_eq!(summary.missed, 0);
+//! # }
+//! # Ok::<(), enara::Error>(())
+//! ```
+
+mod ring;
+mod tap;
+mod writer;
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+
+pub(crate) use tap::{Tap, is_anyone_capturing};
+
+use self::writer::Writer;
+use crate::{Error, ErrorKind, Port};
+
+/// A capture in progress. Dropping it stops it, once what it holds has been written.
+///
+/// A port has one at a time. It does not keep the port open.
+#[derive(Debug)]
+#[must_use = "dropping a capture stops it"]
+pub struct Capture {
+    stop: Arc<AtomicBool>,
+    writer: Option<JoinHandle<Result<Summary, Error>>>,
+}
+
+/// How much a [`Capture`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Limits {
+    snap_len: u32,
+    frames: u64,
+}
+
+/// What a [`Capture`] took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The frames written.
+    pub frames: u64,
+    /// The frames left out because the output was too slow. The port still carried them.
+    pub missed: u64,
+}
+
+impl Limits {
+    /// The most bytes kept of any frame, which is Wireshark's own limit.
+    pub const MAX_SNAP_LEN: u32 = 262_144;
+
+    /// Every frame, whole.
+    pub fn new() -> Self {
+        Self { snap_len: Self::MAX_SNAP_LEN, frames: u64::MAX }
+    }
+
+    /// Only the first `bytes` of each frame. As in tcpdump, 0 keeps them all.
+    pub fn snap_len(self, bytes: u32) -> Self {
+        let whole = bytes == 0 || bytes > Self::MAX_SNAP_LEN;
+        Self { snap_len: if whole { Self::MAX_SNAP_LEN } else { bytes }, ..self }
+    }
+
+    /// The capture ends by itself after this many frames.
+    pub fn frames(self, frames: u64) -> Self {
+        Self { frames, ..self }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Capture {
+    /// Writes every frame that the port's queues receive or send from now on to `output`, which
+    /// needs no buffer of its own.
+    ///
+    /// Call it before pinning the thread, or the writer will share that core.
+    pub fn start(port: &Port, output: impl Write + Send + 'static) -> Result<Self, Error> {
+        Self::start_with(port, output, Limits::new())
+    }
+
+    /// As [`Capture::start`], within `limits`.
+    pub fn start_with(
+        port: &Port,
+        output: impl Write + Send + 'static,
+        limits: Limits,
+    ) -> Result<Self, Error> {
+        let writer = Writer::attach(port.tap(), &port.info(), limits)?;
+        let stop = Arc::<AtomicBool>::default();
+        let stopped = stop.clone();
+        let thread = thread::Builder::new().name("enara-capture".into());
+        let writer = thread.spawn(move || writer.run(output, &stopped))?;
+        Ok(Self { stop, writer: Some(writer) })
+    }
+
+    /// Whether it has ended by itself: at its limit, or because the output failed.
+    pub fn is_finished(&self) -> bool {
+        self.writer.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// Ends the capture, and waits until the output has taken the last frame.
+    pub fn stop(mut self) -> Result<Summary, Error> {
+        self.join()
+    }
+
+    /// Ends the capture without waiting for the output.
+    pub(crate) fn ask_to_stop(&self) {
+        self.stop.store(true, Ordering::Release);
+        self.writer.iter().for_each(|writer| writer.thread().unpark());
+    }
+
+    fn join(&mut self) -> Result<Summary, Error> {
+        self.ask_to_stop();
+        self.writer
+            .take()
+            .and_then(|writer| writer.join().ok())
+            .unwrap_or_else(|| Err(Error::new(ErrorKind::Other, "the capture's output panicked")))
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        if self.writer.is_some() {
+            let _ = self.join();
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What is said on a monitor's socket: one line of JSON each way, and then any capture's pcapng.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{env, process};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, Port};
+
+/// It changes only when an older reader would misunderstand. New fields do not change it.
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Stats,
+    /// It lasts until the client closes its sending half.
+    Capture {
+        snap_len: Option<u32>,
+        frames: Option<u64>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum Reply {
+    Stats(Box<Snapshot>),
+    Capture,
+    Refused { error: String },
+}
+
+pub type Counters = BTreeMap<String, u64>;
+
+/// A port at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub pid: u32,
+    pub program: String,
+    pub device: String,
+    pub carrier: String,
+    pub link_up: bool,
+    pub buffers: u64,
+    pub buffers_free: u64,
+    pub counters: Counters,
+    pub queues: Vec<Counters>,
+    pub total: Counters,
+}
+
+impl Snapshot {
+    pub(super) fn of(port: &Port) -> Self {
+        fn named(counts: impl Iterator<Item = (&'static str, u64)>) -> Counters {
+            counts.map(|(name, count)| (name.to_owned(), count)).collect()
+        }
+        let (info, stats) = (port.info(), port.stats());
+        let program = env::args_os().next().unwrap_or_default();
+        Self {
+            pid: process::id(),
+            program: Path::new(&program).file_name().unwrap_or_default().to_string_lossy().into(),
+            device: info.name,
+            carrier: port.carrier().to_string(),
+            link_up: info.link_up,
+            buffers: info.buffers as u64,
+            buffers_free: stats.buffers_free as u64,
+            counters: named(stats.device.iter()),
+            queues: stats.queues.iter().map(|queue| named(queue.iter())).collect(),
+            total: named(stats.total.iter()),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+/// The line for a request or a reply.
+pub fn encode(body: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&Versioned { version: VERSION, body }).unwrap_or_default();
+    line.push(b'\n');
+    line
+}
+
+pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T, Error> {
+    let garbled = |error| {
+        let message = format!("that is not the monitor's protocol ({error}): use `enara stats`");
+        Error::new(ErrorKind::InvalidInput, message)
+    };
+    let Versioned { version, body } = serde_json::from_slice(line).map_err(garbled)?;
+    if version != VERSION {
+        let message = format!(
+            "one end speaks version {VERSION} of the monitor's protocol and the other {version}: \
+             use the `enara` command of the release that the program was built with"
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    serde_json::from_value(body).map_err(garbled)
+}

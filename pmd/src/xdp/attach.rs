@@ -1,0 +1,105 @@
+//! Binds sockets to an interface and attaches their program, or says what stands in the way.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use enara_hal::Pool;
+use enara_hal::xdp::{self, CHUNK_ROOM, Interface, Mode, Program, Socket};
+use rustix::io::Errno;
+
+use super::options::Options;
+use crate::{Error, ErrorKind, Info};
+
+/// The kernel frees a queue, and its locked memory, a moment after the socket that had it closes.
+const BUSY_PATIENCE: Duration = Duration::from_secs(3);
+const BUSY_PAUSE: Duration = Duration::from_millis(20);
+
+/// The largest MTU at which ENA's kernel driver, among others, runs XDP in one buffer.
+const SINGLE_BUFFER_MTU: usize = 3498;
+
+/// A socket for each of the interface's queues, and the program: a native one if it can be.
+pub(super) fn attach(
+    interface: &Interface,
+    options: &Options<'_>,
+    pool: &Pool,
+    info: &Info,
+) -> Result<(Vec<Socket>, Program, Mode), Error> {
+    let attach_in = |mode| {
+        let sockets = bind_all(interface, pool, info, mode)?;
+        let descriptors: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
+        Program::attach(interface, &descriptors, &options.filter, mode)
+            .map(|program| (sockets, program, mode))
+    };
+    match attach_in(options.mode.unwrap_or(Mode::Native)) {
+        Err(error) if options.mode.is_none() && !is_in_use(&error) => attach_in(Mode::Generic),
+        outcome => outcome,
+    }
+    .map_err(|error| explain(&error, interface, options, pool))
+}
+
+fn bind_all(
+    interface: &Interface,
+    pool: &Pool,
+    info: &Info,
+    mode: Mode,
+) -> io::Result<Vec<Socket>> {
+    let options = xdp::Options {
+        rx_ring: info.rx_ring as u32,
+        tx_ring: info.tx_ring as u32,
+        multi_buffer: pool.room() > CHUNK_ROOM,
+        copy: mode == Mode::Generic,
+    };
+    let (mut sockets, deadline) = (Vec::new(), Instant::now() + BUSY_PATIENCE);
+    while sockets.len() < interface.rx_queues {
+        match Socket::open(interface, sockets.len() as u32, pool, options, sockets.first()) {
+            Err(error) if may_pass(&error) && Instant::now() < deadline => {
+                thread::sleep(BUSY_PAUSE);
+            }
+            socket => sockets.push(socket?),
+        }
+    }
+    Ok(sockets)
+}
+
+fn may_pass(error: &io::Error) -> bool {
+    is_in_use(error) || Errno::from_io_error(error) == Some(Errno::NOBUFS)
+}
+
+fn is_in_use(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::BUSY | Errno::EXIST))
+}
+
+fn explain(error: &io::Error, interface: &Interface, options: &Options<'_>, pool: &Pool) -> Error {
+    let name = &interface.name;
+    let (kind, remedy) = match Errno::from_io_error(error) {
+        Some(Errno::PERM | Errno::ACCESS) => (
+            ErrorKind::PermissionDenied,
+            "run as root, or with CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF and CAP_IPC_LOCK".into(),
+        ),
+        Some(Errno::BUSY | Errno::EXIST) => (
+            ErrorKind::InUse,
+            format!("stop the program that has it, which `ip link show {name}` lists"),
+        ),
+        Some(Errno::NOBUFS | Errno::NOMEM) => {
+            let size = pool.memory().len() >> 10;
+            (ErrorKind::Exhausted, format!("allow locked memory with `ulimit -l {size}`"))
+        }
+        Some(Errno::AFNOSUPPORT) => {
+            (ErrorKind::Unsupported, "use a kernel built with CONFIG_XDP_SOCKETS".into())
+        }
+        _ if interface.mtu > SINGLE_BUFFER_MTU => (
+            ErrorKind::Unsupported,
+            format!(
+                "this kernel or driver cannot split frames, so use an MTU of at most \
+                 {SINGLE_BUFFER_MTU} and run `ip link set {name} mtu {SINGLE_BUFFER_MTU}`"
+            ),
+        ),
+        _ if options.mode == Some(Mode::Native) => (
+            ErrorKind::Unsupported,
+            "its driver has no native XDP, or not with these queues, so use mode=generic".into(),
+        ),
+        _ => (ErrorKind::Unsupported, "use Linux 5.10 or later".into()),
+    };
+    Error::new(kind, format!("cannot attach AF_XDP to {name} ({error}): {remedy}"))
+}
