@@ -13,6 +13,8 @@ from lab.shell import Shell, read_text, wait_until
 
 FIRST_MODEL_SLOT = 6
 FIRST_NIC_SLOT = 16
+# What a kernel says when its emulator is kept waiting.
+STARVED = ("clocksource: ", "hpet: ", "hrtimer: ", "sched: ")
 READ_ONLY = "ro,cache=loose"
 
 
@@ -40,6 +42,7 @@ class Guest(Shell):
         self.devices = [f"0000:00:{FIRST_MODEL_SLOT + n:02x}.0" for n in range(len(machine.models))]
         self.nics = [f"0000:00:{FIRST_NIC_SLOT + n:02x}.0" for n in range(len(machine.nics))]
         self._console = folder / "console.log"
+        self._ready = folder / "ready"
         image = kernel.image(machine.kernel)
         mounts = {
             Path("/usr"): (parts.userland() / "root/usr", READ_ONLY),
@@ -61,14 +64,11 @@ class Guest(Shell):
         self._await_boot()
 
     def _await_boot(self) -> None:
-        ready = self.folder / "ready"
-
         def booted() -> bool:
             self.check_alive()
-            return ready.exists()
+            return self._ready.exists()
 
         wait_until(booted, "the guest to boot")
-        ready.unlink()
 
     def _launch(self, files: Path) -> None:
         self.check_alive()
@@ -95,10 +95,11 @@ class Guest(Shell):
     def kernel_complaints(self) -> list[str]:
         """Warnings and errors that the kernel logged since the last call, or since boot."""
         log = self.run("dmesg --read-clear --notime --level=warn+").stdout
-        return log.splitlines()
+        return [line for line in log.splitlines() if not line.startswith(STARVED)]
 
     def reboot(self) -> None:
         """Resets the machine with no warning to its drivers, and waits for it to come back."""
+        self._ready.unlink()
         self.start("echo b >/proc/sysrq-trigger")
         self._await_boot()
 
