@@ -66,6 +66,11 @@ def userland() -> Path:
     return Recipe("forky", network + system, scripts).fetch("userland")
 
 
+def old_ethtool() -> Path:
+    """For guests: an ethtool as old as Linux 6.1, which refuses the RSS requests of newer ones."""
+    return Recipe("bookworm", ["ethtool"], {"ethtool": "{root}/sbin/ethtool"}).fetch("ethtool")
+
+
 def tshark() -> Path:
     """Wireshark's dissectors."""
     scripts = {name: _loaded(f"usr/bin/{name}") for name in ("tshark", "dumpcap")}
@@ -91,6 +96,7 @@ def aarch64() -> Path:
     # and let it use the host's C library.
     tool = f"env LD_LIBRARY_PATH={{root}}/{LIBRARIES} {{root}}/usr/bin/aarch64-linux-gnu"
     scripts = {
+        "aarch64-addr2line": f"{tool}-addr2line",
         "aarch64-gcc": f"{tool}-gcc --sysroot={{root}}",
         "aarch64-objdump": f"{tool}-objdump",
         "aarch64-run": "{root}/usr/bin/qemu-aarch64-static -L {root}/usr/aarch64-linux-gnu",
