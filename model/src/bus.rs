@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use enara_hal::trace::{self, Access};
 use enara_hal::{
     Bus, Doorbell, HUGE_PAGE, Identity, LlqMapping, PageKind, Register, SharedMemory, Trap,
 };
@@ -87,6 +88,7 @@ impl Bus for ModelBus {
     }
 
     fn write_register(&self, offset: u32, value: u32) {
+        trace::record(Access::RegisterWrite(offset));
         Trap::write_register(self, offset, value);
     }
 

@@ -3,6 +3,7 @@
 //! A missing barrier rarely shows on any one machine. So a driver built with hal's `trace` feature
 //! records what it does, and this module holds the record to what the weakest host would need.
 
+use enara_defs::regs;
 use enara_hal::trace::Access;
 
 use crate::violation::Log;
@@ -18,6 +19,7 @@ pub fn check(trace: &[Access]) -> Vec<Violation> {
     let mut log = Log::new(Level::Advice);
     // What has happened since the last barrier that covers it.
     let (mut host_store, mut llq_store, mut phase_load) = (false, false, false);
+    let mut entry_load = false;
     // The latest run of adjacent LLQ stores.
     let mut run = 0..0;
     for (step, access) in trace.iter().enumerate() {
@@ -37,12 +39,22 @@ pub fn check(trace: &[Access]) -> Vec<Violation> {
                 advise!(log, !host_store, MissingWriteBarrier, "step {step}");
                 advise!(log, !llq_store, MissingLlqBarrier, "step {step}");
             }
+            Access::RegisterWrite(offset) => {
+                advise!(log, !host_store, MissingWriteBarrier, "step {step}");
+                let frees_unread = offset == regs::AENQ_DOORBELL && entry_load;
+                advise!(log, !frees_unread, MissingFullBarrier, "step {step}");
+            }
             Access::PhaseLoad => phase_load = true,
-            Access::EntryLoad => advise!(log, !phase_load, MissingReadBarrier, "step {step}"),
+            Access::EntryLoad => {
+                advise!(log, !phase_load, MissingReadBarrier, "step {step}");
+                entry_load = true;
+            }
             Access::WriteBarrier => host_store = false,
             Access::WriteCombinedBarrier => (host_store, llq_store) = (false, false),
             Access::ReadBarrier => phase_load = false,
-            Access::FullBarrier => (host_store, llq_store, phase_load) = (false, false, false),
+            Access::FullBarrier => {
+                (host_store, llq_store, phase_load, entry_load) = (false, false, false, false);
+            }
         }
     }
     end_run(&mut log, trace.len(), &run);

@@ -175,6 +175,8 @@ rules! {
     MissingLlqBarrier = "missing-llq-barrier", Advice;
     /// An entry was read after its phase with no read barrier between.
     MissingReadBarrier = "missing-read-barrier", Advice;
+    /// The AENQ's doorbell followed reads of its entries with no full barrier between.
+    MissingFullBarrier = "missing-full-barrier", Advice;
     /// The stores of an LLQ entry did not ascend without gaps.
     LlqStoreOrder = "llq-store-order", Advice;
 }

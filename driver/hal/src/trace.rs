@@ -20,6 +20,8 @@ pub enum Access {
     EntryLoad,
     /// A doorbell was written.
     Doorbell,
+    /// The control register at this offset was written. Only a model's bus records it.
+    RegisterWrite(u32),
     /// [`barrier::write`](crate::barrier::write).
     WriteBarrier,
     /// [`barrier::write_combined`](crate::barrier::write_combined).
@@ -33,6 +35,7 @@ pub enum Access {
 #[cfg(feature = "trace")]
 thread_local! {
     static RECORD: std::cell::RefCell<Option<Vec<Access>>> = const { std::cell::RefCell::new(None) };
+    pub(crate) static AVX2_HIDDEN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 /// Runs `work` and returns the accesses that this thread made in it.
@@ -43,11 +46,22 @@ pub fn capture(work: impl FnOnce()) -> Vec<Access> {
     RECORD.take().unwrap_or_default()
 }
 
+/// Runs `work` as if this thread's CPU lacked AVX2.
 #[cfg(feature = "trace")]
-pub(crate) fn record(access: Access) {
+pub fn without_avx2<R>(work: impl FnOnce() -> R) -> R {
+    AVX2_HIDDEN.set(true);
+    let result = work();
+    AVX2_HIDDEN.set(false);
+    result
+}
+
+/// Adds a step to the record, if one is being made.
+#[cfg(feature = "trace")]
+pub fn record(access: Access) {
     RECORD.with_borrow_mut(|record| record.iter_mut().for_each(|steps| steps.push(access)));
 }
 
+/// Does nothing, in a build without the `trace` feature.
 #[cfg(not(feature = "trace"))]
 #[inline(always)]
-pub(crate) fn record(_: Access) {}
+pub fn record(_: Access) {}

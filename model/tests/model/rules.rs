@@ -296,6 +296,8 @@ const fn store(address: usize, len: usize) -> Access {
 const TRACES: &[(Rule, &[Access])] = &[
     (Rule::MissingWriteBarrier, &[WriteBarrier, HostStore, ReadBarrier, Doorbell]),
     (Rule::MissingLlqBarrier, &[WriteCombinedBarrier, store(256, 128), WriteBarrier, Doorbell]),
+    (Rule::MissingFullBarrier, &[EntryLoad, WriteBarrier, RegisterWrite(regs::AENQ_DOORBELL)]),
+    (Rule::MissingWriteBarrier, &[HostStore, RegisterWrite(regs::ADMIN_DOORBELL)]),
     (Rule::MissingReadBarrier, &[ReadBarrier, PhaseLoad, WriteCombinedBarrier, EntryLoad]),
     (Rule::LlqStoreOrder, &[store(320, 64), store(256, 64)]),
     (Rule::LlqStoreOrder, &[store(256, 32), store(320, 64)]),

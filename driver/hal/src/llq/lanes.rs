@@ -101,6 +101,10 @@ mod x86 {
     impl Avx2 {
         /// `None` on a CPU without them.
         pub fn detect() -> Option<Self> {
+            #[cfg(feature = "trace")]
+            if crate::trace::AVX2_HIDDEN.get() {
+                return None;
+            }
             let present = is_x86_feature_detected!("avx2")
                 && is_x86_feature_detected!("bmi1")
                 && is_x86_feature_detected!("bmi2");
