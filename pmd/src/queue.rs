@@ -77,6 +77,34 @@ impl Queue {
     /// is refused, which stays in the batch with those behind it.
     ///
     /// A packet from another port is copied. Buffers return to this queue's page cache.
+    ///
+    /// The device may be reading a sent packet, so no way to it is left. Neither a handle:
+    ///
+    /// ```compile_fail,E0382
+    /// fn send(queue: &mut enara::Queue, batch: &mut enara::Batch, mut packet: enara::Packet) {
+    ///     let _ = batch.push(packet);
+    ///     let _ = queue.send(batch);
+    ///     packet[0] = 1;
+    /// }
+    /// ```
+    ///
+    /// nor a slice:
+    ///
+    /// ```compile_fail,E0502
+    /// fn send(queue: &mut enara::Queue, batch: &mut enara::Batch) -> u8 {
+    ///     let bytes: &[u8] = &batch[0];
+    ///     let _ = queue.send(batch);
+    ///     bytes[0]
+    /// }
+    /// ```
+    ///
+    /// nor a second handle:
+    ///
+    /// ```compile_fail,E0599
+    /// fn twin(packet: &enara::Packet) -> enara::Packet {
+    ///     enara::Packet::clone(packet)
+    /// }
+    /// ```
     #[inline]
     pub fn send(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
         #[cfg(feature = "capture")]

@@ -1,12 +1,13 @@
 //! The shared level: pages cut into buffers, which any thread may take and return.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{Buffer, HEADROOM, Loan, MAX_ROOM, MIN_ROOM, directory};
+use super::{Buffer, HEADROOM, Loan, MAX_ROOM, MIN_ROOM, Packet, directory};
 use crate::{HUGE_PAGE, PageKind, SharedMemory, pages};
 
 /// Buffers cross between threads in groups of this many, so that the atomics are shared out.
@@ -109,6 +110,13 @@ impl Pool {
     /// How many buffers are in the pool itself, and not in a cache, a packet or a ring.
     pub fn available(&self) -> usize {
         self.capacity() - (self.store().holds.load(Ordering::Acquire) % HANDLE) as usize
+    }
+
+    /// The pool that a packet's buffer goes home to.
+    pub fn of(packet: &Packet) -> Self {
+        let store = NonNull::new(directory::find(packet.data().addr().get() - 1));
+        // The packet's own hold keeps the pool alive and listed, so this handle is only lent.
+        Self::clone(&ManuallyDrop::new(Self(store.expect("a packet's pool is listed"))))
     }
 
     /// Whether both handles name one pool.
