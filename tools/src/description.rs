@@ -75,6 +75,11 @@ impl Description {
             device: info.name,
         }
     }
+
+    /// The device, and whether it is a card or a model.
+    pub fn subject(&self) -> String {
+        format!("{} ({})", self.device, self.carrier)
+    }
 }
 
 /// Says whether the link came up in time. The device reports it a moment after bring-up.
@@ -146,10 +151,10 @@ impl Offered {
 
 impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, carrier, mac, negotiated: used, offered, .. } = self;
+        let Self { mac, negotiated: used, offered, .. } = self;
         let link = if self.link_up { "up" } else { "down" };
         let node = self.numa_node.map(|node| format!(", NUMA node {node}")).unwrap_or_default();
-        writeln!(f, "{device} ({carrier}), {mac}, link {link}{node}\n")?;
+        writeln!(f, "{}, {mac}, link {link}{node}\n", self.subject())?;
 
         let row = |name: &str, used: &dyn fmt::Display, offered: &dyn fmt::Display| {
             [name.into(), used.to_string(), offered.to_string()]

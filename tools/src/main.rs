@@ -8,6 +8,7 @@ mod failure;
 mod host;
 mod model_server;
 mod output;
+mod selftest;
 mod stop;
 mod traffic;
 mod units;

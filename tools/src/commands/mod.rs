@@ -10,6 +10,7 @@ mod latency;
 mod model;
 mod pktgen;
 mod rss;
+mod selftest;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,8 @@ pub enum Command {
     Info(info::Args),
     /// Compute a flow's RSS hash and table entry
     Rss(rss::Args),
+    /// Check a device from bring-up to reset, and write a report
+    Selftest(selftest::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -55,6 +58,7 @@ impl Command {
             Self::Model(args) => format.finish(model::run(&args)),
             Self::Info(args) => format.finish(info::run(&args)),
             Self::Rss(args) => format.finish(rss::run(&args)),
+            Self::Selftest(args) => format.finish(selftest::run(&args)),
             Self::Completions(args) => format.finish(completions::run(&args, grammar())),
         }
     }

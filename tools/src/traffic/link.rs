@@ -23,7 +23,7 @@ const MODEL_V6: [Ipv6Addr; 2] = [
 pub struct PortArgs {
     /// A PCI address, or model[:PROFILE][,tap=NAME][,fault=KIND@TIME][,pps=N]
     #[arg(short, long, default_value = "model")]
-    device: String,
+    pub device: String,
 
     /// The port's own address; may be repeated [default: as `enara bind` recorded; on a model,
     /// 192.0.2.1/24 and 2001:db8::1/64]
@@ -107,6 +107,15 @@ impl PortArgs {
 
     /// Brings the port up, and takes all its queues.
     pub fn open(&self) -> Result<Link, Failure> {
+        let port = self.open_port()?;
+        let host = self.host(&port)?;
+        let queues = (0..port.info().queues).map(|index| port.take_queue(index));
+        let queues = queues.collect::<Result<_, _>>()?;
+        Ok(Link { port, host, queues, cores: self.cores() })
+    }
+
+    /// Brings the port up, which needs no address.
+    pub fn open_port(&self) -> Result<Port, Failure> {
         let (defaults, cores) = (self.defaults()?, self.cores());
         let queues = self.queues.unwrap_or(cores.len());
         if queues < cores.len() {
@@ -114,14 +123,10 @@ impl PortArgs {
                 "each core needs a queue: raise --queues or list fewer --cores",
             ));
         }
-        let port =
-            Port::open(&self.device, self.config(&defaults).queues(queues)).map_err(blame)?;
-        let host = self.host(&port, defaults)?;
-        let queues = (0..queues).map(|index| port.take_queue(index)).collect::<Result<_, _>>()?;
-        Ok(Link { port, host, queues, cores })
+        Port::open(&self.device, self.config(&defaults).queues(queues)).map_err(blame)
     }
 
-    fn is_model(&self) -> bool {
+    pub fn is_model(&self) -> bool {
         let kind = self.device.trim().split([':', ',']).next();
         kind.is_some_and(|kind| kind.eq_ignore_ascii_case("model"))
     }
@@ -157,7 +162,9 @@ impl PortArgs {
         self.lpc_size.into_iter().fold(config, Config::lpc_size)
     }
 
-    fn host(&self, port: &Port, defaults: Defaults) -> Result<Host, Failure> {
+    /// The port's addresses and gateways.
+    pub fn host(&self, port: &Port) -> Result<Host, Failure> {
+        let defaults = self.defaults()?;
         let usual = defaults.addresses.iter().map(|&(ip, prefix)| Address::new(ip, prefix));
         let usual = usual.collect::<Result<Vec<_>, _>>()?;
         let is_foreign = |own: &&Address| usual.iter().all(|it| it.ip() != own.ip());

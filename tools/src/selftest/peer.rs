@@ -1,0 +1,31 @@
+//! The peer that reflects the probes.
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+
+use enara::Port;
+use enara::net::Host;
+
+use super::probe::Path;
+use super::traffic::SILENCE;
+
+/// Who we are on the network, and where the peer is.
+pub struct Destination {
+    pub host: Host,
+    pub to: SocketAddr,
+}
+
+pub struct Peer {
+    pub host: Host,
+    pub path: Path,
+    /// No two probes of a run have the same number, so a late reply misleads no later check.
+    pub next_number: Cell<u64>,
+}
+
+impl Peer {
+    pub fn find(port: &Port, Destination { host, to }: Destination) -> Result<Self, enara::Error> {
+        let next_hop = host.resolve(&mut port.take_queue(0)?, to.ip(), SILENCE)?;
+        let path = Path { mac: host.mac(), next_hop, from: host.source(to.ip())?, to };
+        Ok(Self { host, path, next_number: Cell::new(0) })
+    }
+}
