@@ -84,7 +84,8 @@ impl Registers {
             );
         }
         if self.read(regs::STATUS)? & status::RESETTING != 0 {
-            self.finish_reset(timeout)?; // An earlier attempt, or process, stopped half-way.
+            // An earlier attempt, or process, stopped half-way. If it is stuck, a new one may help.
+            let _ = self.finish_reset(timeout);
         }
         if self.read(regs::STATUS)? & status::READY == 0 {
             fail!(
