@@ -41,6 +41,8 @@ struct Outage {
     cause: ResetCause,
     since: Duration,
     failures: u32,
+    /// The latest failures in a row that found the device gone.
+    absences: u32,
     next_attempt: Duration,
 }
 
@@ -130,6 +132,7 @@ impl Watchdog {
             cause,
             since: now,
             failures: 0,
+            absences: 0,
             next_attempt: now + back_off(self.strikes),
         });
         self.strikes += u32::from(cause != ResetCause::Requested);
@@ -147,8 +150,9 @@ impl Watchdog {
     pub fn on_failure(&mut self, now: Duration, kind: ErrorKind) -> bool {
         let Some(outage) = &mut self.outage else { return false };
         outage.failures += 1;
+        outage.absences = if kind == ErrorKind::Gone { outage.absences + 1 } else { 0 };
         outage.next_attempt = now + back_off(outage.failures);
-        outage.failures < if kind == ErrorKind::Gone { ATTEMPTS_IF_GONE } else { ATTEMPTS }
+        outage.failures < ATTEMPTS && outage.absences < ATTEMPTS_IF_GONE
     }
 }
 
