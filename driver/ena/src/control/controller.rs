@@ -92,7 +92,11 @@ impl Controller {
         };
         if outcome.is_err() {
             self.settings = old_settings;
-            let _ = self.reset_now(ResetCause::FailedChange); // The watchdog tries again if need be.
+            let cause = match self.device.admin.dead {
+                true => ResetCause::AdminTimeout,
+                false => ResetCause::FailedChange,
+            };
+            let _ = self.reset_now(cause); // The watchdog tries again if need be.
         }
         outcome
     }
