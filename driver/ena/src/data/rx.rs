@@ -304,6 +304,9 @@ impl RxRing {
         {
             return Err(ResetCause::BadRxCompletion);
         }
+        if self.partial.room() == 0 {
+            return Err(ResetCause::TooManyRxBuffers);
+        }
         let loan = self.loans.remove(id).ok_or(ResetCause::BadRxId)?;
         if let Some(free_id) = self.ids.get_mut(self.head.index(self.shape.depth)) {
             *free_id = id;
@@ -314,8 +317,8 @@ impl RxRing {
         let last = status & rx_done::LAST != 0;
         if last && len == 0 {
             cache.put(segment); // Some devices end a frame with an empty buffer.
-        } else if self.partial.push(segment).is_err() {
-            return Err(ResetCause::TooManyRxBuffers);
+        } else {
+            drop(self.partial.push(segment));
         }
         if last && let Some(packet) = self.partial.first_mut() {
             packet.describe(marks(status, self.trusted_marks), hash);
