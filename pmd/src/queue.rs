@@ -188,7 +188,7 @@ impl Queue {
     pub fn wait(&mut self, spin: Duration, timeout: Duration) -> Result<bool, Error> {
         let start = Instant::now();
         while start.elapsed() < spin.min(timeout) {
-            if backend!(&self.backend, queue => queue.is_ready()) {
+            if backend!(&mut self.backend, queue => queue.is_ready()) {
                 return Ok(true);
             }
             std::hint::spin_loop();
@@ -200,7 +200,7 @@ impl Queue {
             }
             let left = Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() };
             let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&left)); // A signal only wakes it.
-            if backend!(&self.backend, queue => queue.is_ready()) {
+            if backend!(&mut self.backend, queue => queue.is_ready()) {
                 break;
             }
         }

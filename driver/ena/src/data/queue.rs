@@ -35,11 +35,13 @@ impl Queue {
 
     #[inline]
     pub fn alloc(&mut self) -> Option<Packet> {
+        self.keep_up();
         self.cache.alloc().or_else(|| self.on_dry_pool().then(|| self.cache.alloc())?)
     }
 
     #[inline(always)]
     pub fn alloc_batch(&mut self, batch: &mut Batch, count: usize) -> usize {
+        self.keep_up();
         let wanted = count.min(batch.room());
         let got = self.cache.alloc_batch(batch, wanted);
         if got < wanted { got + self.alloc_rest(batch, wanted - got) } else { got }
@@ -122,7 +124,7 @@ impl Queue {
         // Cleared first, so that whatever happens after the checks below sets it again.
         self.link.clear_event();
         let running = self.attend();
-        if self.draining.is_some() || self.rings.rx.is_ready() {
+        if self.has_frames() {
             return Ok(false);
         }
         if !self.closed_or(running)? {
@@ -146,8 +148,22 @@ impl Queue {
 
     /// Whether [`Queue::recv`] has something to do. It makes no system call.
     #[inline]
-    pub fn is_ready(&self) -> bool {
+    pub fn is_ready(&mut self) -> bool {
+        self.keep_up();
+        self.refill();
+        self.has_frames()
+    }
+
+    fn has_frames(&self) -> bool {
         self.rings.rx.is_ready() || self.draining.is_some()
+    }
+
+    /// Takes over new rings and a new pool, for the calls that have no error to report.
+    #[inline(always)]
+    fn keep_up(&mut self) {
+        if !self.rings.gate.is_calm() {
+            let _ = self.attend();
+        }
     }
 
     #[inline(always)]
@@ -185,7 +201,7 @@ impl Queue {
             self.idle();
         }
         match batch.len() - before {
-            0 if !self.is_ready() => self.closed_or(running.map(|_| 0)),
+            0 if !self.has_frames() => self.closed_or(running.map(|_| 0)),
             count => Ok(count),
         }
     }
