@@ -111,8 +111,11 @@ impl Link {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes()); // Fails only if already set.
     }
 
+    /// A queue that has ended leaves the event alone, as a new queue of its number inherits it.
     pub fn clear_event(&self) {
-        let _ = rustix::io::read(&self.event, &mut [0; 8]); // Fails only if already clear.
+        if self.ending.get().is_none() {
+            let _ = rustix::io::read(&self.event, &mut [0; 8]); // Fails only if already clear.
+        }
     }
 
     pub fn wake_watchdog(&self) {
