@@ -11,6 +11,9 @@ const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
 const VLAN_TAGS: [u16; 2] = [0x8100, 0x88a8];
 
+/// A TCP header with all the options that it can hold.
+const LONGEST_TRANSPORT: usize = 60;
+
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
@@ -76,18 +79,21 @@ impl Headers {
     /// `None` unless `frame` starts with whole Ethernet and IP headers. Every range that the result
     /// names, the transport header included, lies inside `frame`.
     pub fn parse(frame: &[u8]) -> Option<Self> {
-        let mut start = ETHERNET_HEADER;
-        while VLAN_TAGS.contains(&word(frame, start - 2)?) {
-            start += 4;
-        }
-        let (mut headers, number) = match word(frame, start - 2)? {
-            IPV4 => Self::ipv4(frame, start)?,
-            IPV6 => Self::ipv6(frame, start)?,
+        let (mut headers, number) = match ether_type(frame)? {
+            (IPV4, start) => Self::ipv4(frame, start)?,
+            (IPV6, start) => Self::ipv6(frame, start)?,
             _ => return None,
         };
         let payload = frame.get(headers.network.end..headers.end.min(frame.len()))?;
         headers.transport = Transport::parse(number, payload);
         Some(headers)
+    }
+
+    /// Whether a frame that goes on past `start`, its first few hundred bytes, may have headers
+    /// there too. Only IPv6's extensions can be that long.
+    pub fn may_outrun(start: &[u8]) -> bool {
+        matches!(ether_type(start), Some((IPV6, _)))
+            && Self::parse(start).is_none_or(|ip| ip.network.end + LONGEST_TRANSPORT > start.len())
     }
 
     /// The length of all the headers together.
@@ -134,6 +140,15 @@ impl Headers {
         };
         (ip[0] >> 4 == 6).then_some((headers, number))
     }
+}
+
+/// The type of the frame's payload, and where that starts.
+fn ether_type(frame: &[u8]) -> Option<(u16, usize)> {
+    let mut start = ETHERNET_HEADER;
+    while VLAN_TAGS.contains(&word(frame, start - 2)?) {
+        start += 4;
+    }
+    Some((word(frame, start - 2)?, start))
 }
 
 fn word(bytes: &[u8], at: usize) -> Option<u16> {

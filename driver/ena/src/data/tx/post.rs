@@ -93,6 +93,9 @@ impl TxRing {
         }
         gather(segments, cache, counters)?;
         let (first, rest) = segments.split_first_mut().ok_or(Refusal::TooShort)?;
+        if first.len() < len && Headers::may_outrun(first) {
+            return Err(Refusal::HeadersTooLong);
+        }
         let offload = self.plan_offload(first, rest, mss, counters)?;
         let inline = self.shape.llq.map_or(0, |llq| llq.inline_bytes().min(first.len()));
         let &id = self.flight.next_ids().0.first().ok_or(Refusal::RingFull)?;
