@@ -156,9 +156,15 @@ impl Rules {
         Ok(())
     }
 
-    /// Puts each rule back in its old slot, in case the slot decides precedence.
-    pub fn restore(&self, device: &mut Device) -> Result<(), Error> {
-        self.by_id.values().try_for_each(|(rule, slot)| install(device, rule, *slot).map(drop))
+    /// Puts each rule back in its old slot, in case the slot decides precedence. All interfaces of
+    /// an instance share the slots, so if that one has gone any other must do.
+    pub fn restore(&mut self, device: &mut Device) -> Result<(), Error> {
+        for (rule, slot) in self.by_id.values_mut() {
+            if install(device, rule, *slot).is_err() {
+                *slot = install(device, rule, Steering::ANY_SLOT)?;
+            }
+        }
+        Ok(())
     }
 }
 
