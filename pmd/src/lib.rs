@@ -35,9 +35,9 @@ mod config;
 mod device;
 #[cfg(feature = "model")]
 pub mod model;
-pub mod net;
 #[cfg(feature = "monitor")]
 pub mod monitor;
+pub mod net;
 mod port;
 mod queue;
 mod xdp;

@@ -1,0 +1,90 @@
+//! Rules that send flows to a queue, whatever their hash.
+
+use enara::rss::Unpredictable;
+use enara::{Config, ErrorKind, Flow, Protocol, Rule};
+use enara_model::Profile;
+use enara_tests::{Rig, frames};
+
+/// RSS sends everything to queue 0, so only a rule reaches another.
+fn rig() -> Rig {
+    Rig::new(Profile::nitro_v5(), Config::new().queues(3).rss_table([0]))
+}
+
+#[track_caller]
+fn queue_of(rig: &mut Rig, flow: Flow) -> usize {
+    let (queue, _) = rig.arrival(&frames::of(flow, 90));
+    assert_eq!(rig.port.predictor().queue(flow), Ok(queue));
+    queue
+}
+
+#[test]
+fn a_rule_takes_exactly_its_flow_until_it_is_removed() {
+    let mut rig = rig();
+    for udp in [frames::flow(1), frames::flow6(1)] {
+        for (flow, other_protocol) in [(udp, frames::tcp(udp)), (frames::tcp(udp), udp)] {
+            let id = rig.port.add_rule(Rule::flow(flow, 2)).unwrap();
+            let mut other_port = flow;
+            other_port.to.set_port(flow.to.port().swap_bytes());
+            let flows = [flow, flow.reversed(), other_protocol, other_port];
+            assert_eq!(flows.map(|flow| queue_of(&mut rig, flow)), [2, 0, 0, 0]);
+            rig.port.remove_rule(id).unwrap();
+            assert_eq!(queue_of(&mut rig, flow), 0);
+            assert_eq!(rig.port.remove_rule(id).unwrap_err().kind(), ErrorKind::NotFound);
+        }
+    }
+}
+
+#[test]
+fn prefixes_and_single_ports_match() {
+    let mut rig = rig();
+    rig.port.add_rule(Rule::ipv4(1).source("10.100.1.1".parse().unwrap(), 9)).unwrap();
+    rig.port.add_rule(Rule::ipv6(2).protocol(Protocol::Udp).destination_port(7000)).unwrap();
+    for number in 0..50 {
+        let flow = frames::flow(number);
+        let in_prefix = flow.from.ip() < "10.128.0.0".parse::<std::net::IpAddr>().unwrap();
+        assert_eq!(queue_of(&mut rig, flow), usize::from(in_prefix));
+        assert_eq!(queue_of(&mut rig, frames::flow6(number)), 2);
+    }
+}
+
+#[test]
+fn rules_that_disagree_make_a_flow_unpredictable() {
+    let rig = rig();
+    [1, 2].into_iter().for_each(|queue| _ = rig.port.add_rule(Rule::ipv4(queue)).unwrap());
+    assert_eq!(rig.port.predictor().queue(frames::flow(1)), Err(Unpredictable::ConflictingRules));
+}
+
+#[test]
+fn rules_survive_resizes_and_resets_and_pin_their_queue() {
+    let mut rig = rig();
+    let id = rig.port.add_rule(Rule::flow(frames::flow(1), 2)).unwrap();
+    rig.reconfigure(|config| config.rx_ring(256));
+    assert_eq!(queue_of(&mut rig, frames::flow(1)), 2);
+    rig.port.reset().unwrap();
+    rig.receive();
+    assert_eq!(queue_of(&mut rig, frames::flow(1)), 2);
+    let error = rig.port.reconfigure(|config| config.queues(2)).unwrap_err();
+    assert!(error.to_string().contains("remove it before removing the queue"), "{error}");
+    rig.port.remove_rule(id).unwrap();
+    rig.reconfigure(|config| config.queues(2));
+}
+
+#[test]
+fn rules_that_cannot_work_are_refused() {
+    let rig = rig();
+    let v4 = "10.0.0.1".parse().unwrap();
+    for rule in [
+        Rule::ipv4(3),
+        Rule::ipv4(0).source_port(1),
+        Rule::ipv4(0).source(v4, 33),
+        Rule::ipv6(0).destination(v4, 8),
+    ] {
+        assert_eq!(rig.port.add_rule(rule).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+    let add = |number| rig.port.add_rule(Rule::flow(frames::flow(number), 1));
+    (0..rig.port.info().steering_slots as u32).for_each(|number| _ = add(number).unwrap());
+    assert_eq!(add(1000).unwrap_err().kind(), ErrorKind::Exhausted);
+
+    let older = Rig::new(Profile::nitro_v4(), Config::new());
+    assert_eq!(older.port.add_rule(Rule::ipv4(0)).unwrap_err().kind(), ErrorKind::Unsupported);
+}
