@@ -7,6 +7,7 @@ mod description;
 mod failure;
 mod host;
 mod model_server;
+mod monitor;
 mod output;
 mod selftest;
 mod stop;

@@ -1,8 +1,9 @@
 //! A flag that asks a running command to finish cleanly.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
@@ -27,6 +28,15 @@ impl Stop {
     /// Raises the flag.
     pub fn request(&self) {
         self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Sleeps for `time`, or until the flag is raised, and says whether it is.
+    pub fn wait(&self, time: Duration) -> bool {
+        let start = Instant::now();
+        while !self.requested() && start.elapsed() < time {
+            thread::sleep(time.saturating_sub(start.elapsed()).min(Duration::from_millis(20)));
+        }
+        self.requested()
     }
 
     /// One relaxed load, so it suits a polling loop.

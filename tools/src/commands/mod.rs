@@ -1,6 +1,7 @@
 //! One module per command, each with its `Args` and a `run` that returns a report.
 
 mod bind;
+mod capture;
 mod completions;
 mod devices;
 mod doctor;
@@ -11,6 +12,7 @@ mod model;
 mod pktgen;
 mod rss;
 mod selftest;
+mod stats;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,10 @@ pub enum Command {
     Echo(Box<echo::Args>),
     /// Time round trips on a fixed schedule; with no flags, 10 kpps for 3 s on the model
     Latency(Box<latency::Args>),
+    /// Watch a running process's counters, and see why it loses packets
+    Stats(stats::Args),
+    /// Capture a running process's traffic, to a file or for Wireshark
+    Capture(capture::Args),
     /// List this machine's ENAs
     Devices,
     /// Check that the machine is set up, and print the command that mends each fault
@@ -51,6 +57,8 @@ impl Command {
             Self::Pktgen(args) => format.finish(pktgen::run(&args)),
             Self::Echo(args) => format.finish(echo::run(&args)),
             Self::Latency(args) => format.finish(latency::run(&args)),
+            Self::Stats(args) => format.finish(stats::run(&args, format)),
+            Self::Capture(args) => format.finish(capture::run(&args, format)),
             Self::Devices => format.finish(Ok(devices::run())),
             Self::Doctor(args) => format.finish(doctor::run(&args)),
             Self::Bind(args) => format.finish(bind::bind(&args)),

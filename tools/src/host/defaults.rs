@@ -1,10 +1,13 @@
-//! What commands assume about a device that `enara bind` took from the kernel.
+//! What commands assume about a device that `enara bind` took from the kernel, or shares with it.
 
 use std::net::IpAddr;
 
 use super::net::Settings;
 use super::record::Record;
-use super::{Error, Host};
+use super::{Error, Host, xdp};
+
+/// The library's, which a veth or a loopback can exceed.
+const MAX_MTU: u32 = 9216;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Defaults {
@@ -22,7 +25,10 @@ pub struct Defaults {
 impl Defaults {
     /// For a `--device` value. Nothing is assumed about a model, or a device bound by other means.
     pub fn of(device: &str) -> Result<Self, Error> {
-        let Ok(address) = device.parse() else { return Ok(Self::default()) };
+        let Ok(address) = device.parse() else {
+            let interface = xdp::look_up(device)?.map(|(interface, _)| interface);
+            return Ok(Record { interface, ..Record::default() }.into());
+        };
         Ok(Host::this().record(address)?.map(Self::from).unwrap_or_default())
     }
 }
@@ -34,7 +40,7 @@ impl From<Record> for Defaults {
             interface: interface.map(|it| it.name.clone()),
             addresses: interface.map(Settings::routable_addresses).unwrap_or_default(),
             gateways: interface.map(Settings::gateways).unwrap_or_default(),
-            mtu: interface.map(|it| it.mtu),
+            mtu: interface.map(|it| it.mtu.min(MAX_MTU)),
             allow_no_iommu: record.no_iommu,
         }
     }

@@ -35,18 +35,29 @@ struct Connection {
 impl Host {
     pub(super) fn hazards(&self, interface: &Settings, network: &dyn Network) -> Vec<Hazard> {
         let name = || interface.name.clone();
-        let carried = |it: &Connection| {
-            interface.has_address(it.local.ip())
-                || network.way_out(it.local.ip(), it.peer.ip()) == Some(interface.index)
-        };
-        let ssh = self.ssh_connections().into_iter().find(carried);
         let links = names_in(&self.path("sys/class/net").join(name()));
         let uppers = links.iter().filter_map(|link| link.strip_prefix("upper_"));
 
         (interface.has_preferred_default().then(|| Hazard::DefaultRoute(name())).into_iter())
-            .chain(ssh.map(|connection| Hazard::Ssh(name(), connection.peer)))
+            .chain(self.ssh_hazard(interface, network, |_| true))
             .chain(uppers.map(|upper| Hazard::Stacked(name(), upper.into())))
             .collect()
+    }
+
+    /// An SSH connection that `interface` carries, on a local port that would be `taken`.
+    pub(super) fn ssh_hazard(
+        &self,
+        interface: &Settings,
+        network: &dyn Network,
+        taken: impl Fn(u16) -> bool,
+    ) -> Option<Hazard> {
+        let carried = |it: &Connection| {
+            interface.has_address(it.local.ip())
+                || network.way_out(it.local.ip(), it.peer.ip()) == Some(interface.index)
+        };
+        let ssh =
+            self.ssh_connections().into_iter().find(|it| taken(it.local.port()) && carried(it));
+        ssh.map(|connection| Hazard::Ssh(interface.name.clone(), connection.peer))
     }
 
     /// Live connections on SSH's port, or held by an SSH server on any port.

@@ -15,9 +15,11 @@ pub mod net;
 mod record;
 mod step;
 mod unbind;
+mod xdp;
 
 pub use bind::Request;
 pub use defaults::Defaults;
 pub use error::Error;
 pub use machine::Host;
 pub use step::{Plan, Step};
+pub use xdp::check_xdp;

@@ -3,11 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
+use enara::monitor::Monitor;
 use enara::net::{Address, Host, Mac};
 use enara::{Batch, Config, ErrorKind, Fencing, Port, Queue, TxMode};
 
 use crate::failure::Failure;
-use crate::host::Defaults;
+use crate::host::{Defaults, check_xdp};
 use crate::stop::Stop;
 use crate::units::{self, Cores, Peer};
 
@@ -21,12 +22,12 @@ const MODEL_V6: [Ipv6Addr; 2] = [
 #[derive(clap::Args)]
 #[command(next_help_heading = "Port")]
 pub struct PortArgs {
-    /// A PCI address, or model[:PROFILE][,tap=NAME][,fault=KIND@TIME][,pps=N]
+    /// A PCI address, xdp:IFACE[,udp=PORTS], or model[:PROFILE][,tap=NAME][,fault=KIND@TIME][,pps=N]
     #[arg(short, long, default_value = "model")]
     pub device: String,
 
-    /// The port's own address; may be repeated [default: as `enara bind` recorded; on a model,
-    /// 192.0.2.1/24 and 2001:db8::1/64]
+    /// The port's own address; may be repeated [default: the interface's, or as `enara bind`
+    /// recorded; on a model, 192.0.2.1/24 and 2001:db8::1/64]
     #[arg(long, value_name = "IP/LEN", value_delimiter = ',')]
     address: Vec<Address>,
 
@@ -69,6 +70,14 @@ pub struct PortArgs {
     /// Accept a device with no IOMMU, if it was not bound with `enara bind --no-iommu`
     #[arg(long)]
     no_iommu: bool,
+
+    /// Attach to an xdp: interface even if that cuts off the default route or an SSH connection
+    #[arg(long)]
+    force: bool,
+
+    /// Do not let `enara stats` and `enara capture` watch this process
+    #[arg(long)]
+    no_monitor: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -111,7 +120,7 @@ impl PortArgs {
         let host = self.host(&port)?;
         let queues = (0..port.info().queues).map(|index| port.take_queue(index));
         let queues = queues.collect::<Result<_, _>>()?;
-        Ok(Link { port, host, queues, cores: self.cores() })
+        Ok(Link { _monitor: self.monitor(&port), port, host, queues, cores: self.cores() })
     }
 
     /// Brings the port up, which needs no address.
@@ -123,7 +132,16 @@ impl PortArgs {
                 "each core needs a queue: raise --queues or list fewer --cores",
             ));
         }
+        if !self.force {
+            check_xdp(&self.device)?;
+        }
         Port::open(&self.device, self.config(&defaults).queues(queues)).map_err(blame)
+    }
+
+    /// A run is worth more than the means to watch it.
+    fn monitor(&self, port: &Port) -> Option<Monitor> {
+        let monitor = (!self.no_monitor).then(|| Monitor::start(port))?;
+        monitor.inspect_err(|error| tracing::warn!("`enara stats` will not work: {error}")).ok()
     }
 
     pub fn is_model(&self) -> bool {
@@ -186,6 +204,7 @@ impl PortArgs {
 
 /// An open port, its addresses, its queues and the cores that are to poll them.
 pub struct Link {
+    _monitor: Option<Monitor>,
     pub port: Port,
     pub host: Host,
     pub queues: Vec<Queue>,

@@ -65,6 +65,19 @@ fn flows(text: &str) -> Result<u16, String> {
     flows.ok_or_else(|| format!("expected from 1 to {MOST_FLOWS}, as each takes a source port"))
 }
 
+/// The first of `more + 1` source ports in a row whose replies all reach `port`.
+fn first_port(port: &enara::Port, more: u16) -> Result<u16, Failure> {
+    let last = u16::MAX - more;
+    let takes = |number| port.takes(enara::Protocol::Udp, number);
+    let mut starts = [FIRST_PORT.min(last)].into_iter().chain(1..=last);
+    starts.find(|&first| takes(first + more) && (first..=first + more).all(takes)).ok_or_else(
+        || {
+            let ports = format!("{}-{}", FIRST_PORT.min(last), FIRST_PORT.min(last) + more);
+            Failure::usage(format!("replies would go to the kernel: add udp={ports} to the device"))
+        },
+    )
+}
+
 /// What the frames look like.
 pub struct Load {
     pub template: UdpTemplate,
@@ -90,7 +103,7 @@ impl Load {
     pub fn new(args: &LoadArgs, peer: Peer, link: &mut Link, stop: &Stop) -> Result<Self, Failure> {
         let sizes = Sizes::new(args.size, peer.ip.is_ipv6(), link.port.info().mtu)?;
         let more = args.flows.unwrap_or(link.queues.len() as u16) - 1;
-        let first = FIRST_PORT.min(u16::MAX - more);
+        let first = first_port(&link.port, more)?;
         let next_hop = link.resolve(peer.ip, args.timeout, stop)?;
         let template = link.host.udp(first, peer.socket(), next_hop)?;
         let others = if more > 0 { format!("-{}", first + more) } else { String::new() };

@@ -1,0 +1,103 @@
+//! Finds monitors, and talks to them.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, thread};
+
+use enara::monitor::protocol::{self, Reply, Request, Snapshot};
+use enara::monitor::sockets;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::failure::Failure;
+
+/// A process that is stopped, or in a debugger, accepts a connection and then says nothing.
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_REPLY: u64 = 1 << 20;
+
+/// A connection to a monitor. It is good for one request.
+pub struct Watched {
+    pub pid: u32,
+    stream: UnixStream,
+}
+
+/// Every monitor of process `pid`, or of this user's processes.
+pub fn find(pid: Option<u32>) -> Result<Vec<Watched>, Failure> {
+    let owner = |pid| match fs::metadata(format!("/proc/{pid}")) {
+        Ok(process) => Ok(process.uid()),
+        Err(_) => Err(Failure::new(format!("there is no process {pid}: `enara stats` lists ours"))),
+    };
+    let user = pid.map_or(Ok(sockets::this_user()), owner)?;
+    let folder = sockets::folder_of(user);
+    let listed = sockets::list(&folder, user).map_err(|error| {
+        Failure::new(format!(
+            "cannot look in {} ({error}): run as the program's user or as root, with the same {}",
+            folder.display(),
+            sockets::FOLDER_VARIABLE
+        ))
+    })?;
+    let wanted = listed.into_iter().filter(|(its, _)| pid.is_none_or(|pid| pid == *its));
+    let found: Vec<_> = wanted
+        .filter_map(|(pid, path)| Some(Watched { pid, stream: connect(&path).ok()? }))
+        .collect();
+    match pid {
+        Some(pid) if found.is_empty() => Err(Failure::new(format!(
+            "process {pid} cannot be watched: it must call `enara::monitor::Monitor::start`"
+        ))),
+        _ => Ok(found),
+    }
+}
+
+/// A snapshot of each port that [`find`] finds. Unless one was named, a process that does not
+/// answer is left out with a warning.
+pub fn survey(pid: Option<u32>) -> Result<Vec<Snapshot>, Failure> {
+    let ask = |watched: Watched| thread::spawn(|| watched.snapshot());
+    let questions: Vec<_> = find(pid)?.into_iter().map(ask).collect();
+    let mut snapshots = Vec::new();
+    for answer in questions.into_iter().filter_map(|question| question.join().ok()) {
+        match answer {
+            Ok(snapshot) => snapshots.push(snapshot),
+            Err(failure) if pid.is_some() => return Err(failure),
+            Err(failure) => tracing::warn!("{}", failure.message),
+        }
+    }
+    Ok(snapshots)
+}
+
+impl Watched {
+    /// The reply, and the stream from there on.
+    pub fn ask(self, request: &Request) -> Result<(Reply, BufReader<UnixStream>), Failure> {
+        let (Self { pid, stream }, mut line) = (self, Vec::new());
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let mut reader = BufReader::new(stream);
+        let heard = (reader.get_mut().write_all(&protocol::encode(request)))
+            .and_then(|()| reader.by_ref().take(MAX_REPLY).read_until(b'\n', &mut line));
+        if !matches!(heard, Ok(1..)) {
+            let message = format!("process {pid} does not answer: check that it is running");
+            return Err(Failure::new(message));
+        }
+        reader.get_ref().set_read_timeout(None)?;
+        match protocol::decode(&line)? {
+            Reply::Refused { error } => Err(Failure::new(error)),
+            reply => Ok((reply, reader)),
+        }
+    }
+
+    fn snapshot(self) -> Result<Snapshot, Failure> {
+        match self.ask(&Request::Stats)?.0 {
+            Reply::Stats(snapshot) => Ok(*snapshot),
+            _ => Err(Failure::new("the monitor answered another question")),
+        }
+    }
+}
+
+/// A plain `connect` would wait for ever once a stopped process's backlog is full.
+fn connect(path: &Path) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).map(|()| stream)
+}

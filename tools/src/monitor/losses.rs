@@ -1,0 +1,74 @@
+//! What the counters say about lost packets: the cause, and what to do about it.
+
+use enara::monitor::protocol::Snapshot;
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    Ring,
+    Pool,
+    Allowance,
+    Other,
+}
+
+use Cause::{Allowance, Other, Pool, Ring};
+
+const EXPLANATIONS: [(Cause, &str, &str); 13] = [
+    (Ring, "rx_overruns", "frames found no Rx buffer: poll more often, or deepen the Rx ring"),
+    (Ring, "rx_drops", "frames dropped on the way in; on older devices, for want of an Rx buffer"),
+    (Ring, "tx_queue_stop", "sends met a full Tx ring: pace them, or send the rest again"),
+    (
+        Pool,
+        "rx_page_alloc_fail",
+        "refills left the Rx ring short: hold fewer packets, or add buffers",
+    ),
+    (Pool, "alloc_fail", "allocations failed: hold fewer packets, or add buffers"),
+    (Allowance, "pps_allowance_exceeded", "packets over the packet rate: send fewer and larger"),
+    (Allowance, "bw_in_allowance_exceeded", "packets over the inbound bandwidth: pace the senders"),
+    (Allowance, "bw_out_allowance_exceeded", "packets over the outbound bandwidth: pace the sends"),
+    (Allowance, "conntrack_allowance_exceeded", "packets of too many tracked flows: use fewer"),
+    (Allowance, "linklocal_allowance_exceeded", "packets over the rate for DNS and time: ask less"),
+    (Other, "tx_drops", "frames dropped on the way out: check their source addresses and length"),
+    (Other, "tx_abandoned", "packets were in the Tx ring at a reset or resize"),
+    (Other, "rx_length_errors", "frames did not fit a buffer: raise the MTU or the buffer size"),
+];
+
+/// One counter of things that went wrong.
+#[derive(Debug, Serialize)]
+pub struct Loss {
+    pub cause: &'static str,
+    pub counter: &'static str,
+    pub count: u64,
+    pub explanation: &'static str,
+}
+
+/// Every such counter, even at zero, and always in the same order.
+pub fn losses(port: &Snapshot) -> impl Iterator<Item = Loss> {
+    EXPLANATIONS.into_iter().map(|(cause, counter, explanation)| Loss {
+        cause: match cause {
+            Ring => "ring",
+            Pool => "pool",
+            Allowance => "allowance",
+            Other => "other",
+        },
+        counter,
+        count: port.counters.get(counter).or(port.total.get(counter)).copied().unwrap_or(0),
+        explanation,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use enara::{DeviceStats, QueueStats};
+
+    use super::*;
+
+    #[test]
+    fn the_library_has_every_counter_that_is_explained() {
+        let counters = DeviceStats::default().iter().chain(QueueStats::default().iter());
+        let names: Vec<_> = counters.map(|(name, _)| name).collect();
+        for (_, counter, _) in EXPLANATIONS {
+            assert!(names.contains(&counter), "{counter}");
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Watching another process's port, through the socket of its `enara::monitor::Monitor`.
+
+mod client;
+pub mod http;
+mod losses;
+pub mod metrics;
+mod view;
+
+pub use client::{Watched, find, survey};
+pub use view::View;
