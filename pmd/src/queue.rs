@@ -100,7 +100,7 @@ impl Queue {
     ///
     /// nor a second handle:
     ///
-    /// ```compile_fail,E0599
+    /// ```compile_fail,E0277
     /// fn twin(packet: &enara::Packet) -> enara::Packet {
     ///     enara::Packet::clone(packet)
     /// }
