@@ -1,0 +1,328 @@
+//! The connection manager's messages as values.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use zerocopy::{FromBytes, FromZeros, transmute};
+
+use super::layout::{self, BODY, Datagram, Plain};
+use super::{ACCEPT_DATA, MESSAGE_SIZE, REJECT_DATA, REQUEST_DATA};
+use crate::wire::{PathMtu, Psn, Service, gid};
+
+/// Base version 1, the communication management class at version 2, and the method "send".
+const KIND: [u8; 4] = [1, 7, 2, 3];
+
+const REQ: u16 = 0x10;
+const MRA: u16 = 0x11;
+const REJ: u16 = 0x12;
+const REP: u16 = 0x13;
+const RTU: u16 = 0x14;
+const DREQ: u16 = 0x15;
+const DREP: u16 = 0x16;
+
+/// The service ids of `rdma_cm`'s TCP port space, without the port.
+const TCP_PORTS: u64 = 0x0106 << 16;
+
+// Times are 4.096 µs times two to the power given.
+/// About 1 s, for either side to answer a message.
+const RESPONSE_TIME: u32 = 18;
+/// About 270 ms. With seven retries the peer bears 2 s in which we are not polled.
+const ACK_TIMEOUT: u8 = 16;
+/// About 4 s, for a program to decide on a request.
+const DECISION_TIME: u32 = 20;
+/// About 1 ms.
+const ACK_DELAY: u8 = 8;
+/// The most retries, which for "receiver not ready" means without end.
+const RETRIES: u8 = 7;
+
+/// One management datagram.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// Ties a reply to its request.
+    pub transaction: u64,
+    /// The sender's name for the connection.
+    pub sender_id: u32,
+    /// The receiver's, or 0 if the sender does not know it.
+    pub receiver_id: u32,
+    /// What it says.
+    pub body: Body,
+}
+
+/// What a [`Message`] says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Body {
+    /// REQ.
+    Request(Request),
+    /// A REQ that we cannot serve whoever listens, and why.
+    BadRequest(Reason),
+    /// MRA: the answer may take this much longer.
+    Wait(Duration),
+    /// REJ, with its private data.
+    Reject(Reason, [u8; REJECT_DATA]),
+    /// REP, with its private data.
+    Accept(Offer, [u8; ACCEPT_DATA]),
+    /// RTU.
+    Ready,
+    /// DREQ, naming the receiver's queue pair.
+    Disconnect(u32),
+    /// DREP.
+    Disconnected,
+}
+
+/// One end's half of the agreement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// Its queue pair.
+    pub qp: u32,
+    /// The first PSN that it will send.
+    pub psn: Psn,
+    /// How many unanswered reads and atomics it will serve.
+    pub reads_served: u8,
+    /// How many it will make.
+    pub reads_made: u8,
+    /// Names its adapter. With `qp` it tells a new connection from a stale one.
+    pub guid: u64,
+}
+
+/// A request to connect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The client.
+    pub from: SocketAddr,
+    /// The listener.
+    pub to: SocketAddr,
+    /// RC or UC.
+    pub service: Service,
+    /// The path MTU, which the listener takes or rejects.
+    pub mtu: PathMtu,
+    /// The client's half.
+    pub offer: Offer,
+    /// Private data.
+    pub data: [u8; REQUEST_DATA],
+}
+
+/// Why a connection is rejected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// The listener has no room.
+    NoResources,
+    /// The sender gave up waiting.
+    Timeout,
+    /// There is no such connection.
+    UnknownConnection,
+    /// Nothing listens on the port.
+    NoListener,
+    /// The kind of queue pair is not served.
+    BadService,
+    /// The path MTU is too large, and this is the largest possible if the sender said.
+    BadMtu(Option<PathMtu>),
+    /// The program said no.
+    Program,
+    /// Any other code.
+    Other(u16),
+}
+
+impl Reason {
+    fn code(self) -> u16 {
+        match self {
+            Self::NoResources => 3,
+            Self::Timeout => 4,
+            Self::UnknownConnection => 6,
+            Self::NoListener => 8,
+            Self::BadService => 9,
+            Self::BadMtu(_) => 26,
+            Self::Program => 28,
+            Self::Other(code) => code,
+        }
+    }
+
+    fn from_code(code: u16, mtu: Option<PathMtu>) -> Self {
+        use Reason::{
+            BadMtu, BadService, NoListener, NoResources, Program, Timeout, UnknownConnection,
+        };
+        let known =
+            [NoResources, Timeout, UnknownConnection, NoListener, BadService, BadMtu(mtu), Program];
+        known.into_iter().find(|reason| reason.code() == code).unwrap_or(Self::Other(code))
+    }
+}
+
+impl Message {
+    /// The message that answers this one, from a side that calls the connection `id`.
+    pub fn answer(&self, id: u32, body: Body) -> Self {
+        Self { transaction: self.transaction, sender_id: id, receiver_id: self.sender_id, body }
+    }
+
+    /// `None` for anything but the messages that make and end connections.
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        let datagram =
+            Datagram::read_from_bytes(payload).ok().filter(|datagram| datagram.kind == KIND)?;
+        let plain: Plain = transmute!(datagram.body);
+        let body = match datagram.attribute.get() {
+            REQ => parse_request(&transmute!(datagram.body))
+                .map_or_else(Body::BadRequest, Body::Request),
+            MRA => Body::Wait(Duration::from_nanos(4096 << (plain.word.get() >> 19 & 0x1f))),
+            REJ => {
+                let reject: layout::Reject = transmute!(datagram.body);
+                let mtu = PathMtu::from_code(reject.detail[0] >> 4)
+                    .filter(|_| reject.detail_len >> 1 > 0);
+                Body::Reject(Reason::from_code(reject.reason.get(), mtu), reject.data)
+            }
+            REP => {
+                let layout::Accept { qp, psn, reads_served, reads_made, guid, data, .. } =
+                    transmute!(datagram.body);
+                let (qp, psn) = (qp.get() >> 8, Psn::new((psn.get() >> 8).into()));
+                Body::Accept(Offer { qp, psn, reads_served, reads_made, guid: guid.get() }, data)
+            }
+            RTU => Body::Ready,
+            DREQ => Body::Disconnect(plain.word.get() >> 8),
+            DREP => Body::Disconnected,
+            _ => return None,
+        };
+        let receiver_id = if datagram.attribute == REQ { 0 } else { plain.ids[1].get() };
+        Some(Self {
+            transaction: datagram.transaction.get(),
+            sender_id: plain.ids[0].get(),
+            receiver_id,
+            body,
+        })
+    }
+
+    /// The datagram's payload.
+    pub fn emit(&self) -> [u8; MESSAGE_SIZE] {
+        let ids = [self.sender_id.into(), self.receiver_id.into()];
+        let plain = |word: u32| transmute!(Plain { ids, word: word.into(), rest: [0; _] });
+        let (attribute, body): (u16, [u8; BODY]) = match &self.body {
+            Body::Request(request) => (REQ, transmute!(emit_request(self.sender_id, request))),
+            Body::BadRequest(_) => (REQ, plain(0)),
+            Body::Wait(_) => (MRA, plain(DECISION_TIME << 19)),
+            Body::Reject(reason, data) => {
+                let mut reject = layout::Reject {
+                    ids,
+                    reason: reason.code().into(),
+                    data: *data,
+                    ..FromZeros::new_zeroed()
+                };
+                match reason {
+                    Reason::BadMtu(Some(mtu)) => {
+                        (reject.detail_len, reject.detail[0]) = (1 << 1, mtu.code() << 4)
+                    }
+                    Reason::UnknownConnection => reject.about = 1 << 6, // An acceptance.
+                    Reason::Timeout => reject.about = 2 << 6,           // No message in particular.
+                    _ => {}
+                }
+                (REJ, transmute!(reject))
+            }
+            Body::Accept(offer, data) => (
+                REP,
+                transmute!(layout::Accept {
+                    ids,
+                    qp: (offer.qp << 8).into(),
+                    psn: (offer.psn.get() << 8).into(),
+                    reads_served: offer.reads_served,
+                    reads_made: offer.reads_made,
+                    ack_delay: ACK_DELAY << 3,
+                    rnr_retries: RETRIES << 5,
+                    guid: offer.guid.into(),
+                    data: *data,
+                    ..FromZeros::new_zeroed()
+                }),
+            ),
+            Body::Ready => (RTU, plain(0)),
+            Body::Disconnect(qp) => (DREQ, plain(qp << 8)),
+            Body::Disconnected => (DREP, plain(0)),
+        };
+        let (transaction, attribute) = (self.transaction.into(), attribute.into());
+        transmute!(Datagram { kind: KIND, transaction, attribute, body, ..FromZeros::new_zeroed() })
+    }
+}
+
+impl Body {
+    /// The standard's name, such as `REQ`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Request(_) | Self::BadRequest(_) => "REQ",
+            Self::Wait(_) => "MRA",
+            Self::Reject(..) => "REJ",
+            Self::Accept(..) => "REP",
+            Self::Ready => "RTU",
+            Self::Disconnect(_) => "DREQ",
+            Self::Disconnected => "DREP",
+        }
+    }
+
+    /// A rejection with no private data.
+    pub fn reject(reason: Reason) -> Self {
+        Self::Reject(reason, [0; _])
+    }
+}
+
+fn parse_request(request: &layout::Request) -> Result<Request, Reason> {
+    let ip = &request.ip;
+    let address = |bytes: [u8; 16]| -> Result<IpAddr, Reason> {
+        match ip.ip_version >> 4 {
+            4 => Ok(Ipv4Addr::from_bits(u128::from_be_bytes(bytes) as u32).into()),
+            6 => Ok(Ipv6Addr::from(bytes).to_canonical()),
+            _ => Err(Reason::NoListener),
+        }
+    };
+    let port =
+        request.service_id.get().checked_sub(TCP_PORTS).and_then(|port| u16::try_from(port).ok());
+    Ok(Request {
+        from: SocketAddr::new(address(ip.source)?, ip.source_port.get()),
+        to: SocketAddr::new(
+            address(ip.destination)?,
+            port.filter(|_| ip.version == 0).ok_or(Reason::NoListener)?,
+        ),
+        service: match request.service.get() >> 1 & 3 {
+            0 => Service::Reliable,
+            1 => Service::Unreliable,
+            _ => return Err(Reason::BadService),
+        },
+        mtu: PathMtu::from_code(request.mtu_and_rnr_retries >> 4).ok_or(Reason::BadMtu(None))?,
+        offer: Offer {
+            qp: request.qp_and_reads_served.get() >> 8,
+            psn: Psn::new((request.psn_and_retries.get() >> 8).into()),
+            reads_served: request.qp_and_reads_served.get() as u8,
+            reads_made: request.reads_made.get() as u8,
+            guid: request.guid.get(),
+        },
+        data: request.data,
+    })
+}
+
+fn emit_request(id: u32, request: &Request) -> layout::Request {
+    let Request { from, to, service, mtu, offer, data } = *request;
+    let address = |address: IpAddr| match address {
+        IpAddr::V4(address) => u128::from(address.to_bits()).to_be_bytes(),
+        IpAddr::V6(address) => address.octets(),
+    };
+    layout::Request {
+        local_id: id.into(),
+        service_id: (TCP_PORTS | u64::from(to.port())).into(),
+        guid: offer.guid.into(),
+        qp_and_reads_served: (offer.qp << 8 | u32::from(offer.reads_served)).into(),
+        reads_made: u32::from(offer.reads_made).into(),
+        service: (RESPONSE_TIME << 3 | u32::from(service == Service::Unreliable) << 1).into(),
+        psn_and_retries: (offer.psn.get() << 8 | RESPONSE_TIME << 3 | u32::from(RETRIES)).into(),
+        partition: u16::MAX.into(),
+        mtu_and_rnr_retries: mtu.code() << 4 | RETRIES,
+        cm_retries: 15 << 4,
+        path: layout::Path {
+            lids: u32::MAX.into(), // The permissive ones: Ethernet has none.
+            local_gid: gid(from.ip()),
+            remote_gid: gid(to.ip()),
+            hop_limit: 64,
+            ack_timeout: ACK_TIMEOUT << 3,
+            ..FromZeros::new_zeroed()
+        },
+        ip: layout::IpHeader {
+            version: 0,
+            ip_version: if to.is_ipv4() { 4 << 4 } else { 6 << 4 },
+            source_port: from.port().into(),
+            source: address(from.ip()),
+            destination: address(to.ip()),
+        },
+        data,
+        ..FromZeros::new_zeroed()
+    }
+}

@@ -1,0 +1,54 @@
+//! Why a request or a connection failed.
+
+/// Why a request failed, or a connection ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Failure {
+    /// The connection ended before the request finished. It may have taken effect all the same.
+    #[error(
+        "the connection ended before the request finished: connect again and repeat it if need be"
+    )]
+    Flushed,
+    /// The peer stopped acknowledging.
+    #[error(
+        "the peer stopped answering: check that it is running and polling, and that UDP port 4791 is open both ways"
+    )]
+    TimedOut,
+    /// The peer had no receive posted, for more tries than were allowed.
+    #[error("the peer has no receive posted: post receives there first, or allow more retries")]
+    ReceiverNotReady,
+    /// The key, domain, rights or bounds of a remote access were wrong.
+    #[error("a remote access was denied: check the key, its rights and the bounds")]
+    AccessDenied,
+    /// A request broke the protocol's rules, or was longer than the receive that it met.
+    #[error(
+        "a request was invalid: check that receives are long enough, atomics aligned and path MTUs equal"
+    )]
+    InvalidRequest,
+    /// The peer could not carry a valid request out.
+    #[error("the peer could not carry the request out: look for an error on its side")]
+    RemoteError,
+    /// A message was longer than this receive.
+    #[error("a message was longer than the receive posted for it: post longer buffers")]
+    TooLong,
+    /// The peer's answer did not fit the request.
+    #[error(
+        "the peer's answer did not fit the request: check that both ends use the same path MTU"
+    )]
+    BadResponse,
+    /// Neither the peer nor a gateway to it could be found.
+    #[error("the peer cannot be reached: check its address, ours and the gateway")]
+    Unreachable,
+    /// Nothing listens on that port.
+    #[error("nothing listens on that port: start the server, or check the port")]
+    NoListener,
+    /// The peer turned the connection down.
+    #[error("the peer rejected the connection")]
+    Rejected,
+    /// The peer closed the connection.
+    #[error("the peer disconnected")]
+    Disconnected,
+    /// The device under the endpoint is gone or closed.
+    #[error("the device is gone: open the endpoint again")]
+    DeviceLost,
+}

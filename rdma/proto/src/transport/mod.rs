@@ -1,0 +1,35 @@
+//! The two halves of a queue pair. They never touch memory: the [`Requester`] names the part of a
+//! request's payload that a packet carries, and the [`Responder`] works through a [`Target`].
+
+mod requester;
+mod responder;
+mod timer;
+mod window;
+mod work;
+
+pub use requester::{Requester, RequesterOptions, RequesterStats, Segment};
+pub use responder::{Access, Delivery, Reply, Responder, ResponderOptions, Target};
+pub use work::{Operation, Work};
+
+use crate::wire::{PathMtu, Psn};
+
+/// The longest message.
+pub const MAX_MESSAGE: usize = 1 << 31;
+
+/// The most reads and atomics that may be unanswered, each way.
+pub const MAX_READS: u8 = 16;
+
+/// What the two ends of a connection have agreed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Agreement {
+    /// The peer's queue pair.
+    pub peer_qp: u32,
+    /// The first PSN that we send.
+    pub first_psn: Psn,
+    /// The first that the peer sends.
+    pub peer_psn: Psn,
+    /// The most payload in a packet.
+    pub mtu: PathMtu,
+    /// How many unanswered reads and atomics the peer takes.
+    pub reads: u8,
+}

@@ -1,0 +1,409 @@
+//! The sending half of a queue pair: cuts requests into packets, and goes back to resend.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use super::timer::Timer;
+use super::window::Window;
+use super::{Agreement, MAX_READS, Operation, Work};
+use crate::Failure;
+use crate::wire::{Extra, Header, Kind, Opcode, PathMtu, Psn, Remote, Service, Syndrome};
+
+/// A long read is asked for this many packets at a time, so that the window bounds responses too.
+const READ_CHUNK: u64 = 16;
+
+/// How a [`Requester`] behaves.
+#[derive(Clone, Copy, Debug)]
+pub struct RequesterOptions {
+    /// The kind of queue pair.
+    pub service: Service,
+    /// The most requests at once.
+    pub depth: usize,
+    /// The most unacknowledged packets.
+    pub window: u32,
+    /// The shortest wait for an acknowledgement.
+    pub ack_timeout: Duration,
+    /// How long to go on without one.
+    pub give_up_after: Duration,
+    /// How often to try again when the peer has no receive. `None` is without end.
+    pub rnr_retries: Option<u32>,
+}
+
+/// What a [`Requester`] has met. It adds to these, and its owner keeps them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RequesterStats {
+    /// Packets sent again.
+    pub retransmits: u64,
+    /// Times that the timer ran out.
+    pub timeouts: u64,
+    /// Sequence errors reported or implied.
+    pub sequence_errors: u64,
+    /// Times that the peer had no receive.
+    pub rnr_naks: u64,
+}
+
+/// A packet to send.
+#[derive(Debug)]
+pub struct Segment<'a, T> {
+    /// Its headers.
+    pub header: Header,
+    /// What was posted with its request.
+    pub token: &'a mut T,
+    /// The bytes of the request's payload that it carries.
+    pub payload: Range<usize>,
+}
+
+struct Entry<T> {
+    work: Work,
+    /// The counts of its packets, or of its responses.
+    packets: Range<u64>,
+    token: T,
+}
+
+/// Sends requests in order, each with a token of type `T` that comes back when it is finished.
+pub struct Requester<T> {
+    options: RequesterOptions,
+    agreement: Option<Agreement>,
+    queue: VecDeque<Entry<T>>,
+    /// The oldest packet not acknowledged, the next to send, and one past the latest ever sent.
+    unacked: u64,
+    next: u64,
+    sent: u64,
+    /// The entry that `next` belongs to.
+    cursor: usize,
+    /// Where each read or atomic that is on its way ends.
+    reads: VecDeque<u64>,
+    since_ack_request: u64,
+    window: Window,
+    timer: Timer,
+    /// The value of `unacked` that a gap was last seen at, as one loss shows many times over.
+    gap_at: u64,
+    paused_until: Option<Duration>,
+    rnr_naks: u32,
+    /// What went wrong, and the packet whose request is to blame.
+    failure: Option<(Failure, u64)>,
+}
+
+impl<T> Requester<T> {
+    /// A requester that takes requests, but sends nothing until it is started.
+    pub fn new(options: RequesterOptions) -> Self {
+        Self {
+            options,
+            agreement: None,
+            queue: VecDeque::with_capacity(options.depth),
+            unacked: 0,
+            next: 0,
+            sent: 0,
+            cursor: 0,
+            reads: VecDeque::with_capacity(MAX_READS.into()),
+            since_ack_request: 0,
+            window: Window::new(options.window),
+            timer: Timer::new(options.ack_timeout),
+            gap_at: 0,
+            paused_until: None,
+            rnr_naks: 0,
+            failure: None,
+        }
+    }
+
+    /// Numbers what has been posted, and lets it go.
+    pub fn start(&mut self, agreement: Agreement) {
+        let mut count = agreement.first_psn.first_count();
+        (self.unacked, self.next, self.sent) = (count, count, count);
+        for entry in &mut self.queue {
+            entry.packets = count..count + agreement.mtu.packets(entry.work.len);
+            count = entry.packets.end;
+        }
+        self.agreement = Some(agreement);
+    }
+
+    /// Whether another request fits.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.queue.len() < self.options.depth
+    }
+
+    /// Queues a request that suits the service. The caller has checked [`Requester::has_room`].
+    #[inline]
+    pub fn post(&mut self, work: Work, token: T) {
+        let first = self.queue.back().map_or(self.next, |last| last.packets.end);
+        let mtu = self.agreement.map_or(PathMtu::MAX, |agreement| agreement.mtu);
+        self.queue.push_back(Entry { work, packets: first..first + mtu.packets(work.len), token });
+    }
+
+    /// The token of the request that would be sent from next.
+    pub fn peek(&self) -> Option<&T> {
+        self.queue.get(self.cursor).map(|entry| &entry.token)
+    }
+
+    /// The next packet, if the window allows one.
+    #[inline]
+    pub fn poll_transmit(
+        &mut self,
+        now: Duration,
+        stats: &mut RequesterStats,
+    ) -> Option<Segment<'_, T>> {
+        let agreement =
+            self.agreement.filter(|_| self.paused_until.is_none() && self.failure.is_none())?;
+        let Entry { work, packets, .. } = self.queue.get(self.cursor)?;
+        let (work, packets, count) = (*work, packets.clone(), self.next);
+        let index = count - packets.start;
+        let span = match work.operation {
+            Operation::Read => (READ_CHUNK - index % READ_CHUNK).min(packets.end - count),
+            _ => 1,
+        };
+        let reliable = self.options.service == Service::Reliable;
+        if reliable && !self.may_send(&work, index, span, agreement.reads) {
+            return None;
+        }
+        let mtu = agreement.mtu.bytes();
+        let offset = index as usize * mtu;
+        let len = (work.len as usize - offset).min(span as usize * mtu);
+        let last = count + span == packets.end;
+        let mut header =
+            self.header(&work, Psn::new(count), agreement.peer_qp, offset..offset + len);
+
+        self.next += span;
+        self.cursor += usize::from(last);
+        if reliable {
+            header.ack_request = self.wants_ack(&work, last);
+            let fresh = count >= self.sent;
+            stats.retransmits += u64::from(!fresh);
+            self.timer.on_sent(now, Some(count).filter(|_| fresh && header.ack_request));
+            if work.operation.needs_response() {
+                self.reads.push_back(self.next);
+            }
+        } else {
+            self.unacked = self.next;
+        }
+        self.sent = self.sent.max(self.next);
+        let payload = if work.operation.needs_response() { 0..0 } else { offset..offset + len };
+        let token = &mut self.queue.get_mut(self.cursor - usize::from(last))?.token;
+        Some(Segment { header, token, payload })
+    }
+
+    /// Takes an acknowledgement or a response. `place` gets a read's bytes with their offset, or the
+    /// eight bytes that an atomic found, in this machine's order.
+    ///
+    /// Finished requests must be taken with [`Requester::poll_finished`] before the next call.
+    #[inline]
+    pub fn handle_response(
+        &mut self,
+        now: Duration,
+        header: &Header,
+        payload: &[u8],
+        stats: &mut RequesterStats,
+        place: impl FnOnce(&mut T, usize, &[u8]),
+    ) {
+        let count = header.psn.count_near(self.unacked);
+        if !(self.unacked..self.sent).contains(&count) || self.failure.is_some() {
+            return;
+        }
+        let before = self.unacked;
+        // Any answer acknowledges all that came before it.
+        let plain_ack = header.opcode.kind == Kind::Ack && header.syndrome == Syndrome::Ack;
+        let caught_up = self.acknowledge(count + u64::from(plain_ack));
+        if caught_up && header.opcode.kind != Kind::Ack && header.syndrome == Syndrome::Ack {
+            self.take_data(header, payload, place);
+        }
+        if self.unacked > before {
+            self.on_progress(now, self.unacked - before);
+        }
+        match header.syndrome {
+            Syndrome::Ack if caught_up || self.gap_at == self.unacked => {}
+            // rxe follows "not ready" with a sequence error, which must not cut the wait short.
+            Syndrome::Ack | Syndrome::SequenceError if self.paused_until.is_some() => {}
+            Syndrome::Ack | Syndrome::SequenceError => {
+                stats.sequence_errors += 1;
+                self.handle_congestion();
+                self.rewind();
+            }
+            Syndrome::ReceiverNotReady(delay) => {
+                stats.rnr_naks += 1;
+                self.pause(now + delay.duration(), count);
+            }
+            Syndrome::InvalidRequest => self.failure = Some((Failure::InvalidRequest, count)),
+            Syndrome::AccessError => self.failure = Some((Failure::AccessDenied, count)),
+            Syndrome::RemoteError => self.failure = Some((Failure::RemoteError, count)),
+        }
+    }
+
+    /// The network has marked our packets, or the responses to them.
+    pub fn handle_congestion(&mut self) {
+        self.window.on_congestion(self.unacked, self.sent);
+    }
+
+    /// When [`Requester::handle_timeout`] is next due.
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        self.paused_until.or(self.timer.deadline()).filter(|_| self.failure.is_none())
+    }
+
+    /// Ends a pause, or resends what has gone unanswered.
+    pub fn handle_timeout(&mut self, now: Duration, stats: &mut RequesterStats) {
+        self.paused_until.take_if(|until| *until <= now);
+        let Some(waited) = self.timer.expire(now).filter(|_| self.failure.is_none()) else {
+            return;
+        };
+        stats.timeouts += 1;
+        if waited >= self.options.give_up_after {
+            self.failure = Some((Failure::TimedOut, self.unacked));
+        }
+        self.window.on_timeout(self.unacked, self.sent);
+        self.rewind();
+    }
+
+    /// What has ended the connection, if the requester has found anything.
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure.map(|(failure, _)| failure)
+    }
+
+    /// Stops for good. Every request that is not finished is flushed.
+    pub fn abort(&mut self) {
+        self.failure.get_or_insert((Failure::Flushed, 0));
+    }
+
+    /// The oldest request, if it is finished. Each comes back exactly once, in order.
+    #[inline]
+    pub fn poll_finished(&mut self) -> Option<(Work, T, Result<(), Failure>)> {
+        let packets = &self.queue.front()?.packets;
+        let outcome = match self.failure {
+            _ if packets.end <= self.unacked => Ok(()),
+            Some((failure, culprit)) if packets.contains(&culprit) => Err(failure),
+            Some(_) => Err(Failure::Flushed),
+            None => return None,
+        };
+        self.cursor = self.cursor.saturating_sub(1);
+        self.queue.pop_front().map(|entry| (entry.work, entry.token, outcome))
+    }
+
+    #[inline]
+    fn may_send(&self, work: &Work, index: u64, span: u64, peer_reads: u8) -> bool {
+        let in_flight = self.next - self.unacked;
+        // A peer that takes no reads is sent one all the same, so that it can refuse it.
+        let read_limit = usize::from(peer_reads.clamp(1, MAX_READS));
+        (in_flight == 0 || in_flight + span <= self.window.size())
+            && !(work.fenced && index == 0 && !self.reads.is_empty())
+            && !(work.operation.needs_response() && self.reads.len() >= read_limit)
+    }
+
+    /// Asks for an acknowledgement when someone is waiting, and often enough to keep the window open.
+    #[inline]
+    fn wants_ack(&mut self, work: &Work, last: bool) -> bool {
+        self.since_ack_request += 1;
+        let wanted = (last && (work.signalled || self.cursor == self.queue.len()))
+            || work.operation.needs_response()
+            || 4 * self.since_ack_request >= self.window.size()
+            || self.next - self.unacked >= self.window.size();
+        if wanted {
+            self.since_ack_request = 0;
+        }
+        wanted
+    }
+
+    #[inline]
+    fn header(&self, work: &Work, psn: Psn, qp: u32, bytes: Range<usize>) -> Header {
+        let mut opcode = Opcode::only(self.options.service, work.operation.kind());
+        let mut remote = Remote { address: work.address, key: work.key, len: work.len };
+        let (mut operand, mut compare) = (0, 0);
+        match work.operation {
+            Operation::Send | Operation::Write => {
+                (opcode.first, opcode.last) = (bytes.start == 0, bytes.end == work.len as usize);
+                opcode.extra = if opcode.last { work.extra.0 } else { Extra::None };
+            }
+            Operation::Read => {
+                (remote.address, remote.len) =
+                    (work.address.wrapping_add(bytes.start as u64), bytes.len() as u32);
+            }
+            Operation::CompareSwap { compare: expected, swap } => {
+                (operand, compare) = (swap, expected)
+            }
+            Operation::FetchAdd { add } => operand = add,
+        }
+        let solicited = work.solicited && opcode.last;
+        Header {
+            remote,
+            operand,
+            compare,
+            solicited,
+            extra: work.extra.1,
+            ..Header::new(opcode, qp, psn)
+        }
+    }
+
+    /// Moves `unacked` up to `limit`, but never past a response that has not come. Says whether it got there.
+    #[inline]
+    fn acknowledge(&mut self, limit: u64) -> bool {
+        for entry in &self.queue {
+            if self.unacked >= limit || entry.work.operation.needs_response() {
+                break;
+            }
+            self.unacked = entry.packets.end.min(limit);
+        }
+        self.unacked >= limit
+    }
+
+    /// Takes the response that `unacked` is waiting for.
+    fn take_data(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        place: impl FnOnce(&mut T, usize, &[u8]),
+    ) {
+        let (count, mtu) =
+            (self.unacked, self.agreement.map_or(0, |agreement| agreement.mtu.bytes()));
+        let Some(entry) = self.queue.iter_mut().find(|entry| entry.packets.contains(&count)) else {
+            return;
+        };
+        let offset = (count - entry.packets.start) as usize * mtu;
+        match (entry.work.operation, header.opcode.kind) {
+            (Operation::Read, Kind::ReadResponse)
+                if payload.len() == mtu.min(entry.work.len as usize - offset) =>
+            {
+                place(&mut entry.token, offset, payload);
+            }
+            (Operation::CompareSwap { .. } | Operation::FetchAdd { .. }, Kind::AtomicAck) => {
+                place(&mut entry.token, 0, &header.operand.to_ne_bytes());
+            }
+            _ => return self.failure = Some((Failure::BadResponse, count)),
+        }
+        self.unacked += 1;
+    }
+
+    #[inline]
+    fn on_progress(&mut self, now: Duration, packets: u64) {
+        while self.reads.pop_front_if(|end| *end <= self.unacked).is_some() {}
+        if self.next < self.unacked {
+            self.seek_to_unacked(); // The first copies got through after all.
+        }
+        (self.rnr_naks, self.paused_until) = (0, None);
+        self.window.on_acked(packets);
+        self.timer.on_progress(now, self.unacked, self.unacked < self.sent);
+    }
+
+    fn pause(&mut self, until: Duration, count: u64) {
+        if self.paused_until.replace(until).is_none() {
+            self.rnr_naks = self.rnr_naks.saturating_add(1);
+        }
+        if self.options.rnr_retries.is_some_and(|retries| self.rnr_naks > retries) {
+            self.failure = Some((Failure::ReceiverNotReady, count));
+        }
+        self.handle_congestion(); // All that follows the refused packet is thrown away.
+        self.timer.stop();
+        self.rewind();
+    }
+
+    fn rewind(&mut self) {
+        self.gap_at = self.unacked;
+        self.reads.clear();
+        self.timer.on_rewind();
+        self.seek_to_unacked();
+    }
+
+    fn seek_to_unacked(&mut self) {
+        self.next = self.unacked;
+        self.cursor = self.queue.partition_point(|entry| entry.packets.end <= self.unacked);
+    }
+}

@@ -1,0 +1,59 @@
+//! How many packets may be unacknowledged: additive increase, multiplicative decrease.
+
+const INITIAL: u64 = 32;
+const SMALLEST: u64 = 2;
+
+#[derive(Debug)]
+pub(super) struct Window {
+    size: u64,
+    limit: u64,
+    /// Below this the window doubles each round trip.
+    threshold: u64,
+    acked_since_growth: u64,
+    /// Trouble with packets before this one has already been answered.
+    answered_up_to: u64,
+}
+
+impl Window {
+    pub fn new(limit: u32) -> Self {
+        let limit = u64::from(limit).max(1);
+        Self {
+            size: INITIAL.min(limit),
+            limit,
+            threshold: limit,
+            acked_since_growth: 0,
+            answered_up_to: 0,
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    #[inline]
+    pub fn on_acked(&mut self, packets: u64) {
+        if self.size < self.threshold {
+            self.size = (self.size + packets).min(self.threshold);
+        } else if self.size < self.limit {
+            self.acked_since_growth += packets;
+            if self.acked_since_growth >= self.size {
+                (self.size, self.acked_since_growth) = (self.size + 1, 0);
+            }
+        }
+    }
+
+    /// Halves the window, at most once for each window's worth of packets.
+    pub fn on_congestion(&mut self, unacked: u64, sent: u64) {
+        if unacked >= self.answered_up_to {
+            self.size = (self.size / 2).max(SMALLEST).min(self.limit);
+            (self.threshold, self.acked_since_growth, self.answered_up_to) = (self.size, 0, sent);
+        }
+    }
+
+    /// Nothing is getting through, so start again from the bottom.
+    pub fn on_timeout(&mut self, unacked: u64, sent: u64) {
+        self.on_congestion(unacked, sent);
+        self.size = SMALLEST.min(self.limit);
+    }
+}

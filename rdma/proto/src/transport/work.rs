@@ -1,0 +1,71 @@
+//! What a requester is asked to do.
+
+use crate::wire::{Extra, Kind};
+
+/// The operation of a [`Work`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are the standard's")]
+pub enum Operation {
+    Send,
+    Write,
+    Read,
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd { add: u64 },
+}
+
+impl Operation {
+    /// Whether only its own response completes it, and not an acknowledgement.
+    #[inline]
+    pub fn needs_response(self) -> bool {
+        !matches!(self, Self::Send | Self::Write)
+    }
+
+    #[inline]
+    pub(super) fn kind(self) -> Kind {
+        match self {
+            Self::Send => Kind::Send,
+            Self::Write => Kind::Write,
+            Self::Read => Kind::ReadRequest,
+            Self::CompareSwap { .. } => Kind::CompareSwap,
+            Self::FetchAdd { .. } => Kind::FetchAdd,
+        }
+    }
+}
+
+/// One request, without its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Work {
+    /// What to do.
+    pub operation: Operation,
+    /// The message's length.
+    pub len: u32,
+    /// Where in the peer's memory, for all but a send.
+    pub address: u64,
+    /// The key to that memory.
+    pub key: u32,
+    /// What comes with a send or write, and its value.
+    pub extra: (Extra, u32),
+    /// Whether someone is waiting for the completion.
+    pub signalled: bool,
+    /// Whether it waits for earlier reads and atomics to finish.
+    pub fenced: bool,
+    /// Whether the receiver should be woken.
+    pub solicited: bool,
+}
+
+impl Work {
+    /// A signalled request for `len` bytes.
+    #[inline]
+    pub fn new(operation: Operation, len: u32) -> Self {
+        Self {
+            operation,
+            len,
+            address: 0,
+            key: 0,
+            extra: (Extra::None, 0),
+            signalled: true,
+            fenced: false,
+            solicited: false,
+        }
+    }
+}

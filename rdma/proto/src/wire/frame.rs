@@ -1,0 +1,335 @@
+//! Whole frames: the headers around a transport packet, and the ICRC over both.
+//!
+//! The ICRC covers eight bytes of ones and then everything from the IP header on, with the fields
+//! that routers change set to ones. Both directions put those ones into the frame itself, so that
+//! the CRC is one pass over contiguous bytes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use crc32fast::Hasher;
+
+use super::Header;
+use super::header::BASE;
+use super::icrc::Rewinder;
+
+/// RoCEv2's UDP port.
+pub const PORT: u16 = 4791;
+
+const ETHERNET: usize = 14;
+const IPV4_END: usize = ETHERNET + 20;
+const IPV6_END: usize = ETHERNET + 40;
+const UDP: usize = 8;
+const ICRC: usize = 4;
+/// Where the ICRC starts: the eight bytes in front of the IP header.
+const COVERED: usize = ETHERNET - 8;
+
+const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
+const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
+const ETHERTYPE_VLAN: [u8; 2] = [0x81, 0x00];
+const PROTOCOL_UDP: u8 = 17;
+const DONT_FRAGMENT: u8 = 0x40;
+const HOP_LIMIT: u8 = 64;
+const ECN_CAPABLE: u8 = 0b10;
+const ECN_CONGESTED: u8 = 0b11;
+
+/// The two ends of a stream of frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The sender's address.
+    pub from: IpAddr,
+    /// The receiver's address, of the same family.
+    pub to: IpAddr,
+    /// The UDP source port, which picks the path through the network.
+    pub source_port: u16,
+    /// The sender's Ethernet address.
+    pub from_mac: [u8; 6],
+    /// The next hop's.
+    pub to_mac: [u8; 6],
+}
+
+/// The Ethernet, IP and UDP headers of a [`Route`], ready but for their lengths.
+#[derive(Clone, Debug)]
+pub struct Envelope {
+    bytes: [u8; IPV6_END + UDP],
+    ipv6: bool,
+    /// The IPv4 header's sum without its length.
+    partial_sum: u32,
+}
+
+impl Envelope {
+    /// The most bytes in front of the transport headers.
+    pub const MAX_SIZE: usize = IPV6_END + UDP;
+
+    /// An IPv4 address beside an IPv6 one is taken as mapped.
+    pub fn new(route: &Route) -> Self {
+        let mut bytes = [0; Self::MAX_SIZE];
+        let mut at = 0;
+        let mut put = |field: &[u8]| {
+            bytes[at..at + field.len()].copy_from_slice(field);
+            at += field.len();
+        };
+        put(&route.to_mac);
+        put(&route.from_mac);
+        let ipv6 = if let (IpAddr::V4(from), IpAddr::V4(to)) = (route.from, route.to) {
+            // The id is 0, which is also what Linux gives a datagram from an unconnected socket.
+            put(&ETHERTYPE_IPV4);
+            put(&[0x45, ECN_CAPABLE, 0, 0, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, PROTOCOL_UDP, 0, 0]);
+            put(&from.octets());
+            put(&to.octets());
+            false
+        } else {
+            put(&ETHERTYPE_IPV6);
+            put(&[0x60, ECN_CAPABLE << 4, 0, 0, 0, 0, PROTOCOL_UDP, HOP_LIMIT]);
+            put(&gid(route.from));
+            put(&gid(route.to));
+            true
+        };
+        put(&route.source_port.to_be_bytes());
+        put(&PORT.to_be_bytes());
+        let words = bytes[ETHERNET..IPV4_END].as_chunks().0;
+        Self {
+            partial_sum: words.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum(),
+            bytes,
+            ipv6,
+        }
+    }
+
+    /// The bytes in front of the transport headers.
+    #[inline]
+    pub fn size(&self) -> usize {
+        UDP + if self.ipv6 { IPV6_END } else { IPV4_END }
+    }
+
+    /// The bytes behind a payload of `len`: its padding and the ICRC.
+    #[inline]
+    pub fn trailer_size(len: usize) -> usize {
+        len.wrapping_neg() % 4 + ICRC
+    }
+
+    /// Writes the headers and trailer of a frame whose payload is `len` bytes long.
+    ///
+    /// `frame` has room for the envelope, `header`, the start of the payload, which is in place, and
+    /// the trailer. `spliced` is the rest of the payload, which the device will put before the trailer.
+    #[inline]
+    pub fn seal(
+        &self,
+        header: &Header,
+        len: usize,
+        frame: &mut [u8],
+        spliced: &[u8],
+    ) -> Option<()> {
+        let (total, padding) = (frame.len() + spliced.len(), Self::trailer_size(len) - ICRC);
+        let (body, icrc) = frame.split_last_chunk_mut::<ICRC>()?;
+        let (head, zeros) = body.split_at_mut_checked(body.len().checked_sub(padding)?)?;
+        zeros.iter_mut().for_each(|byte| *byte = 0);
+        header.emit(padding, head.get_mut(self.size()..)?)?;
+        self.enclose(head, total)?;
+        let unmasked = mask(head, self.ipv6)?;
+        let mut crc = Hasher::new();
+        if spliced.is_empty() {
+            crc.update(body.get(COVERED..)?);
+        } else {
+            crc.update(head.get(COVERED..)?);
+            crc.update(spliced);
+            crc.update(zeros);
+        }
+        *icrc = crc.finalize().to_le_bytes();
+        self.enclose(body, total)?;
+        *body.get_mut(self.size() + VARIANT)? = unmasked;
+        Some(())
+    }
+
+    /// Writes the envelope at the start of a frame that is `total` bytes long in all.
+    #[inline(always)]
+    pub fn enclose(&self, frame: &mut [u8], total: usize) -> Option<()> {
+        let udp_len = (total.checked_sub(self.size() - UDP)? as u16).to_be_bytes();
+        if self.ipv6 {
+            let out = frame.first_chunk_mut()?;
+            *out = self.bytes;
+            out[ETHERNET + 4..][..2].copy_from_slice(&udp_len);
+            out[IPV6_END + 4..][..2].copy_from_slice(&udp_len);
+        } else {
+            let out = frame.first_chunk_mut::<{ IPV4_END + UDP }>()?;
+            let ip_len = (total - ETHERNET) as u16;
+            let sum = self.partial_sum + u32::from(ip_len);
+            let checksum = !(sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16;
+            out.copy_from_slice(&self.bytes[..IPV4_END + UDP]);
+            out[ETHERNET + 2..][..2].copy_from_slice(&ip_len.to_be_bytes());
+            out[ETHERNET + 10..][..2].copy_from_slice(&checksum.to_be_bytes());
+            out[IPV4_END + 4..][..2].copy_from_slice(&udp_len);
+        }
+        Some(())
+    }
+}
+
+/// An address as RoCE's 16-byte global identifier.
+pub fn gid(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+/// The byte of the base transport header that switches may change.
+const VARIANT: usize = 4;
+
+/// Sets what the ICRC ignores to ones, and returns what the [`VARIANT`] byte was.
+#[inline(always)]
+fn mask(frame: &mut [u8], ipv6: bool) -> Option<u8> {
+    let udp_on = if ipv6 {
+        let start = frame.first_chunk_mut::<{ IPV6_END + UDP + BASE }>()?;
+        start[COVERED..ETHERNET + 4].fill(0xff);
+        (start[ETHERNET], start[ETHERNET + 7]) = (0x6f, 0xff);
+        &mut start[IPV6_END..]
+    } else {
+        let start = frame.first_chunk_mut::<{ IPV4_END + UDP + BASE }>()?;
+        start[COVERED..ETHERNET].fill(0xff);
+        (start[ETHERNET + 1], start[ETHERNET + 8]) = (0xff, 0xff);
+        start[ETHERNET + 10..][..2].fill(0xff);
+        &mut start[IPV4_END..]
+    };
+    udp_on[6..UDP].fill(0xff);
+    Some(std::mem::replace(&mut udp_on[UDP + VARIANT], 0xff))
+}
+
+/// A frame that has been taken apart.
+#[derive(Debug)]
+pub struct Opened<'a> {
+    /// Where it came from, and went to.
+    pub route: Route,
+    /// Whether a router marked it as having met congestion.
+    pub congested: bool,
+    /// Its transport headers.
+    pub header: Header,
+    /// Its payload.
+    pub payload: &'a [u8],
+}
+
+/// Why a frame was not opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Invalid {
+    /// It is not unfragmented UDP to port 4791. The frame is unchanged.
+    NotRoce,
+    /// Its lengths or transport headers make no sense.
+    Malformed,
+    /// Its ICRC is wrong.
+    BadIcrc,
+}
+
+/// Checks and takes apart frames.
+#[derive(Clone, Debug)]
+pub struct Opener {
+    /// Present if frames' IPv4 ids are made up, since a socket does not show them.
+    unknown_id: Option<Rewinder>,
+}
+
+impl Opener {
+    /// For frames as they were on the wire.
+    pub const fn exact() -> Self {
+        Self { unknown_id: None }
+    }
+
+    /// For frames whose envelope was rebuilt. Over IPv4 any id is allowed, which uses up 16 of the
+    /// ICRC's 32 bits.
+    pub const fn with_unknown_id() -> Self {
+        Self { unknown_id: Some(Rewinder::new()) }
+    }
+
+    /// Opens a frame, spoiling its headers.
+    #[inline]
+    pub fn open<'a>(&mut self, frame: &'a mut [u8]) -> Result<Opened<'a>, Invalid> {
+        let (opened, difference, len) = take_apart(frame)?;
+        let mut by_another_id = || {
+            let rewinder = self
+                .unknown_id
+                .as_mut()
+                .filter(|_| opened.as_ref().is_some_and(|opened| opened.route.to.is_ipv4()))?;
+            Some(rewinder.explain(difference, len - (ETHERNET + 4))[2..] == [0, 0])
+        };
+        if difference != 0 && by_another_id() != Some(true) {
+            return Err(Invalid::BadIcrc);
+        }
+        opened.ok_or(Invalid::Malformed)
+    }
+}
+
+/// Opens a frame from a capture, which may have a VLAN tag, and says whether its ICRC is right.
+pub fn open_captured(frame: &mut [u8]) -> Result<(Opened<'_>, bool), Invalid> {
+    let mut start = 0;
+    while frame.get(start + 12..start + ETHERNET) == Some(&ETHERTYPE_VLAN) {
+        frame.copy_within(start..start + 12, start + 4);
+        start += 4;
+        if frame.len() < start + ETHERNET + 4 {
+            return Err(Invalid::NotRoce);
+        }
+    }
+    let (opened, difference, _) = take_apart(&mut frame[start..])?;
+    Ok((opened.ok_or(Invalid::Malformed)?, difference == 0))
+}
+
+/// Returns the frame if its headers parse, how its ICRC differs from the right one, and where that is.
+#[inline(always)]
+fn take_apart(frame: &mut [u8]) -> Result<(Option<Opened<'_>>, u32, usize), Invalid> {
+    let (route, ecn, end) = read_envelope(frame).ok_or(Invalid::NotRoce)?;
+    let ipv6 = route.to.is_ipv6();
+    let start = UDP + if ipv6 { IPV6_END } else { IPV4_END };
+    let (body, icrc) = frame
+        .get_mut(..end)
+        .and_then(<[u8]>::split_last_chunk_mut::<ICRC>)
+        .ok_or(Invalid::Malformed)?;
+    let variant = mask(body, ipv6).ok_or(Invalid::Malformed)?;
+    let difference = crc32fast::hash(&body[COVERED..]) ^ u32::from_le_bytes(*icrc);
+    body[start + VARIANT] = variant;
+    let len = body.len();
+    let opened = Header::parse(&body[start..]).map(|(header, payload)| Opened {
+        route,
+        congested: ecn == ECN_CONGESTED,
+        header,
+        payload,
+    });
+    Ok((opened, difference, len))
+}
+
+/// The route, the ECN bits, and where the IP packet ends.
+#[inline(always)]
+fn read_envelope(frame: &[u8]) -> Option<(Route, u8, usize)> {
+    let (ethernet, packet) = frame.split_first_chunk::<ETHERNET>()?;
+    let word = |bytes: &[u8], at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
+    let (from, to, ecn, end, udp): (IpAddr, IpAddr, _, _, _) = match *ethernet.last_chunk()? {
+        ETHERTYPE_IPV4 => {
+            let ip = packet.first_chunk::<{ 20 + UDP }>()?;
+            if ip[0] != 0x45 || ip[9] != PROTOCOL_UDP || word(ip, 6) & 0x3fff != 0 {
+                return None;
+            }
+            let address = |at: usize| ip[at..].first_chunk::<4>().copied().map(Ipv4Addr::from);
+            (
+                address(12)?.into(),
+                address(16)?.into(),
+                ip[1] & 3,
+                ETHERNET + usize::from(word(ip, 2)),
+                &ip[20..],
+            )
+        }
+        ETHERTYPE_IPV6 => {
+            let ip = packet.first_chunk::<{ 40 + UDP }>()?;
+            if ip[0] >> 4 != 6 || ip[6] != PROTOCOL_UDP {
+                return None;
+            }
+            let address = |at: usize| ip[at..].first_chunk::<16>().copied().map(Ipv6Addr::from);
+            (
+                address(8)?.into(),
+                address(24)?.into(),
+                ip[1] >> 4 & 3,
+                IPV6_END + usize::from(word(ip, 4)),
+                &ip[40..],
+            )
+        }
+        _ => return None,
+    };
+    let (to_mac, from_mac) = (*ethernet.first_chunk()?, *ethernet[6..].first_chunk()?);
+    (word(udp, 2) == PORT).then_some((
+        Route { from, to, source_port: word(udp, 0), from_mac, to_mac },
+        ecn,
+        end,
+    ))
+}

@@ -1,0 +1,16 @@
+//! RoCEv2 on the wire: Ethernet, IP and UDP around InfiniBand's transport headers and ICRC.
+
+mod frame;
+mod header;
+mod icrc;
+mod mtu;
+mod opcode;
+mod psn;
+mod syndrome;
+
+pub use frame::{Envelope, Invalid, Opened, Opener, PORT, Route, gid, open_captured};
+pub use header::{Header, Remote};
+pub use mtu::PathMtu;
+pub use opcode::{Extra, Kind, Opcode, Service};
+pub use psn::Psn;
+pub use syndrome::{RnrDelay, Syndrome};

@@ -1,0 +1,179 @@
+//! Opcodes, taken apart into what they mean.
+
+use std::fmt;
+
+/// The kind of a queue pair.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Service {
+    /// RC: connected, acknowledged and in order, with every operation.
+    #[default]
+    Reliable,
+    /// UC: connected, with sends and writes. A message with a lost packet is lost.
+    Unreliable,
+    /// UD: sends of up to one path MTU, to any peer. They may be lost.
+    Datagram,
+}
+
+/// What a packet is part of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are the standard's")]
+pub enum Kind {
+    Send,
+    Write,
+    ReadRequest,
+    ReadResponse,
+    Ack,
+    AtomicAck,
+    CompareSwap,
+    FetchAdd,
+    /// A congestion notification packet.
+    Cnp,
+}
+
+/// The 32 bits that may come with the last packet of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extra {
+    /// Nothing.
+    #[default]
+    None,
+    /// A value for the receiver's completion.
+    Immediate,
+    /// A key for the receiver to invalidate.
+    Invalidate,
+}
+
+/// A valid opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opcode {
+    /// The kind of queue pair.
+    pub service: Service,
+    /// The operation.
+    pub kind: Kind,
+    /// Whether the packet starts its message.
+    pub first: bool,
+    /// Whether it ends it.
+    pub last: bool,
+    /// What comes with it.
+    pub extra: Extra,
+}
+
+const CNP: u8 = 0x81;
+
+static OPCODES: [Option<Opcode>; 256] = {
+    let (mut table, mut byte) = ([None; 256], 0);
+    while byte < table.len() {
+        table[byte] = Opcode::decode(byte as u8);
+        byte += 1;
+    }
+    table
+};
+
+impl Opcode {
+    /// A packet that is a whole message.
+    #[inline]
+    pub const fn only(service: Service, kind: Kind) -> Self {
+        Self { service, kind, first: true, last: true, extra: Extra::None }
+    }
+
+    /// `None` for the opcodes of services and operations that we do not speak.
+    #[inline]
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        OPCODES[usize::from(byte)]
+    }
+
+    /// The opcode as on the wire.
+    #[inline]
+    pub fn byte(self) -> u8 {
+        let (first, immediate) = (u8::from(self.first), u8::from(self.extra == Extra::Immediate));
+        let place = if self.last { 2 + 2 * first + immediate } else { 1 - first };
+        let operation = match self.kind {
+            Kind::Send if self.extra == Extra::Invalidate => 22 + first,
+            Kind::Send => place,
+            Kind::Write => 6 + place,
+            Kind::ReadRequest => 12,
+            Kind::ReadResponse => 13 + if self.last { 2 + first } else { 1 - first },
+            Kind::Ack => 17,
+            Kind::AtomicAck => 18,
+            Kind::CompareSwap => 19,
+            Kind::FetchAdd => 20,
+            Kind::Cnp => return CNP,
+        };
+        match self.service {
+            Service::Reliable => operation,
+            Service::Unreliable => 0x20 | operation,
+            Service::Datagram => 0x60 | operation,
+        }
+    }
+
+    /// Whether the packet answers a request.
+    #[inline]
+    pub fn is_response(self) -> bool {
+        matches!(self.kind, Kind::ReadResponse | Kind::Ack | Kind::AtomicAck)
+    }
+
+    const fn decode(byte: u8) -> Option<Self> {
+        let operation = byte & 0x1f;
+        let service = match (byte >> 5, operation) {
+            _ if byte == CNP => return Some(Self::only(Service::Reliable, Kind::Cnp)),
+            (0, _) => Service::Reliable,
+            (1, ..12) => Service::Unreliable,
+            (3, 4 | 5) => Service::Datagram,
+            _ => return None,
+        };
+        let (kind, first, last, extra) = match operation {
+            0..12 => {
+                let (kind, place) =
+                    (if operation < 6 { Kind::Send } else { Kind::Write }, operation % 6);
+                let extra = if matches!(place, 3 | 5) { Extra::Immediate } else { Extra::None };
+                (kind, matches!(place, 0 | 4 | 5), place >= 2, extra)
+            }
+            12 => (Kind::ReadRequest, true, true, Extra::None),
+            13..17 => {
+                (Kind::ReadResponse, matches!(operation, 13 | 16), operation >= 15, Extra::None)
+            }
+            17 => (Kind::Ack, true, true, Extra::None),
+            18 => (Kind::AtomicAck, true, true, Extra::None),
+            19 => (Kind::CompareSwap, true, true, Extra::None),
+            20 => (Kind::FetchAdd, true, true, Extra::None),
+            22 | 23 => (Kind::Send, operation == 23, true, Extra::Invalidate),
+            _ => return None,
+        };
+        Some(Self { service, kind, first, last, extra })
+    }
+}
+
+/// The customary name, such as `RC_WRITE_LAST_IMM`.
+impl fmt::Display for Opcode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let service = match self.service {
+            Service::Reliable => "RC",
+            Service::Unreliable => "UC",
+            Service::Datagram => "UD",
+        };
+        let (kind, has_parts) = match self.kind {
+            Kind::Send => ("SEND", true),
+            Kind::Write => ("WRITE", true),
+            Kind::ReadRequest => ("READ_REQ", false),
+            Kind::ReadResponse => ("READ_RESP", true),
+            Kind::Ack => ("ACK", false),
+            Kind::AtomicAck => ("ATOMIC_ACK", false),
+            Kind::CompareSwap => ("CMP_SWAP", false),
+            Kind::FetchAdd => ("FETCH_ADD", false),
+            Kind::Cnp => return f.pad("CNP"),
+        };
+        let part = match (self.first, self.last) {
+            _ if !has_parts => "",
+            (true, true) => "_ONLY",
+            (true, false) => "_FIRST",
+            (false, false) => "_MIDDLE",
+            (false, true) => "_LAST",
+        };
+        let extra = match self.extra {
+            Extra::None => "",
+            Extra::Immediate => "_IMM",
+            Extra::Invalidate => "_INV",
+        };
+        f.pad(&format!("{service}_{kind}{part}{extra}"))
+    }
+}
