@@ -33,6 +33,8 @@ mod affinity;
 pub mod capture;
 mod config;
 mod device;
+#[doc(hidden)]
+pub mod internal;
 #[cfg(feature = "model")]
 pub mod model;
 #[cfg(feature = "monitor")]

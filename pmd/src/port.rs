@@ -221,7 +221,8 @@ impl Port {
         &self.0.tap
     }
 
-    fn ena(&self) -> Result<&Nic, Error> {
+    #[inline]
+    pub(crate) fn ena(&self) -> Result<&Nic, Error> {
         match &self.0.control {
             Control::Ena(nic) => Ok(nic),
             Control::Xdp(_) => Err(Error::new(

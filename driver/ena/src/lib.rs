@@ -17,7 +17,7 @@ pub mod settings;
 mod stats;
 
 pub use control::ClockReading;
-pub use data::{Chain, Queue, Refusal, Sent};
+pub use data::{Chain, Queue, Refusal, Sent, Splice};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, ResetCause};
 pub use flow::{Flow, Protocol, Rule, RuleId};

@@ -18,6 +18,7 @@ mod register;
 mod ring;
 pub mod tap;
 pub mod trace;
+pub mod udp;
 pub mod vfio;
 pub mod xdp;
 

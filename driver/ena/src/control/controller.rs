@@ -7,7 +7,7 @@ use std::thread::Thread;
 use enara_defs::aenq::Groups;
 use enara_defs::feature::{AenqConfig, Capabilities, FeatureId, Mtu, Timestamps};
 use enara_defs::regs::ResetReason;
-use enara_hal::{Bus, Cache, MappedPool};
+use enara_hal::{Bus, Cache, MappedPool, SharedMemory};
 
 use super::board::Board;
 use super::clock::{ClockReading, HardwareClock};
@@ -134,6 +134,15 @@ impl Controller {
                 "the device has no hardware clock: use an instance type that has one"
             ),
         }
+    }
+
+    /// It works during a reset too, which leaves mappings alone.
+    pub fn map_pages(&mut self, count: usize) -> Result<(SharedMemory, Vec<u64>), Error> {
+        self.closed.clone().map_or_else(|| self.device.dma.area(count), Err)
+    }
+
+    pub fn unmap_pages(&mut self, memory: &SharedMemory) {
+        self.device.dma.retire_area(memory);
     }
 
     /// Stops the device for good, and says whether it confirmed. If not, its memory is leaked.

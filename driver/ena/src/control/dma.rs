@@ -24,6 +24,8 @@ pub(super) struct Dma {
     limit: u64,
     pages: Vec<Page>,
     pools: Vec<Pool>,
+    /// What the program has had mapped, to send from.
+    areas: Vec<SharedMemory>,
 }
 
 struct Page {
@@ -49,6 +51,7 @@ impl Dma {
             limit: 1 << 48,
             pages: Vec::new(),
             pools: Vec::new(),
+            areas: Vec::new(),
         }
     }
 
@@ -84,6 +87,21 @@ impl Dma {
         Ok(MappedPool::new(pool, &addresses, self.node)?)
     }
 
+    /// `count` huge pages, and the bus address of each.
+    pub fn area(&mut self, count: usize) -> Result<(SharedMemory, Vec<u64>), Error> {
+        let memory = pages::allocate(count, self.bus.page_kind(), self.node)?;
+        let addresses = self.map(&memory)?;
+        self.areas.push(memory.clone());
+        Ok((memory, addresses))
+    }
+
+    /// The device must have finished reading the area.
+    pub fn retire_area(&mut self, area: &SharedMemory) {
+        self.areas
+            .extract_if(.., |mapped| mapped.as_ptr() == area.as_ptr())
+            .for_each(|area| self.bus.unmap_dma(&area));
+    }
+
     /// Unmaps every pool but `kept`. No ring that the device still has may use them.
     pub fn retire_pools(&mut self, kept: Option<&Pool>) {
         for pool in self.pools.extract_if(.., |pool| !kept.is_some_and(|kept| kept.is(pool))) {
@@ -94,6 +112,7 @@ impl Dma {
     /// Unmaps everything. The device has confirmed a reset.
     pub fn release(&mut self) {
         self.retire_pools(None);
+        self.areas.drain(..).for_each(|area| self.bus.unmap_dma(&area));
         self.pages.drain(..).for_each(|page| self.bus.unmap_dma(&page.memory));
     }
 

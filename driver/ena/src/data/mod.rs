@@ -16,4 +16,4 @@ pub use queue::Queue;
 pub(crate) use rx::{RxRing, RxShape, Stamping};
 pub(crate) use sleep::Interrupt;
 pub(crate) use tx::{LlqShape, MAX_TX_DEPTH, Patience, Submissions, TxRing, TxShape};
-pub use tx::{Refusal, Sent};
+pub use tx::{Refusal, Sent, Splice};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use enara_hal::{Batch, Cache, Packet, barrier};
 
 use super::link::Delivery;
-use super::{Attention, Chain, Generation, Link, Refusal, Sent};
+use super::{Attention, Chain, Generation, Link, Refusal, Sent, Splice};
 use crate::error::fail;
 use crate::{Error, QueueCounters, ResetCause};
 
@@ -111,6 +111,31 @@ impl Queue {
             Err(Refusal::Resetting)
         };
         Ok(Sent::new(outcome.is_ok().into(), outcome.err(), &self.link.counters))
+    }
+
+    pub fn send_spliced(
+        &mut self,
+        batch: &mut Batch,
+        splices: &[Option<Splice>],
+    ) -> Result<Sent, Error> {
+        let offered = batch.len();
+        let refusal = if self.poll_sent().map(|_| !self.rings.gate.wants(Attention::Stop))?
+            && let Some(_pass) = self.rings.gate.enter()
+        {
+            self.rings.tx.send_spliced(batch, splices, &mut self.cache, &self.link.counters)
+        } else {
+            (offered > 0).then_some(Refusal::Resetting)
+        };
+        Ok(Sent::new(offered - batch.len(), refusal, &self.link.counters))
+    }
+
+    pub fn oldest_splice(&mut self) -> Option<u64> {
+        self.rings.tx.oldest_splice()
+    }
+
+    #[inline]
+    pub fn splice_point(&self) -> Option<usize> {
+        self.rings.tx.splice_point()
     }
 
     pub fn poll_sent(&mut self) -> Result<usize, Error> {

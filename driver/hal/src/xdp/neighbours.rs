@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socket_with};
 
 use super::Interface;
+use crate::udp::set_option;
 
 /// A packet socket that sees only those frames.
 #[derive(Debug)]
@@ -20,8 +21,8 @@ impl Neighbours {
         let mut filter =
             FILTER.map(|(code, jt, jf, k)| libc::sock_filter { code: code as u16, jt, jf, k });
         let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        set_option(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)?;
-        set_option(&socket, libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
+        set_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)?;
+        set_option(socket.as_fd(), libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
             sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
@@ -72,12 +73,6 @@ const FILTER: [(u32, u8, u8, u32); 10] = [
     (libc::BPF_RET, 0, 0, u32::MAX),
     (libc::BPF_RET, 0, 0, 0),
 ];
-
-fn set_option<T>(socket: &OwnedFd, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as u32);
-    // SAFETY: the value is as long as we say, and the filter that one of them points to is live.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) })
-}
 
 fn check(status: i32) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }

@@ -134,6 +134,11 @@ impl Flight {
         self.sent.since(self.head)
     }
 
+    /// Whether the device has a packet with this id.
+    pub fn holds(&self, id: u16) -> bool {
+        self.ledger.record(id) != Record::FREE
+    }
+
     /// The entries that may be written. The device needs one left free.
     #[inline(always)]
     pub fn room(&self) -> usize {

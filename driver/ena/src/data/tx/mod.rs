@@ -9,6 +9,7 @@ mod offload;
 mod post;
 mod push;
 mod refusal;
+mod splice;
 
 use enara_defs::feature::TxOffloads;
 use enara_defs::io::DESCRIPTOR_BYTES;
@@ -18,9 +19,11 @@ use enara_hal::{Batch, Cache, Doorbell, Ring, SharedMemory, barrier};
 pub(crate) use descriptor::MAX_DEPTH as MAX_TX_DEPTH;
 pub(crate) use flight::Patience;
 pub use refusal::{Refusal, Sent};
+pub use splice::Splice;
 
 use self::flight::Flight;
 use self::push::Kernel;
+use self::splice::Splices;
 use super::Chain;
 use super::position::Position;
 use crate::{Fencing, QueueCounters, ResetCause};
@@ -76,6 +79,7 @@ pub(crate) struct TxRing {
     bell: Bell,
     kernel: Kernel,
     flight: Flight,
+    splices: Splices,
 }
 
 /// The ring's tail, and how much of it the device has been told of.
@@ -126,7 +130,14 @@ impl TxRing {
             write_combined: shape.llq.is_some(),
         };
         let (kernel, flight) = (Kernel::choose(&shape), Flight::new(&shape, completions));
-        Self { shape, submissions, bell, kernel, flight }
+        Self {
+            shape,
+            submissions,
+            bell,
+            kernel,
+            flight,
+            splices: Splices::with_capacity(shape.depth),
+        }
     }
 
     /// Whether completions should be collected before `entries` more are written.
@@ -189,7 +200,7 @@ impl TxRing {
         self.push::<true>(batch, cache, counters);
         let mut packets = batch.drain();
         while let Some(packet) = packets.peek_mut() {
-            match self.post(std::slice::from_mut(packet), 0, cache, counters) {
+            match self.post(std::slice::from_mut(packet), 0, None, cache, counters) {
                 Ok(posted) => posted.take_over(packets.next(), &mut self.flight, cache),
                 Err(refusal) => return Some(refusal),
             }
@@ -204,7 +215,7 @@ impl TxRing {
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Result<(), Refusal> {
-        let posted = self.post(&mut chain.segments, chain.mss, cache, counters)?;
+        let posted = self.post(&mut chain.segments, chain.mss, None, cache, counters)?;
         posted.take_over(chain.segments.drain(), &mut self.flight, cache);
         chain.mss = 0;
         self.bell.ring(counters);

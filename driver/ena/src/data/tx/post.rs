@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::descriptor::{self, Descriptor, Offload};
 use super::flight::{Flight, Record};
-use super::{LlqShape, Refusal, Submissions, TxRing, offload};
+use super::{LlqShape, Refusal, Splice, Submissions, TxRing, offload};
 use crate::data::Chain;
 use crate::frame::{ETHERNET_HEADER, Headers};
 use crate::{Fencing, QueueCounters};
@@ -20,7 +20,7 @@ const GATHERED: usize = 512;
 /// A frame that is in the ring, but whose buffers the caller still holds.
 #[must_use]
 pub(super) struct Posted {
-    id: u16,
+    pub id: u16,
     entries: usize,
     inline: usize,
 }
@@ -74,30 +74,34 @@ impl Descriptors {
 impl TxRing {
     /// Writes the frame made of `segments` to the ring. A refused frame keeps its contents, though
     /// its bytes may have moved between segments and its checksum fields may have changed.
+    /// A `splice` goes with a single segment that asks for no checksums.
     pub(super) fn post(
         &mut self,
         segments: &mut [Packet],
         mss: u16,
+        splice: Option<&Splice>,
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Result<Posted, Refusal> {
-        let len: usize = segments.iter().map(|segment| segment.len()).sum();
+        let len = segments.iter().map(|segment| segment.len()).sum::<usize>()
+            + splice.map_or(0, Splice::len);
         if len < ETHERNET_HEADER {
             return Err(Refusal::TooShort);
         } else if mss == 0 && len > self.shape.max_frame {
             return Err(Refusal::TooLong);
-        } else if segments.len() > self.shape.max_segments {
+        } else if splice.map_or(segments.len(), |_| Splice::SEGMENTS) > self.shape.max_segments {
             return Err(Refusal::TooManySegments);
         } else if self.flight.room() == 0 {
             return Err(Refusal::RingFull);
         }
         gather(segments, cache, counters)?;
         let (first, rest) = segments.split_first_mut().ok_or(Refusal::TooShort)?;
-        if first.len() < len && Headers::may_outrun(first) {
+        if !rest.is_empty() && first.len() < len && Headers::may_outrun(first) {
             return Err(Refusal::HeadersTooLong);
         }
         let offload = self.plan_offload(first, rest, mss, counters)?;
-        let inline = self.shape.llq.map_or(0, |llq| llq.inline_bytes().min(first.len()));
+        let unbroken = first.len().min(splice.map_or(usize::MAX, |splice| splice.at));
+        let inline = self.shape.llq.map_or(0, |llq| llq.inline_bytes().min(unbroken));
         let &id = self.flight.next_ids().0.first().ok_or(Refusal::RingFull)?;
 
         let mut descriptors = Descriptors { list: [[0; 2]; _], len: 0 };
@@ -110,7 +114,13 @@ impl TxRing {
             let skip = std::mem::take(&mut skip);
             if segment.len() > skip {
                 let address = reachable(segment, cache, counters)?;
-                descriptors.push(descriptor::data(address + skip as u64, segment.len() - skip));
+                match splice {
+                    None => descriptors
+                        .push(descriptor::data(address + skip as u64, segment.len() - skip)),
+                    Some(splice) => splice
+                        .descriptors(address, segment.len(), skip)
+                        .for_each(|piece| descriptors.push(piece)),
+                }
             }
         }
         descriptors.len = descriptors.len.max(leader + 1); // An inline frame still needs one.
