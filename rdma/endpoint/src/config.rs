@@ -1,0 +1,246 @@
+//! What a program asks of an endpoint, and of each queue pair.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use enara_rdma_proto::transport::{RequesterOptions, ResponderOptions};
+use enara_rdma_proto::wire::{PathMtu, RnrDelay};
+
+use crate::{Address, Domain, Error, ReceiveQueue, Service, invalid};
+
+/// The deepest queue of any kind, and the largest window.
+pub(crate) const MAX_DEPTH: usize = 1 << 16;
+
+/// Longer times are taken as this, which is as good as for ever.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+/// The settings of an [`Endpoint`](crate::Endpoint).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) addresses: Vec<Address>,
+    pub(crate) gateways: Vec<IpAddr>,
+    pub(crate) port: enara::Config,
+    pub(crate) mtu: Option<usize>,
+    pub(crate) path_mtu: Option<usize>,
+    pub(crate) max_queue_pairs: usize,
+    pub(crate) max_memory: usize,
+    pub(crate) seed: Option<u64>,
+}
+
+impl Config {
+    /// No address yet, and the defaults that each method names.
+    pub fn new() -> Self {
+        Self {
+            addresses: Vec::new(),
+            gateways: Vec::new(),
+            port: enara::Config::new(),
+            mtu: None,
+            path_mtu: None,
+            max_queue_pairs: 16_384,
+            max_memory: 16 << 30,
+            seed: None,
+        }
+    }
+
+    /// Adds an address of the endpoint's own. A port needs at least one. `udp` takes exactly one,
+    /// which the machine must have, and defaults to 127.0.0.1.
+    pub fn address(mut self, address: Address) -> Self {
+        self.addresses.push(address);
+        self
+    }
+
+    /// Adds a gateway, for peers beyond a port's subnets.
+    pub fn gateway(mut self, gateway: IpAddr) -> Self {
+        self.gateways.push(gateway);
+        self
+    }
+
+    /// The link's MTU, which bounds the path MTU. The default is 1,500, or 9,001 on loopback.
+    pub fn mtu(self, mtu: usize) -> Self {
+        Self { mtu: Some(mtu), ..self }
+    }
+
+    /// The most payload in a packet: 256, 512, 1,024, 2,048 or 4,096. The default is the largest
+    /// that the MTU allows. A connection uses the lesser of its two ends'.
+    pub fn path_mtu(self, bytes: usize) -> Self {
+        Self { path_mtu: Some(bytes), ..self }
+    }
+
+    /// The settings of the port that [`Endpoint::open`](crate::Endpoint::open) opens. It gets one
+    /// queue, with interrupts.
+    pub fn port(self, port: enara::Config) -> Self {
+        Self { port, ..self }
+    }
+
+    /// The budget of queue pairs, including those still saying goodbye. The default is 16,384.
+    pub fn max_queue_pairs(self, count: usize) -> Self {
+        Self { max_queue_pairs: count, ..self }
+    }
+
+    /// The most registered memory, in bytes. The default is 16 GiB.
+    pub fn max_memory(self, bytes: usize) -> Self {
+        Self { max_memory: bytes, ..self }
+    }
+
+    /// Makes keys, queue pair numbers and PSNs repeatable, and so **guessable**. For simulations.
+    pub fn insecure_seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    pub(crate) fn choose_path_mtu(&self, link_mtu: usize) -> Result<PathMtu, Error> {
+        let Some(most) = PathMtu::for_link(link_mtu) else {
+            return Err(invalid(format!(
+                "an MTU of {link_mtu} is too small for RoCE: use at least 352"
+            )));
+        };
+        match self.path_mtu.map(|bytes| (bytes, PathMtu::new(bytes))) {
+            None => Ok(most),
+            Some((_, Some(wanted))) if wanted <= most => Ok(wanted),
+            Some((bytes, Some(_))) => Err(invalid(format!(
+                "a path MTU of {bytes} does not fit an MTU of {link_mtu}: raise that to {}",
+                bytes + 96
+            ))),
+            Some((bytes, None)) => Err(invalid(format!(
+                "{bytes} is not a path MTU: choose 256, 512, 1024, 2048 or 4096"
+            ))),
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// The settings of a queue pair.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QpOptions {
+    pub(crate) requester: RequesterOptions,
+    pub(crate) domain: Domain,
+    pub(crate) receive_depth: usize,
+    pub(crate) receive_queue: Option<ReceiveQueue>,
+    pub(crate) rnr_delay: Duration,
+    pub(crate) first_psn: Option<u32>,
+    pub(crate) queue_key: Option<u32>,
+}
+
+impl QpOptions {
+    /// A reliable queue pair in the default domain, with the defaults that each method names.
+    pub fn new() -> Self {
+        Self {
+            requester: RequesterOptions {
+                service: Service::Reliable,
+                depth: 128,
+                window: 256,
+                ack_timeout: Duration::from_millis(4),
+                give_up_after: Duration::from_secs(10),
+                rnr_retries: None,
+            },
+            domain: Domain::default(),
+            receive_depth: 128,
+            receive_queue: None,
+            rnr_delay: Duration::from_micros(160),
+            first_psn: None,
+            queue_key: None,
+        }
+    }
+
+    /// The kind of queue pair. One that accepts a connection takes the client's instead.
+    pub fn service(mut self, service: Service) -> Self {
+        self.requester.service = service;
+        self
+    }
+
+    /// The protection domain whose memory the peer may reach.
+    pub fn domain(self, domain: Domain) -> Self {
+        Self { domain, ..self }
+    }
+
+    /// The most requests at once, up to 65,536. The default is 128.
+    pub fn send_depth(mut self, depth: usize) -> Self {
+        self.requester.depth = depth;
+        self
+    }
+
+    /// The most receives posted at once, up to 65,536. The default is 128.
+    pub fn receive_depth(self, depth: usize) -> Self {
+        Self { receive_depth: depth, ..self }
+    }
+
+    /// Draws receives from a shared queue, and has none of its own.
+    pub fn receive_queue(self, queue: ReceiveQueue) -> Self {
+        Self { receive_queue: Some(queue), ..self }
+    }
+
+    /// The most unacknowledged packets, up to 65,536. Loss and congestion marks shrink it for a
+    /// while. The default is 256.
+    pub fn window(mut self, packets: u32) -> Self {
+        self.requester.window = packets;
+        self
+    }
+
+    /// The shortest wait before unacknowledged packets are sent again. It grows with the measured
+    /// round trip, and doubles with each try. The default is 4 ms.
+    pub fn ack_timeout(mut self, timeout: Duration) -> Self {
+        self.requester.ack_timeout = timeout.clamp(Duration::from_micros(10), LONGEST);
+        self
+    }
+
+    /// How long a silent peer is borne with, when connecting and after. The default is 10 s, and
+    /// the error comes at most one retry later.
+    pub fn give_up_after(mut self, time: Duration) -> Self {
+        self.requester.give_up_after = time.min(LONGEST);
+        self
+    }
+
+    /// How often a send is tried again while the peer has no receive. The default is without end.
+    pub fn rnr_retries(mut self, retries: impl Into<Option<u32>>) -> Self {
+        self.requester.rnr_retries = retries.into();
+        self
+    }
+
+    /// How long the peer is told to wait when we have no receive, rounded up to one of the
+    /// standard's steps from 10 µs to 655 ms. The default is 160 µs.
+    pub fn rnr_delay(self, delay: Duration) -> Self {
+        Self { rnr_delay: delay, ..self }
+    }
+
+    /// The first PSN. The default is random, which helps to keep strangers out.
+    pub fn first_psn(self, psn: u32) -> Self {
+        Self { first_psn: Some(psn), ..self }
+    }
+
+    /// The key that datagrams for this queue pair must carry. The default is random.
+    pub fn queue_key(self, key: u32) -> Self {
+        Self { queue_key: Some(key), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        check_depth("send depth", self.requester.depth)?;
+        check_depth("receive depth", self.receive_depth)?;
+        check_depth("window", self.requester.window as usize)
+    }
+
+    pub(crate) fn responder(&self) -> ResponderOptions {
+        ResponderOptions {
+            service: self.requester.service,
+            rnr_delay: RnrDelay::at_least(self.rnr_delay),
+        }
+    }
+}
+
+impl Default for QpOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+pub(crate) fn check_depth(what: &str, depth: usize) -> Result<(), Error> {
+    if (1..=MAX_DEPTH).contains(&depth) {
+        return Ok(());
+    }
+    Err(invalid(format!("the {what} cannot be {depth}: choose from 1 to {MAX_DEPTH}")))
+}

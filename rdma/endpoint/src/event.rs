@@ -1,0 +1,168 @@
+//! What an endpoint tells its program.
+
+use std::net::SocketAddr;
+
+use enara_rdma_proto::cm::REQUEST_DATA;
+use enara_rdma_proto::wire::Extra;
+
+use crate::{Buffer, Failure, Payload, Qp, QpAddress, RequestId, Service};
+
+/// What [`Endpoint::poll`](crate::Endpoint::poll) found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A request or receive is finished. Each queue's come in the order that they were posted.
+    Completed(Completion),
+    /// A client wants to connect. Accept or reject it within 30 s.
+    Incoming(Incoming),
+    /// A connection made by `connect` or `accept` is up.
+    #[non_exhaustive]
+    Connected {
+        /// Its queue pair.
+        qp: Qp,
+        /// For a client, the listener's private data, padded with zeros to 196 bytes.
+        data: Vec<u8>,
+    },
+    /// A queue pair has ended, or never connected. This is its last event: everything posted on it
+    /// has come back.
+    #[non_exhaustive]
+    Closed {
+        /// The queue pair.
+        qp: Qp,
+        /// Why, or `None` if the program closed it.
+        reason: Option<Failure>,
+        /// A rejection's private data, padded with zeros to 148 bytes.
+        data: Vec<u8>,
+    },
+}
+
+/// What a [`Completion`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// Our send.
+    Send,
+    /// Our write.
+    Write,
+    /// Our read.
+    Read,
+    /// Our fetch-and-add or compare-and-swap.
+    Atomic,
+    /// A receive: it holds the peer's message, unless it failed.
+    Receive,
+    /// A receive that the peer's write with an immediate used up. Its buffer is untouched.
+    Written,
+}
+
+/// The end of a request or receive. Its memory is the program's again.
+///
+/// For a send or write that is all that is promised: only the peer's own receive or immediate tells
+/// it that data has landed.
+#[derive(Debug)]
+pub struct Completion {
+    pub(crate) id: RequestId,
+    pub(crate) qp: Option<Qp>,
+    pub(crate) operation: Operation,
+    pub(crate) outcome: Result<(), Failure>,
+    pub(crate) len: u32,
+    pub(crate) extra: (Extra, u32),
+    pub(crate) detail: Detail,
+    pub(crate) payload: Payload,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Detail {
+    None,
+    Found(u64),
+    Source(QpAddress),
+}
+
+impl Completion {
+    /// What posting it returned.
+    pub fn id(&self) -> RequestId {
+        self.id
+    }
+
+    /// Its queue pair. Only a receive flushed from a shared queue has none.
+    pub fn qp(&self) -> Option<Qp> {
+        self.qp
+    }
+
+    /// What it was.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// How it went. On a connection, the first failure ends the queue pair and flushes the rest.
+    pub fn outcome(&self) -> Result<(), Failure> {
+        self.outcome
+    }
+
+    /// The length of the message. A receive's buffer keeps its own length, ready to be posted again.
+    pub fn bytes(&self) -> usize {
+        self.len as usize
+    }
+
+    /// The immediate that came with a received message.
+    pub fn immediate(&self) -> Option<u32> {
+        (self.extra.0 == Extra::Immediate).then_some(self.extra.1)
+    }
+
+    /// The key that a received message killed.
+    pub fn invalidated(&self) -> Option<u32> {
+        (self.extra.0 == Extra::Invalidate).then_some(self.extra.1)
+    }
+
+    /// The word that an atomic found, before it changed it.
+    pub fn found(&self) -> Option<u64> {
+        if let Detail::Found(word) = self.detail { Some(word) } else { None }
+    }
+
+    /// Where a datagram came from, with our own queue key. Nothing vouches for it.
+    pub fn source(&self) -> Option<QpAddress> {
+        if let Detail::Source(source) = self.detail { Some(source) } else { None }
+    }
+
+    /// The memory that was posted.
+    pub fn into_payload(self) -> Payload {
+        self.payload
+    }
+
+    /// The memory that was posted, if it was a single [`Buffer`].
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.payload.into_buffer()
+    }
+}
+
+/// A client's request to connect.
+#[derive(Debug)]
+pub struct Incoming {
+    /// The connection's id, and the serial number that tells it from a later one with the same id.
+    pub(crate) link: (u32, u64),
+    pub(crate) peer: SocketAddr,
+    pub(crate) local: SocketAddr,
+    pub(crate) service: Service,
+    pub(crate) data: [u8; REQUEST_DATA],
+}
+
+impl Incoming {
+    /// The client.
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// The address that it connected to.
+    pub fn local(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// The kind of queue pair that it wants.
+    pub fn service(&self) -> Service {
+        self.service
+    }
+
+    /// Its private data, padded with zeros to 56 bytes.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+}

@@ -1,0 +1,70 @@
+//! RDMA queue pairs in software, on standard RoCEv2, behind a safe API.
+//!
+//! An [`Endpoint`] runs on an ENA, the device model, AF_XDP or a plain UDP socket, and talks to any
+//! RoCEv2 peer. Memory moves into a [`Request`] and comes back exactly once, in its [`Completion`]
+//! or its refusal, so a buffer that the network is using cannot be touched.
+//!
+//! Nothing happens unless the endpoint is polled: that includes serving a peer's reads and writes.
+//! RoCE is neither authenticated nor encrypted.
+//!
+//! ```
+//! use enara::model::Model;
+//! use enara::Port;
+//! use enara_rdma::{Config, Domain, Endpoint, Event, QpOptions, Request, Rights};
+//!
+//! let (near, far) = Model::builder().join(Model::builder())?;
+//! let [mut client, mut server] = [(near, "192.0.2.1/24"), (far, "192.0.2.2/24")].map(|(model, address)| {
+//!     let port = Port::open_model(&model, enara::Config::new()).unwrap();
+//!     Endpoint::on_port(&port, Config::new().address(address.parse().unwrap())).unwrap()
+//! });
+//!
+//! let memory = server.alloc(4096)?;
+//! let region = server.register(Domain::default(), memory, Rights::WRITE);
+//! let address = server.listen("192.0.2.2:7471".parse()?)?;
+//!
+//! let qp = client.connect(address, &QpOptions::new(), b"")?;
+//! let greeting = client.alloc_from(b"hello")?;
+//! client.post(qp, Request::write(greeting, region.remote()))?; // It waits for the connection.
+//! loop {
+//!     if let Some(Event::Incoming(incoming)) = server.poll()? {
+//!         server.accept(incoming, &QpOptions::new(), b"")?;
+//!     }
+//!     if let Some(Event::Completed(done)) = client.poll()? {
+//!         done.outcome()?;
+//!         break;
+//!     }
+//! }
+//! let mut seen = [0; 5];
+//! region.read_at(0, &mut seen)?;
+//! assert_eq!(&seen, b"hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod address;
+mod config;
+mod endpoint;
+mod event;
+mod ids;
+mod memory;
+mod request;
+mod roce;
+mod sleep;
+mod stats;
+mod wire;
+
+pub use address::{QpAddress, RemoteRegion};
+pub use config::{Config, QpOptions};
+pub use enara::net::Address;
+pub use enara::{Error, ErrorKind};
+pub use enara_rdma_proto::Failure;
+pub use enara_rdma_proto::wire::Service;
+pub use endpoint::Endpoint;
+pub use event::{Completion, Event, Incoming, Operation};
+pub use ids::{Domain, Qp, ReceiveQueue, RequestId};
+pub use memory::{Buffer, Exposure, Frozen, Payload, Region, Rights, Sink};
+pub use request::{Refusal, Refused, Request};
+pub use stats::Stats;
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}

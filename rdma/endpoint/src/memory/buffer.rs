@@ -1,0 +1,176 @@
+//! Memory that only the program and its requests use.
+
+#![expect(unsafe_code, reason = "lends out blocks of mapped memory")]
+
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+use enara::internal::Area;
+
+use super::Span;
+use crate::{Error, invalid};
+
+/// An area cut into equal blocks, each of which is free or is one [`Buffer`].
+pub(crate) struct Slab {
+    pub area: Area,
+    /// A multiple of 64, so that blocks are aligned for atomic words.
+    block: usize,
+    /// The offsets of the free blocks.
+    free: ArrayQueue<usize>,
+}
+
+impl Slab {
+    /// The area is used for nothing else.
+    pub(super) fn new(area: Area, block: usize) -> Arc<Self> {
+        let count = area.memory().len() / block;
+        assert!(count > 0 && block.is_multiple_of(64));
+        let free = ArrayQueue::new(count);
+        (0..count).for_each(|index| _ = free.push(index * block));
+        Arc::new(Self { area, block, free })
+    }
+
+    pub(super) fn block(&self) -> usize {
+        self.block
+    }
+
+    /// An empty buffer, if a block is free.
+    pub(super) fn take(self: &Arc<Self>) -> Option<Buffer> {
+        let offset = self.free.pop()?;
+        // SAFETY: free blocks lie inside the area.
+        let start = unsafe { self.area.memory().as_ptr().add(offset) };
+        Some(Buffer { start, len: 0, slab: self.clone() })
+    }
+}
+
+/// Registered memory that the program owns. It derefs to its bytes.
+///
+/// It moves into a request and comes back with the completion. Dropping it, on any thread and even
+/// after its endpoint, returns it to its pool.
+pub struct Buffer {
+    slab: Arc<Slab>,
+    /// The start of a block that is ours alone.
+    start: NonNull<u8>,
+    /// At most the block's size.
+    len: usize,
+}
+
+// SAFETY: a buffer is the only way to its block, like a `Box<[u8]>`.
+unsafe impl Send for Buffer {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// The most bytes that it can be resized to.
+    pub fn capacity(&self) -> usize {
+        self.slab.block
+    }
+
+    /// Changes the length, within the capacity. New bytes are zero.
+    #[inline]
+    pub fn resize(&mut self, len: usize) -> Result<(), Error> {
+        if len > self.capacity() {
+            return Err(invalid(format!(
+                "a buffer with room for {} bytes cannot hold {len}: allocate a larger one",
+                self.capacity()
+            )));
+        }
+        let old = std::mem::replace(&mut self.len, len);
+        self.get_mut(old..).unwrap_or_default().fill(0);
+        Ok(())
+    }
+
+    /// Makes it read-only, so that many requests can send it at once.
+    pub fn freeze(self) -> Frozen {
+        Frozen { range: 0..self.len, buffer: Arc::new(self) }
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> Span<'_> {
+        Span { bytes: self, area: &self.slab.area }
+    }
+
+    /// The block's start and the length, without making a reference to the bytes.
+    pub(super) fn raw(&self) -> (NonNull<u8>, usize) {
+        (self.start, self.len)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the block is ours, mapped while `slab` lives, and always initialised. A device
+        // only ever reads it.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and nobody else has the block.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        let _ = self
+            .slab
+            .free
+            .push(self.start.addr().get() - self.slab.area.memory().as_ptr().addr().get());
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+/// A read-only share of a [`Buffer`]. Cloning and slicing copy nothing.
+#[derive(Clone, Debug)]
+pub struct Frozen {
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Frozen {
+    /// A share of part of it.
+    pub fn slice(&self, range: Range<usize>) -> Result<Self, Error> {
+        if self.get(range.clone()).is_none() {
+            return Err(invalid(format!(
+                "bytes {range:?} are not within {}: ask for less",
+                self.len()
+            )));
+        }
+        Ok(Self {
+            buffer: self.buffer.clone(),
+            range: self.range.start + range.start..self.range.start + range.end,
+        })
+    }
+
+    /// The whole buffer, writable again, if this is its last share.
+    pub fn thaw(self) -> Result<Buffer, Self> {
+        Arc::try_unwrap(self.buffer).map_err(|buffer| Self { buffer, range: self.range })
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        Span { bytes: self, ..self.buffer.span() }
+    }
+}
+
+impl Deref for Frozen {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.buffer[self.range.clone()]
+    }
+}

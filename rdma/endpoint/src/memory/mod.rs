@@ -1,0 +1,21 @@
+//! Registered memory.
+//!
+//! | Type | The program sees | The peer may |
+//! |---|---|---|
+//! | [`Buffer`] | `&mut [u8]` | nothing |
+//! | [`Frozen`] | `&[u8]`, shared | read, through an [`Exposure`] |
+//! | [`Region`] | copies and atomic words, never a slice | whatever its [`Rights`] say |
+
+mod buffer;
+mod keys;
+mod payload;
+mod pool;
+mod region;
+mod words;
+
+pub use buffer::{Buffer, Frozen};
+pub(crate) use keys::{Keys, Memory};
+pub(crate) use payload::Span;
+pub use payload::{Payload, Sink};
+pub(crate) use pool::Pool;
+pub use region::{Exposure, Region, Rights};

@@ -1,0 +1,155 @@
+//! The memory of one request: none, one piece, or a list.
+
+use std::ops::Range;
+
+use enara::internal::Area;
+
+use super::{Buffer, Frozen};
+
+/// The memory of a request. Make one with `into()` from `()`, a [`Buffer`], a [`Frozen`], or a
+/// `Vec` of up to 32 of either, whose bytes are taken end to end.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub enum Payload {
+    /// No bytes.
+    #[default]
+    None,
+    /// One buffer.
+    Buffer(Buffer),
+    /// Several.
+    Buffers(Vec<Buffer>),
+    /// One share.
+    Frozen(Frozen),
+    /// Several.
+    Shares(Vec<Frozen>),
+}
+
+/// Memory that a receive or read may fill. Make one with `into()` from `()`, a [`Buffer`] or a `Vec`
+/// of them.
+#[derive(Debug)]
+pub struct Sink(pub(crate) Payload);
+
+/// Bytes of registered memory, and the area that they lie in.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    pub bytes: &'a [u8],
+    pub area: &'a Area,
+}
+
+impl Span<'_> {
+    #[inline]
+    pub fn get(self, range: Range<usize>) -> Option<Self> {
+        Some(Self { bytes: self.bytes.get(range)?, ..self })
+    }
+}
+
+impl Payload {
+    pub(crate) const MAX_PIECES: usize = 32;
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Buffer(buffer) => buffer.len(),
+            _ => self.spans().fold(0, |len, span| len.saturating_add(span.bytes.len())),
+        }
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The buffer, if it is a single one.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn pieces(&self) -> usize {
+        let (buffers, shares) = self.lists();
+        buffers.len() + shares.len()
+    }
+
+    /// The bytes of `range`, if they are all in one piece.
+    #[inline]
+    pub(crate) fn span(&self, range: Range<usize>) -> Option<Span<'_>> {
+        match self {
+            Self::Buffer(buffer) => buffer.span().get(range),
+            Self::Frozen(frozen) => frozen.span().get(range),
+            _ => {
+                let mut start = range.start;
+                let piece = self.spans().find(|span| {
+                    start.checked_sub(span.bytes.len()).map(|rest| start = rest).is_none()
+                })?;
+                piece.get(start..start + range.len())
+            }
+        }
+    }
+
+    /// Copies out the bytes from `offset` on.
+    pub(crate) fn gather(&self, mut offset: usize, mut into: &mut [u8]) {
+        for Span { bytes, .. } in self.spans() {
+            let from = bytes.get(offset..).unwrap_or_default();
+            let (part, rest) = into.split_at_mut(from.len().min(into.len()));
+            part.copy_from_slice(&from[..part.len()]);
+            (offset, into) = (offset.saturating_sub(bytes.len()), rest);
+        }
+    }
+
+    /// Copies in from `offset` on, as far as there are buffers.
+    #[inline]
+    pub(crate) fn scatter(&mut self, mut offset: usize, mut bytes: &[u8]) {
+        let buffers = match self {
+            Self::Buffer(buffer) => std::slice::from_mut(buffer),
+            Self::Buffers(buffers) => buffers,
+            _ => return,
+        };
+        for buffer in buffers {
+            let len = buffer.len();
+            let into = buffer.get_mut(offset..).unwrap_or_default();
+            let (part, rest) = bytes.split_at(into.len().min(bytes.len()));
+            into[..part.len()].copy_from_slice(part);
+            (offset, bytes) = (offset.saturating_sub(len), rest);
+        }
+    }
+
+    #[inline]
+    fn spans(&self) -> impl Iterator<Item = Span<'_>> {
+        let (buffers, shares) = self.lists();
+        buffers.iter().map(Buffer::span).chain(shares.iter().map(Frozen::span))
+    }
+
+    #[inline]
+    fn lists(&self) -> (&[Buffer], &[Frozen]) {
+        match self {
+            Self::None => (&[], &[]),
+            Self::Buffer(buffer) => (std::slice::from_ref(buffer), &[]),
+            Self::Buffers(buffers) => (buffers, &[]),
+            Self::Frozen(frozen) => (&[], std::slice::from_ref(frozen)),
+            Self::Shares(shares) => (&[], shares),
+        }
+    }
+}
+
+macro_rules! conversions {
+    ($($from:ty => $to:ty: $convert:expr;)+) => {$(
+        impl From<$from> for $to {
+            #[inline]
+            fn from(value: $from) -> Self {
+                $convert(value)
+            }
+        }
+    )+};
+}
+
+conversions! {
+    () => Payload: |()| Payload::None;
+    Buffer => Payload: Payload::Buffer;
+    Vec<Buffer> => Payload: Payload::Buffers;
+    Frozen => Payload: Payload::Frozen;
+    Vec<Frozen> => Payload: Payload::Shares;
+    () => Sink: |()| Sink(Payload::None);
+    Buffer => Sink: |buffer| Sink(Payload::Buffer(buffer));
+    Vec<Buffer> => Sink: |buffers| Sink(Payload::Buffers(buffers));
+}

@@ -1,0 +1,102 @@
+//! An endpoint's registered memory: slabs of power-of-two blocks, made as they are needed.
+
+use std::sync::Arc;
+
+use enara::Port;
+use enara::internal::Area;
+use enara_hal::HUGE_PAGE;
+
+use super::Buffer;
+use super::buffer::Slab;
+use crate::{Error, ErrorKind};
+
+const SMALLEST: usize = 64;
+
+pub(crate) struct Pool {
+    /// The port that slabs are mapped for, if there is one.
+    port: Option<Port>,
+    /// By the base-2 logarithm of the largest block in the class.
+    classes: [Class; usize::BITS as usize],
+    size: usize,
+    limit: usize,
+}
+
+#[derive(Default)]
+struct Class {
+    slabs: Vec<Arc<Slab>>,
+    /// The slab that last had a free block.
+    hint: usize,
+}
+
+impl Pool {
+    pub fn new(port: Option<Port>, limit: usize) -> Self {
+        Self { port, classes: std::array::from_fn(|_| Class::default()), size: 0, limit }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// An empty buffer with room for `len` bytes.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<Buffer, Error> {
+        let Some(rounded) =
+            len.max(SMALLEST).checked_next_power_of_two().filter(|_| len <= self.limit)
+        else {
+            return Err(self.exhausted(len));
+        };
+        let Class { slabs, hint } = &mut self.classes[rounded.ilog2() as usize];
+        for index in (*hint..slabs.len()).chain(0..*hint) {
+            if let Some(buffer) =
+                slabs.get(index).filter(|slab| slab.block() >= len).and_then(Slab::take)
+            {
+                *hint = index;
+                return Ok(buffer);
+            }
+        }
+        self.grow(len, rounded)
+    }
+
+    /// Unmaps every slab. The device must have finished reading them.
+    pub fn unmap(&mut self) {
+        self.release(|_| true);
+    }
+
+    #[cold]
+    fn grow(&mut self, len: usize, rounded: usize) -> Result<Buffer, Error> {
+        // Above a page a block is a slab of its own, and no larger than it need be.
+        let size = len.max(1).next_multiple_of(HUGE_PAGE);
+        if size > self.limit - self.size {
+            self.release(|slab| Arc::strong_count(slab) == 1);
+        }
+        if size > self.limit - self.size {
+            return Err(self.exhausted(len));
+        }
+        let slab = Slab::new(Area::new(self.port.as_ref(), size)?, rounded.min(size));
+        let class = &mut self.classes[rounded.ilog2() as usize];
+        class.hint = class.slabs.len();
+        class.slabs.push(slab.clone());
+        self.size += size;
+        slab.take().ok_or_else(|| self.exhausted(len))
+    }
+
+    fn release(&mut self, unwanted: impl Fn(&Arc<Slab>) -> bool) {
+        for slab in self
+            .classes
+            .iter_mut()
+            .flat_map(|class| class.slabs.extract_if(.., |slab| unwanted(slab)))
+        {
+            self.size -= slab.area.memory().len();
+            self.port.iter().for_each(|port| slab.area.unmap(port));
+        }
+    }
+
+    #[cold]
+    fn exhausted(&self, len: usize) -> Error {
+        let (size, limit) = (self.size, self.limit);
+        let message = format!(
+            "cannot register {len} more bytes, with {size} of {limit} taken: drop some buffers, or raise `max_memory`"
+        );
+        Error::new(ErrorKind::Exhausted, message)
+    }
+}

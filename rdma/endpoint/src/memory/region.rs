@@ -1,0 +1,110 @@
+//! Memory that a peer may reach.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::mpsc::Sender;
+
+use super::words::Words;
+use crate::{Error, RemoteRegion, invalid};
+
+bitflags::bitflags! {
+    /// What a key lets a peer do. Combine them with `|`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Rights: u8 {
+        /// Read.
+        const READ = 1;
+        /// Write.
+        const WRITE = 2;
+        /// Fetch-and-add, and compare-and-swap.
+        const ATOMIC = 4;
+        /// Kill the key with a send.
+        const INVALIDATE = 8;
+    }
+}
+
+/// A key in an endpoint's table. Dropping this kills it before the endpoint handles another packet.
+#[derive(Debug)]
+pub(super) struct Grant {
+    pub remote: RemoteRegion,
+    pub dropped: Option<Sender<u32>>,
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.dropped.iter().for_each(|table| _ = table.send(self.remote.key));
+    }
+}
+
+/// Memory that peers may read, write or change atomically while the program uses it too.
+///
+/// It is never lent as a slice, since a peer could change it under the borrow:
+///
+/// ```compile_fail,E0608
+/// # fn misuse(region: enara_rdma::Region) {
+/// let first = region[0];
+/// # }
+/// ```
+///
+/// Any thread may copy in and out, and may see a message half written. Dropping it kills its key;
+/// [`Endpoint::revoke`](crate::Endpoint::revoke) also gives the buffer back.
+#[derive(Debug)]
+pub struct Region {
+    pub(super) words: Arc<Words>,
+    pub(super) grant: Grant,
+}
+
+impl Region {
+    /// What a peer needs to reach it.
+    pub fn remote(&self) -> RemoteRegion {
+        self.grant.remote
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.words.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Copies bytes out.
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.words.read(offset, into).then_some(()).ok_or_else(|| self.outside(offset, into.len()))
+    }
+
+    /// Copies bytes in.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.words
+            .write(offset, bytes)
+            .then_some(())
+            .ok_or_else(|| self.outside(offset, bytes.len()))
+    }
+
+    /// The word at an offset that is a multiple of 8. Peers' atomics are atomic with the program's.
+    pub fn atomic(&self, offset: usize) -> Result<&AtomicU64, Error> {
+        self.words.word(offset).ok_or_else(|| match offset % 8 {
+            0 => self.outside(offset, 8),
+            _ => invalid(format!("offset {offset} is not aligned: use a multiple of 8")),
+        })
+    }
+
+    fn outside(&self, offset: usize, len: usize) -> Error {
+        invalid(format!(
+            "{len} bytes at {offset} are not within a region of {}: ask for less",
+            self.len()
+        ))
+    }
+}
+
+/// A key that lets peers read a [`Frozen`](crate::Frozen), with no copy. Dropping it kills the key.
+#[derive(Debug)]
+pub struct Exposure(pub(super) Grant);
+
+impl Exposure {
+    /// What a peer needs to read it.
+    pub fn remote(&self) -> RemoteRegion {
+        self.0.remote
+    }
+}

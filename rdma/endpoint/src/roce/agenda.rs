@@ -1,0 +1,73 @@
+//! Who has something to send, and who wants waking when.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::time::Duration;
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    ready: VecDeque<u32>,
+    timers: BinaryHeap<Reverse<(Duration, u32)>>,
+}
+
+/// What the agenda holds for one id. Its owner keeps this, so that repeats cost no look-up.
+#[derive(Debug, Default)]
+pub(super) struct Booking {
+    ready: bool,
+    wake_at: Option<Duration>,
+}
+
+impl Agenda {
+    #[inline]
+    pub fn mark_ready(&mut self, id: u32, booking: &mut Booking) {
+        if !std::mem::replace(&mut booking.ready, true) {
+            self.ready.push_back(id);
+        }
+    }
+
+    /// The next id in turn. It may have gone since. If not, call [`Booking::serve`].
+    #[inline]
+    pub fn next_ready(&mut self) -> Option<u32> {
+        self.ready.pop_front()
+    }
+
+    #[inline]
+    pub fn ready(&self) -> usize {
+        self.ready.len()
+    }
+
+    /// A deadline that only moves later costs nothing: the old timer fires, and is set again then.
+    #[inline]
+    pub fn wake(&mut self, id: u32, booking: &mut Booking, deadline: Option<Duration>) {
+        if let Some(deadline) =
+            deadline.filter(|&deadline| booking.wake_at.is_none_or(|booked| deadline < booked))
+        {
+            booking.wake_at = Some(deadline);
+            self.timers.push(Reverse((deadline, id)));
+        }
+    }
+
+    /// An id whose timer has fired, and that timer's time, for [`Booking::fire`].
+    #[inline]
+    pub fn next_due(&mut self, now: Duration) -> Option<(Duration, u32)> {
+        self.next_deadline().filter(|&deadline| deadline <= now)?;
+        self.timers.pop().map(|Reverse(timer)| timer)
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.timers.peek().map(|&Reverse((deadline, _))| deadline)
+    }
+}
+
+impl Booking {
+    #[inline]
+    pub fn serve(&mut self) {
+        self.ready = false;
+    }
+
+    /// Whether a timer that fired is the one that counts, and not one that an earlier replaced.
+    pub fn fire(&mut self, time: Duration) -> bool {
+        self.wake_at.take_if(|booked| *booked == time).is_some()
+    }
+}

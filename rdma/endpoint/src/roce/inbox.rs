@@ -1,0 +1,202 @@
+//! Where a peer's requests land: posted receives, and memory behind keys.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use enara_rdma_proto::transport::{self, Access, Delivery, RequesterStats, Target};
+use enara_rdma_proto::wire::{Extra, Remote};
+use rustc_hash::FxHashMap;
+
+use super::outbox::Outbox;
+use crate::event::Detail;
+use crate::memory::{Keys, Memory};
+use crate::{
+    Completion, Domain, Event, Failure, Operation, Payload, Qp, QpOptions, ReceiveQueue, Refusal,
+    RequestId, Rights, Stats,
+};
+
+/// What all the queue pairs of an endpoint share.
+pub(super) struct Commons {
+    pub keys: Keys,
+    pub receive_queues: FxHashMap<ReceiveQueue, Receives>,
+    pub outbox: Outbox,
+    pub stats: Stats,
+    pub requester_stats: RequesterStats,
+}
+
+pub(super) struct Receive {
+    pub id: RequestId,
+    pub payload: Payload,
+}
+
+impl Receive {
+    fn complete(
+        self,
+        qp: Option<Qp>,
+        delivery: Result<Delivery, Failure>,
+        detail: Detail,
+    ) -> Event {
+        let written = delivery.is_ok_and(|delivery| delivery.written);
+        Event::Completed(Completion {
+            id: self.id,
+            qp,
+            operation: if written { Operation::Written } else { Operation::Receive },
+            outcome: delivery.map(drop),
+            len: delivery.map_or(0, |delivery| delivery.len),
+            extra: delivery.map_or((Extra::None, 0), |delivery| delivery.extra),
+            detail,
+            payload: self.payload,
+        })
+    }
+}
+
+/// Posted receives, oldest first.
+pub(super) struct Receives {
+    queue: VecDeque<Receive>,
+    depth: usize,
+}
+
+impl Receives {
+    pub fn new(depth: usize) -> Self {
+        Self { queue: VecDeque::with_capacity(depth), depth }
+    }
+
+    #[inline]
+    pub fn check_room(&self) -> Result<(), Refusal> {
+        if self.queue.len() < self.depth { Ok(()) } else { Err(Refusal::Full) }
+    }
+
+    #[inline]
+    pub fn push(&mut self, receive: Receive) {
+        self.queue.push_back(receive);
+    }
+
+    pub fn flush(&mut self, qp: Option<Qp>, outbox: &mut Outbox) {
+        self.queue.drain(..).for_each(|receive| {
+            outbox.push(receive.complete(qp, Err(Failure::Flushed), Detail::None))
+        });
+    }
+}
+
+/// One queue pair's receives.
+pub(super) struct Inbox {
+    pub qp: Qp,
+    pub domain: Domain,
+    source: Source,
+    /// The receive that the message now arriving goes into.
+    current: Option<Receive>,
+}
+
+enum Source {
+    Own(Receives),
+    Shared(ReceiveQueue),
+}
+
+impl Inbox {
+    pub fn new(qp: Qp, options: &QpOptions) -> Self {
+        let source = options
+            .receive_queue
+            .map_or_else(|| Source::Own(Receives::new(options.receive_depth)), Source::Shared);
+        Self { qp, domain: options.domain, source, current: None }
+    }
+
+    #[inline]
+    pub fn own(&mut self) -> Result<&mut Receives, Refusal> {
+        if let Source::Own(receives) = &mut self.source {
+            Ok(receives)
+        } else {
+            Err(Refusal::Unsupported)
+        }
+    }
+
+    pub fn flush(&mut self, outbox: &mut Outbox) {
+        self.finish(Err(Failure::Flushed), Detail::None, outbox);
+        if let Source::Own(receives) = &mut self.source {
+            receives.flush(Some(self.qp), outbox);
+        }
+    }
+
+    #[inline]
+    pub fn finish(
+        &mut self,
+        delivery: Result<Delivery, Failure>,
+        detail: Detail,
+        outbox: &mut Outbox,
+    ) {
+        if let Some(receive) = self.current.take() {
+            outbox.push(receive.complete(Some(self.qp), delivery, detail));
+        }
+    }
+}
+
+/// An inbox with what it needs to serve a responder.
+pub(super) struct Landing<'a> {
+    pub inbox: &'a mut Inbox,
+    pub commons: &'a mut Commons,
+}
+
+impl Landing<'_> {
+    #[inline]
+    fn open(&mut self, remote: Remote, needed: Rights) -> Option<(&Memory, usize)> {
+        let opened = self.commons.keys.open(self.inbox.domain, remote, needed);
+        self.commons.stats.access_denied += u64::from(opened.is_none());
+        opened
+    }
+}
+
+impl Target for Landing<'_> {
+    #[inline]
+    fn reserve_receive(&mut self) -> Option<usize> {
+        if self.inbox.current.is_none() {
+            let receives = match &mut self.inbox.source {
+                Source::Own(receives) => receives,
+                Source::Shared(queue) => self.commons.receive_queues.get_mut(queue)?,
+            };
+            self.inbox.current = receives.queue.pop_front();
+        }
+        self.inbox.current.as_ref().map(|receive| receive.payload.len())
+    }
+
+    #[inline]
+    fn place(&mut self, offset: usize, bytes: &[u8]) {
+        self.inbox.current.iter_mut().for_each(|receive| receive.payload.scatter(offset, bytes));
+    }
+
+    #[inline]
+    fn deliver(&mut self, delivery: Result<Delivery, Failure>) {
+        self.inbox.finish(delivery, Detail::None, &mut self.commons.outbox);
+    }
+
+    #[inline]
+    fn permits(&mut self, remote: Remote, access: Access) -> bool {
+        let needed = match access {
+            Access::Read => Rights::READ,
+            Access::Write => Rights::WRITE,
+            Access::Atomic => Rights::ATOMIC,
+        };
+        self.open(remote, needed).is_some()
+    }
+
+    #[inline]
+    fn write(&mut self, remote: Remote, bytes: &[u8]) -> bool {
+        matches!(self.open(remote, Rights::WRITE), Some((Memory::Live(words), offset)) if words.write(offset, bytes))
+    }
+
+    fn atomic(&mut self, remote: Remote, operation: transport::Operation) -> Option<u64> {
+        let (Memory::Live(words), offset) = self.open(remote, Rights::ATOMIC)? else { return None };
+        let word = words.word(offset)?;
+        match operation {
+            transport::Operation::FetchAdd { add } => Some(word.fetch_add(add, AcqRel)),
+            transport::Operation::CompareSwap { compare, swap } => Some(
+                word.compare_exchange(compare, swap, AcqRel, Acquire).unwrap_or_else(|found| found),
+            ),
+            _ => None,
+        }
+    }
+
+    fn invalidate(&mut self, key: u32) -> bool {
+        let allowed = self.commons.keys.invalidate(self.inbox.domain, key);
+        self.commons.stats.access_denied += u64::from(!allowed);
+        allowed
+    }
+}

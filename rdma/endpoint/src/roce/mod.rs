@@ -1,0 +1,13 @@
+//! The software RoCE engine: the protocol's state machines, joined to memory and a wire.
+//!
+//! Only queue pairs with something to do are visited, so idle ones cost no time.
+
+mod agenda;
+mod engine;
+mod inbox;
+mod manager;
+mod outbox;
+mod pair;
+mod peer;
+
+pub(crate) use engine::Engine;

@@ -1,0 +1,430 @@
+//! One queue pair: a requester, a responder, and their memory.
+
+use std::time::Duration;
+
+use enara_rdma_proto::transport::{
+    self, Agreement, Delivery, MAX_MESSAGE, Reply, Requester, Responder, ResponderOptions, Segment,
+    Target, Work,
+};
+use enara_rdma_proto::wire::{Extra, Kind, Opened, PathMtu, Psn, Route};
+
+use super::agenda::Booking;
+use super::inbox::{Commons, Inbox, Landing};
+use super::peer::{NoPath, Peer};
+use crate::event::Detail;
+use crate::memory::Memory;
+use crate::wire::{Cargo, NO_TICKET, Path, Ticket, Wire};
+use crate::{
+    Completion, Event, Failure, Operation, Payload, Qp, QpAddress, QpOptions, Refusal, Request,
+    RequestId, Rights, Service,
+};
+
+/// The packets that a queue pair sends before the next one has a turn.
+const TURN: usize = 32;
+
+/// What the engine keeps with each request.
+pub(super) struct Token {
+    id: RequestId,
+    payload: Payload,
+    /// The last packet for which the NIC read the payload in place.
+    ticket: Ticket,
+    detail: Detail,
+    /// A datagram's destination.
+    to: Option<QpAddress>,
+    unreachable: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    /// Requests wait. Once there is a responder, it serves the peer.
+    Connecting,
+    Open,
+    /// Everything has been flushed, and only last acknowledgements are left to send.
+    Closed,
+}
+
+/// How a turn at sending ended.
+pub(super) enum Turn {
+    /// There may be more.
+    Cut,
+    Idle,
+}
+
+pub(super) struct Pair {
+    pub state: State,
+    pub booking: Booking,
+    pub inbox: Inbox,
+    /// For a datagram queue pair, the last destination.
+    pub peer: Option<Peer>,
+    /// The connection manager's id for it, while it has one.
+    pub link: Option<u32>,
+    pub first_psn: Psn,
+    pub queue_key: u32,
+    requester: Requester<Token>,
+    responder: Option<Responder>,
+    options: ResponderOptions,
+    mtu: PathMtu,
+    /// When to look for the next hop again.
+    search_at: Option<Duration>,
+    unreachable: bool,
+}
+
+impl Pair {
+    pub fn new(qp: Qp, options: &QpOptions, first_psn: Psn, queue_key: u32, mtu: PathMtu) -> Self {
+        let mut pair = Self {
+            state: State::Connecting,
+            booking: Booking::default(),
+            inbox: Inbox::new(qp, options),
+            peer: None,
+            link: None,
+            first_psn,
+            queue_key,
+            requester: Requester::new(options.requester),
+            responder: None,
+            options: options.responder(),
+            mtu,
+            search_at: None,
+            unreachable: false,
+        };
+        if pair.service() == Service::Datagram {
+            pair.requester.start(Agreement {
+                peer_qp: 0,
+                first_psn,
+                peer_psn: Psn::default(),
+                mtu,
+                reads: 0,
+            });
+            pair.state = State::Open;
+        }
+        pair
+    }
+
+    pub fn qp(&self) -> Qp {
+        self.inbox.qp
+    }
+
+    pub fn service(&self) -> Service {
+        self.options.service
+    }
+
+    pub fn mtu(&self) -> PathMtu {
+        self.mtu
+    }
+
+    #[inline]
+    pub fn is_from_peer(&self, route: &Route) -> bool {
+        self.peer.as_ref().is_some_and(|peer| peer.remote == route.from && peer.local == route.to)
+    }
+
+    /// Gets ready for the peer's packets. Ours go once the state is [`State::Open`].
+    pub fn agree(&mut self, agreement: Agreement) {
+        self.requester.start(agreement);
+        (self.responder, self.mtu) =
+            (Some(Responder::new(self.options, &agreement)), agreement.mtu);
+    }
+
+    /// The request's work with its length, if this queue pair can take it now.
+    #[inline]
+    pub fn admit(&self, request: &Request) -> Result<Work, Refusal> {
+        use transport::Operation::{CompareSwap, FetchAdd, Read, Send, Write};
+        let Work { operation, address, extra: (extra, _), .. } = request.work;
+        let (service, is_atomic) =
+            (self.service(), matches!(operation, CompareSwap { .. } | FetchAdd { .. }));
+        let supported = match (operation, extra) {
+            (Send, Extra::None | Extra::Immediate) => true,
+            (Write, Extra::None | Extra::Immediate) => service != Service::Datagram,
+            (Send, Extra::Invalidate)
+            | (Read | CompareSwap { .. } | FetchAdd { .. }, Extra::None) => {
+                service == Service::Reliable
+            }
+            _ => false,
+        };
+        if !supported {
+            return Err(Refusal::Unsupported);
+        } else if request.payload.pieces() > Payload::MAX_PIECES {
+            return Err(Refusal::TooLong);
+        }
+        let len = if is_atomic { 8 } else { request.payload.len() };
+        if len > if service == Service::Datagram { self.mtu.bytes() } else { MAX_MESSAGE } {
+            Err(Refusal::TooLong)
+        } else if len as u64 > request.limit || (is_atomic && !address.is_multiple_of(8)) {
+            Err(Refusal::OutOfBounds)
+        } else if request.to.is_some() != (service == Service::Datagram) {
+            Err(Refusal::BadDestination)
+        } else if !self.requester.has_room() {
+            Err(Refusal::Full)
+        } else {
+            Ok(Work { len: len as u32, ..request.work })
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self, id: RequestId, work: Work, request: Request) {
+        let Request { payload, to, .. } = request;
+        self.requester.post(
+            work,
+            Token { id, payload, ticket: NO_TICKET, detail: Detail::None, to, unreachable: false },
+        );
+    }
+
+    /// Takes a packet that is addressed to this queue pair, and says whether it was the peer's.
+    #[inline]
+    pub fn handle(&mut self, now: Duration, opened: &Opened<'_>, commons: &mut Commons) -> bool {
+        let Opened { route, congested, header, payload } = opened;
+        if header.opcode.service != self.service() && header.opcode.kind != Kind::Cnp {
+            commons.stats.malformed += 1;
+            return false;
+        }
+        if self.service() == Service::Datagram {
+            self.handle_datagram(opened, commons);
+            return false;
+        }
+        let from_peer = self.is_from_peer(route);
+        let Some(responder) = self.responder.as_mut().filter(|_| from_peer) else {
+            commons.stats.wrong_source += u64::from(!from_peer);
+            return false;
+        };
+        commons.stats.congestion_marks += u64::from(*congested);
+        let notified = header.opcode.kind == Kind::Cnp || header.congestion_echo;
+        commons.stats.congestion_notices += u64::from(notified);
+        if notified || (*congested && header.opcode.is_response()) {
+            self.requester.handle_congestion();
+        }
+        if header.opcode.is_response() {
+            let is_atomic = header.opcode.kind == Kind::AtomicAck;
+            self.requester.handle_response(
+                now,
+                header,
+                payload,
+                &mut commons.requester_stats,
+                |token, offset, bytes| match is_atomic {
+                    true => token.detail = Detail::Found(header.operand),
+                    false => token.payload.scatter(offset, bytes),
+                },
+            );
+            self.finish_requests(commons);
+        } else if header.opcode.kind != Kind::Cnp {
+            if *congested {
+                responder.handle_congestion(now);
+            }
+            let in_sequence = responder.handle_request(
+                now,
+                header,
+                payload,
+                &mut Landing { inbox: &mut self.inbox, commons },
+            );
+            commons.stats.out_of_sequence += u64::from(!in_sequence);
+        }
+        true
+    }
+
+    /// Sends for one turn.
+    #[inline]
+    pub fn transmit(&mut self, now: Duration, wire: &mut Wire, commons: &mut Commons) -> Turn {
+        self.search_at = None;
+        let turn = match self.service() {
+            Service::Datagram => self.transmit_datagrams(now, wire, commons),
+            _ => self.transmit_connected(now, wire, commons),
+        };
+        self.finish_requests(commons);
+        turn
+    }
+
+    pub fn handle_timeout(&mut self, now: Duration, commons: &mut Commons) {
+        let before = commons.requester_stats.timeouts;
+        self.requester.handle_timeout(now, &mut commons.requester_stats);
+        if commons.requester_stats.timeouts != before {
+            self.peer.iter_mut().for_each(Peer::doubt);
+        }
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        // While there is no path nothing can be sent, however overdue.
+        let transport =
+            [self.requester.deadline(), self.responder.as_ref().and_then(Responder::deadline)];
+        self.search_at.or_else(|| {
+            transport.into_iter().flatten().min().filter(|_| self.state != State::Closed)
+        })
+    }
+
+    /// What has gone wrong, if the queue pair is yet to be closed for it.
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        let failure = self.requester.failure().or_else(|| self.responder.as_ref()?.failure());
+        failure
+            .or(self.unreachable.then_some(Failure::Unreachable))
+            .filter(|_| self.state != State::Closed)
+    }
+
+    /// Gives back everything that was posted, and then says that it has.
+    pub fn close(&mut self, reason: Option<Failure>, data: Vec<u8>, commons: &mut Commons) {
+        if std::mem::replace(&mut self.state, State::Closed) != State::Closed {
+            self.requester.abort();
+            self.responder.iter_mut().for_each(Responder::abort);
+            self.finish_requests(commons);
+            self.inbox.flush(&mut commons.outbox);
+            commons.outbox.push(Event::Closed { qp: self.qp(), reason, data });
+        }
+    }
+
+    #[inline]
+    fn transmit_connected(
+        &mut self,
+        now: Duration,
+        wire: &mut Wire,
+        commons: &mut Commons,
+    ) -> Turn {
+        let (Some(peer), Some(responder)) = (&mut self.peer, &mut self.responder) else {
+            return Turn::Idle;
+        };
+        let path = match peer.path(now, wire) {
+            Ok(path) => path,
+            Err(no_path) => {
+                match no_path {
+                    NoPath::Until(time) => self.search_at = Some(time),
+                    NoPath::Unreachable => self.unreachable = true,
+                }
+                return Turn::Idle;
+            }
+        };
+        for _ in 0..TURN {
+            if !wire.reserve() {
+                break;
+            } else if let Some(reply) =
+                responder.poll_transmit(now, &mut Landing { inbox: &mut self.inbox, commons })
+            {
+                stage_reply(wire, path, &reply, &self.inbox, commons);
+            } else if self.state == State::Open
+                && let Some(segment) =
+                    self.requester.poll_transmit(now, &mut commons.requester_stats)
+            {
+                stage_segment(wire, path, segment, commons);
+            } else {
+                return Turn::Idle;
+            }
+        }
+        Turn::Cut
+    }
+
+    fn transmit_datagrams(
+        &mut self,
+        now: Duration,
+        wire: &mut Wire,
+        commons: &mut Commons,
+    ) -> Turn {
+        let source_qp = self.qp().number;
+        for _ in 0..TURN {
+            let Some(to) = self.requester.peek().and_then(|token| token.to) else {
+                return Turn::Idle;
+            };
+            if self.peer.as_ref().is_none_or(|peer| peer.remote != to.ip) {
+                self.peer = wire.source(to.ip).ok().map(|local| Peer::new(local, to.ip, source_qp));
+            }
+            let path = match self.peer.as_mut().map(|peer| peer.path(now, wire)) {
+                Some(Ok(path)) => Some(path),
+                Some(Err(NoPath::Until(time))) => {
+                    self.search_at = Some(time);
+                    return Turn::Idle;
+                }
+                Some(Err(NoPath::Unreachable)) | None => None,
+            };
+            if !wire.reserve() {
+                break;
+            }
+            let Some(mut segment) = self.requester.poll_transmit(now, &mut commons.requester_stats)
+            else {
+                return Turn::Idle;
+            };
+            (segment.header.qp, segment.header.queue_key, segment.header.source_qp) =
+                (to.number, to.queue_key, source_qp);
+            match path {
+                Some(path) => stage_segment(wire, path, segment, commons),
+                None => segment.token.unreachable = true,
+            }
+        }
+        Turn::Cut
+    }
+
+    fn handle_datagram(&mut self, opened: &Opened<'_>, commons: &mut Commons) {
+        let Opened { route, header, payload, .. } = opened;
+        if header.opcode.kind != Kind::Send || header.queue_key != self.queue_key {
+            commons.stats.wrong_source += 1;
+            return;
+        }
+        let mut landing = Landing { inbox: &mut self.inbox, commons };
+        let Some(room) = (self.state == State::Open).then(|| landing.reserve_receive()).flatten()
+        else {
+            commons.stats.datagrams_dropped += 1;
+            return;
+        };
+        let delivery = if payload.len() > room {
+            Err(Failure::TooLong)
+        } else {
+            landing.place(0, payload);
+            Ok(Delivery {
+                written: false,
+                len: payload.len() as u32,
+                extra: (header.opcode.extra, header.extra),
+                solicited: header.solicited,
+            })
+        };
+        let mut source = QpAddress::new(route.from, header.source_qp, 0);
+        (source.path_mtu, source.queue_key) = (self.mtu.bytes() as u16, self.queue_key);
+        self.inbox.finish(delivery, Detail::Source(source), &mut commons.outbox);
+    }
+
+    #[inline]
+    fn finish_requests(&mut self, commons: &mut Commons) {
+        while let Some((work, token, outcome)) = self.requester.poll_finished() {
+            let Token { id, payload, ticket, detail, unreachable, .. } = token;
+            let outcome = if unreachable { Err(Failure::Unreachable) } else { outcome };
+            if outcome.is_ok() && !work.signalled {
+                commons.outbox.drop_after(ticket, payload);
+                continue;
+            }
+            let operation = match work.operation {
+                transport::Operation::Send => Operation::Send,
+                transport::Operation::Write => Operation::Write,
+                transport::Operation::Read => Operation::Read,
+                _ => Operation::Atomic,
+            };
+            let completion = Completion {
+                id,
+                qp: Some(self.qp()),
+                operation,
+                outcome,
+                len: work.len,
+                extra: (Extra::None, 0),
+                detail,
+                payload,
+            };
+            commons.outbox.push_after(ticket, Event::Completed(completion));
+        }
+    }
+}
+
+#[inline]
+fn stage_segment(wire: &mut Wire, path: &Path, segment: Segment<'_, Token>, commons: &mut Commons) {
+    let Segment { header, token, payload: range } = segment;
+    let copy = |into: &mut [u8]| token.payload.gather(range.start, into);
+    let cargo = Cargo { len: range.len(), span: token.payload.span(range.clone()), copy };
+    token.ticket = token.ticket.max(wire.stage(path, &header, cargo, &mut commons.stats));
+}
+
+/// Live memory is copied, so that the ICRC is of the bytes that leave.
+#[inline]
+fn stage_reply(wire: &mut Wire, path: &Path, reply: &Reply, inbox: &Inbox, commons: &mut Commons) {
+    let source = reply.data.and_then(|data| commons.keys.open(inbox.domain, data, Rights::READ));
+    let len = reply.data.filter(|_| source.is_some()).map_or(0, |data| data.len as usize);
+    let span = match source {
+        Some((Memory::Frozen(frozen), offset)) => frozen.span().get(offset..offset + len),
+        _ => None,
+    };
+    let copy = |into: &mut [u8]| {
+        if let Some((Memory::Live(words), offset)) = source {
+            words.read(offset, into);
+        }
+    };
+    wire.stage(path, &reply.header, Cargo { len, span, copy }, &mut commons.stats);
+}

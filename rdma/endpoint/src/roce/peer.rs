@@ -1,0 +1,84 @@
+//! The far end of a queue pair or connection, and the search for the next hop towards it.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::wire::{Path, Wire};
+
+/// How soon an unanswered search is looked at again.
+const RETRY: Duration = Duration::from_millis(1);
+
+/// How long a search goes on.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub(super) struct Peer {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+    source_port: u16,
+    path: Option<Path>,
+    /// When the search for a first path began, or `None` if there is no search.
+    searching_since: Option<Duration>,
+    doubted: bool,
+}
+
+/// Why there is no path.
+pub(super) enum NoPath {
+    /// Ask again then.
+    Until(Duration),
+    Unreachable,
+}
+
+impl Peer {
+    /// `flow` picks the UDP source port, from the range that RoCE adapters use.
+    pub fn new(local: IpAddr, remote: IpAddr, flow: u32) -> Self {
+        Self {
+            local,
+            remote,
+            source_port: Self::source_port(flow),
+            path: None,
+            searching_since: None,
+            doubted: false,
+        }
+    }
+
+    /// The sender of a frame, reached by `path`.
+    pub fn by_way_of(path: Path) -> Self {
+        Self { source_port: path.route.source_port, ..Self::new(path.route.from, path.route.to, 0) }
+            .with(Some(path))
+    }
+
+    pub fn source_port(flow: u32) -> u16 {
+        0xc000 | (flow ^ flow >> 14) as u16
+    }
+
+    /// Nothing is getting through, so look whether the next hop has changed.
+    pub fn doubt(&mut self) {
+        self.doubted = true;
+    }
+
+    #[inline]
+    pub fn path(&mut self, now: Duration, wire: &mut Wire) -> Result<&Path, NoPath> {
+        if self.path.is_none() || self.doubted {
+            self.search(wire);
+        }
+        self.path.as_ref().ok_or_else(|| {
+            let since = *self.searching_since.get_or_insert(now);
+            if now - since < PATIENCE {
+                NoPath::Until(now + RETRY.max((now - since) / 4))
+            } else {
+                NoPath::Unreachable
+            }
+        })
+    }
+
+    #[cold]
+    fn search(&mut self, wire: &mut Wire) {
+        self.path = wire.resolve(self.local, self.remote, self.source_port).or(self.path.take());
+        self.doubted = false;
+    }
+
+    fn with(self, path: Option<Path>) -> Self {
+        Self { path, ..self }
+    }
+}

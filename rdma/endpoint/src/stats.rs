@@ -1,0 +1,49 @@
+//! What an endpoint counts.
+
+/// What an [`Endpoint`](crate::Endpoint) has done and met since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Packets sent.
+    pub tx_packets: u64,
+    /// Those whose payload the NIC read in place, with no copy.
+    pub tx_zero_copy: u64,
+    /// Packets that the device or the kernel would not take.
+    pub tx_dropped: u64,
+    /// RoCE packets received, good or bad.
+    pub rx_packets: u64,
+    /// Packets sent again.
+    pub retransmits: u64,
+    /// Times that an acknowledgement did not come in time.
+    pub timeouts: u64,
+    /// Times that the peer missed a packet, or we missed a response.
+    pub sequence_errors: u64,
+    /// Times that the peer had no receive posted.
+    pub rnr_naks: u64,
+    /// Requests that came twice or too early.
+    pub out_of_sequence: u64,
+    /// Packets that a router marked as having met congestion.
+    pub congestion_marks: u64,
+    /// Congestion notifications received.
+    pub congestion_notices: u64,
+    /// Packets dropped for a wrong ICRC.
+    pub bad_icrc: u64,
+    /// Packets dropped because their headers made no sense, or did not suit their queue pair.
+    pub malformed: u64,
+    /// Packets dropped because they were for no address or queue pair of ours.
+    pub unknown_destination: u64,
+    /// Packets dropped because they were not from the queue pair's peer, or had the wrong queue key.
+    pub wrong_source: u64,
+    /// Remote accesses denied for their key, domain, rights or bounds.
+    pub access_denied: u64,
+    /// Datagrams dropped because no receive was posted.
+    pub datagrams_dropped: u64,
+    /// Connection requests ignored because too many were waiting.
+    pub backlog_overflows: u64,
+    /// The queue pairs that count against the budget now.
+    pub queue_pairs: usize,
+    /// The connection requests that are held now, and not yet established.
+    pub half_open: usize,
+    /// The bytes of registered memory now, whether in use or in the pool.
+    pub memory: usize,
+}

@@ -1,0 +1,171 @@
+//! What carries frames: a port's queue, or a UDP socket. Either way the engine sees whole Ethernet
+//! frames.
+
+mod port;
+mod udp;
+
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use enara_rdma_proto::wire::{Envelope, Header, Invalid, Opened, Route};
+
+pub(crate) use self::port::PortWire;
+pub(crate) use self::udp::UdpWire;
+use crate::memory::Span;
+use crate::{Error, Stats};
+
+/// Sees each frame that is sent or received.
+pub(crate) type Observer = Box<dyn FnMut(&[u8]) + Send>;
+
+/// A packet whose payload the NIC reads in place gets a ticket, counting from 1. Its memory must be
+/// left alone until that ticket is [released](Wire::released_below).
+pub(crate) type Ticket = u64;
+
+/// The ticket of a packet that was copied.
+pub(crate) const NO_TICKET: Ticket = 0;
+
+/// The headers for one route, once its next hop is known.
+#[derive(Clone, Debug)]
+pub(crate) struct Path {
+    pub route: Route,
+    pub envelope: Envelope,
+}
+
+impl Path {
+    pub fn new(route: Route) -> Self {
+        Self { envelope: Envelope::new(&route), route }
+    }
+}
+
+/// A packet's payload.
+pub(crate) struct Cargo<'a, F: FnOnce(&mut [u8])> {
+    pub len: usize,
+    /// The payload, if it is in one piece of registered memory that will not change.
+    pub span: Option<Span<'a>>,
+    /// Otherwise this copies it out.
+    pub copy: F,
+}
+
+impl<F: FnOnce(&mut [u8])> Cargo<'_, F> {
+    /// Copies as much of the start as `into` holds, which is all of it unless there is a span.
+    #[inline]
+    fn load(self, into: &mut [u8]) {
+        match self.span.and_then(|span| span.bytes.get(..into.len())) {
+            Some(bytes) => into.copy_from_slice(bytes),
+            None => (self.copy)(into),
+        }
+    }
+}
+
+pub(crate) struct Wire {
+    carrier: Carrier,
+    pub observer: Option<Observer>,
+}
+
+enum Carrier {
+    Port(Box<PortWire>),
+    Udp(Box<UdpWire>),
+}
+
+macro_rules! carrier {
+    ($carrier:expr, $wire:ident => $call:expr) => {
+        match $carrier {
+            Carrier::Port($wire) => $call,
+            Carrier::Udp($wire) => $call,
+        }
+    };
+}
+
+impl Wire {
+    pub fn port(wire: PortWire) -> Self {
+        Self { carrier: Carrier::Port(Box::new(wire)), observer: None }
+    }
+
+    pub fn udp(wire: UdpWire) -> Self {
+        Self { carrier: Carrier::Udp(Box::new(wire)), observer: None }
+    }
+
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        carrier!(&self.carrier, wire => wire.addresses())
+    }
+
+    /// The address that packets for `to` come from. An error says why there is no route.
+    pub fn source(&self, to: IpAddr) -> Result<IpAddr, Error> {
+        carrier!(&self.carrier, wire => wire.source(to))
+    }
+
+    /// The path between two addresses, or `None` while the next hop is being looked for.
+    pub fn resolve(&mut self, from: IpAddr, to: IpAddr, source_port: u16) -> Option<Path> {
+        carrier!(&mut self.carrier, wire => wire.resolve(from, to, source_port)).map(Path::new)
+    }
+
+    /// The path back to where a frame came from, by the same hop.
+    pub fn reverse(&self, route: &Route, source_port: u16) -> Path {
+        let (from_mac, source_port) = carrier!(&self.carrier, wire => wire.identity(source_port));
+        Path::new(Route {
+            from: route.to,
+            to: route.from,
+            source_port,
+            from_mac,
+            to_mac: route.from_mac,
+        })
+    }
+
+    /// Shows `handle` a burst of RoCE frames, and says whether any frame came.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        mut handle: impl FnMut(Result<Opened<'_>, Invalid>),
+    ) -> Result<bool, Error> {
+        carrier!(&mut self.carrier, wire => wire.receive(&mut self.observer, &mut handle))
+    }
+
+    /// Whether one more packet can be staged.
+    #[inline]
+    pub fn reserve(&mut self) -> bool {
+        carrier!(&mut self.carrier, wire => wire.reserve())
+    }
+
+    /// Builds a packet, after [`Wire::reserve`]. It leaves by the next [`Wire::flush`].
+    #[inline]
+    pub fn stage(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        cargo: Cargo<'_, impl FnOnce(&mut [u8])>,
+        stats: &mut Stats,
+    ) -> Ticket {
+        stats.tx_packets += 1;
+        let ticket = carrier!(&mut self.carrier, wire => wire.stage(path, header, cargo, &mut self.observer));
+        stats.tx_zero_copy += u64::from(ticket != NO_TICKET);
+        ticket
+    }
+
+    /// Sends what is staged, and says whether something is still waiting on the device.
+    #[inline]
+    pub fn flush(&mut self, stats: &mut Stats) -> Result<bool, Error> {
+        carrier!(&mut self.carrier, wire => wire.flush(stats))
+    }
+
+    /// The latest ticket given out.
+    pub fn last_ticket(&self) -> Ticket {
+        if let Carrier::Port(wire) = &self.carrier { wire.last_ticket() } else { NO_TICKET }
+    }
+
+    /// The NIC has finished with the memory of every ticket below this one.
+    #[inline]
+    pub fn released_below(&self) -> Ticket {
+        if let Carrier::Port(wire) = &self.carrier { wire.released_below() } else { Ticket::MAX }
+    }
+
+    /// Makes the descriptor readable when a frame comes, and says whether none has come already.
+    pub fn arm(&mut self) -> Result<bool, Error> {
+        if let Carrier::Port(wire) = &mut self.carrier { wire.arm() } else { Ok(true) }
+    }
+}
+
+impl AsFd for Wire {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        carrier!(&self.carrier, wire => wire.as_fd())
+    }
+}
