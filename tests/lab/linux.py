@@ -61,10 +61,6 @@ class Linux:
     def counters(self) -> dict[str, int]:
         return {name: int(n) for name, n in re.findall(r"(\w+): (\d+)", self.ethtool("-S"))}
 
-    def per_queue(self, counter: str) -> list[int]:
-        named = re.compile(rf"queue_\d+_{counter}").fullmatch
-        return [count for name, count in self.counters().items() if named(name)]
-
     def probe(self, arguments: str) -> Job:
         """Starts probe.py in the guest."""
         script = shutil.copy(Path(__file__).with_name("probe.py"), self.lab.folder)

@@ -1,7 +1,6 @@
-"""Runs inside a guest, to ask its kernel what no stock program shows. Prints JSON."""
+"""Runs inside a guest, to ask its kernel what no stock program shows. Prints a Python literal."""
 
 import ctypes
-import json
 import os
 import socket
 import struct
@@ -40,4 +39,4 @@ def clock(index: int, count: int) -> list[int]:
 
 if __name__ == "__main__":
     probe = queues if sys.argv[1] == "queues" else clock
-    print(json.dumps(probe(int(sys.argv[2]), int(sys.argv[3]))))
+    print(probe(int(sys.argv[2]), int(sys.argv[3])))

@@ -2,6 +2,7 @@
 
 import re
 import time
+from ast import literal_eval
 
 import pytest
 
@@ -43,6 +44,14 @@ def test_linux_drives_the_model(lab: Lab, kernel: Kernel, profile: str) -> None:
     assert linux.finish()["resets"].count("keep-alive-timeout") == 1
 
 
+def per_queue(counters: dict[str, int], name: str) -> list[int]:
+    return [count for key, count in counters.items() if re.fullmatch(rf"queue_\d+_{name}", key)]
+
+
+def posted(linux: Linux) -> list[int]:
+    return per_queue(linux.counters(), "tx_cnt")
+
+
 def exchange_files(linux: Linux, guest: str = GUEST, peer: str = PEER) -> None:
     transfer(linux.lab, linux.guest, linux.peer, peer)
     transfer(linux.lab, linux.peer, linux.guest, guest)
@@ -52,10 +61,11 @@ def check_tcp(linux: Linux) -> None:
     assert linux.setting("-k")["tx-checksum-ipv4"]["active"]
     exchange_files(linux)
     exchange_files(linux, GUEST6, PEER6)
-    assert sum(linux.per_queue("tx_bytes")) > 2 * TRANSFER_BYTES
-    assert sum(linux.per_queue("rx_bytes")) > 2 * TRANSFER_BYTES
-    assert sum(linux.per_queue("rx_csum_bad")) == 0
-    assert (sum(linux.per_queue("rx_csum_good")) > 0) == (linux.profile != "no-llq")
+    counters = linux.counters()
+    assert sum(per_queue(counters, "tx_bytes")) > 2 * TRANSFER_BYTES
+    assert sum(per_queue(counters, "rx_bytes")) > 2 * TRANSFER_BYTES
+    assert sum(per_queue(counters, "rx_csum_bad")) == 0
+    assert (sum(per_queue(counters, "rx_csum_good")) > 0) == (linux.profile != "no-llq")
 
 
 def check_jumbo_frames(linux: Linux) -> None:
@@ -98,8 +108,8 @@ def observed_queues(linux: Linux, target: str) -> list[int]:
     for port in SOURCE_PORTS:
         flow = f"UDP:{target}:{PORT},sourceport={port},shut-none"
         linux.peer.run(f"echo which queue | socat -u - {flow}")
-    queues = probe.wait().json()
-    return [queues[str(port)] for port in SOURCE_PORTS]
+    queues = literal_eval(probe.wait().stdout)
+    return [queues[port] for port in SOURCE_PORTS]
 
 
 def check_rings(linux: Linux) -> None:
@@ -115,13 +125,14 @@ def check_channels(linux: Linux) -> None:
     for count in (1, QUEUES):
         linux.ethtool("-L", f"combined {count}")
         linux.check_alive()
-        before = linux.per_queue("tx_cnt")
+        before = posted(linux)
         assert len(before) == count
     for queue in range(QUEUES):
-        linux.guest.run(f"echo {1 << queue:x} >/sys/class/net/eth0/queues/tx-{queue}/xps_cpus")
-    for cpu in range(QUEUES):
-        linux.guest.run(f"taskset --cpu-list {cpu} ping -c 2 -i 0.05 -w 90 {PEER}")
-    assert all(new > old for old, new in zip(before, linux.per_queue("tx_cnt"), strict=True))
+        linux.guest.run(
+            f"""echo {1 << queue:x} >/sys/class/net/eth0/queues/tx-{queue}/xps_cpus
+            taskset --cpu-list {queue} ping -c 1 -w 90 {PEER}"""
+        )
+    assert all(new > old for old, new in zip(before, posted(linux), strict=True))
 
 
 def check_link_events(linux: Linux) -> None:
@@ -166,7 +177,7 @@ def check_clock(linux: Linux) -> None:
     linux.guest.run(f"devlink dev reload {device}")
     [index] = re.findall(r"(?:Clock|provider index): (\d+)", linux.ethtool("-T"))
     start = time.time_ns()
-    readings = linux.probe(f"clock {index} 5").wait().json()
+    readings = literal_eval(linux.probe(f"clock {index} 5").wait().stdout)
     # The model's clock is the host's, give or take an adjustment of that.
     slack = 10**9
     assert start - slack < readings[0] < readings[-1] < time.time_ns() + slack
@@ -181,23 +192,26 @@ def test_tso_and_ipv6_checksums(lab: Lab, kernel: Kernel, profile: str) -> None:
     for feature in ("tx-checksum-ipv6", "tx-tcp-segmentation", "tx-tcp6-segmentation"):
         assert features[feature]["active"]
     for address in (PEER, PEER6):
-        posted, arrived = sum(linux.per_queue("tx_cnt")), tcp_counters(linux.peer)["InSegs"]
+        before, arrived = sum(posted(linux)), tcp_counters(linux.peer)["InSegs"]
         transfer(lab, linux.guest, linux.peer, address)
-        posted = sum(linux.per_queue("tx_cnt")) - posted
-        assert tcp_counters(linux.peer)["InSegs"] - arrived > posted
+        assert tcp_counters(linux.peer)["InSegs"] - arrived > sum(posted(linux)) - before
     linux.finish()
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("kernel", "profile"), [("6.1", "nitro-v3"), ("newest", "nitro-v4")])
-def test_traffic_over_the_allowance_is_counted(lab: Lab, kernel: Kernel, profile: str) -> None:
-    linux = Linux(lab, kernel, profile, "--packet-allowance 200")
-    before = linux.counters()["pps_allowance_exceeded"]
+@pytest.mark.parametrize(
+    ("kernel", "profile", "rate", "counter"),
+    [("6.1", "nitro-v3", "200pps", "pps"), ("newest", "nitro-v4", "100kbps", "bw_in")],
+)
+def test_traffic_over_an_allowance_is_counted(
+    lab: Lab, kernel: Kernel, profile: str, rate: str, counter: str
+) -> None:
+    linux = Linux(lab, kernel, profile, f"--allowance {rate}")
     linux.peer.run(f"head -c 64000 /dev/zero | socat -u -b64 - UDP-DATAGRAM:{GUEST}:{PORT}")
     linux.check_alive()
-    after = linux.counters()
-    assert after["pps_allowance_exceeded"] > before
-    assert after["bw_in_allowance_exceeded"] == after["bw_out_allowance_exceeded"] == 0
+    counters = linux.counters()
+    assert counters[f"{counter}_allowance_exceeded"] > 100
+    assert counters["conntrack_allowance_exceeded"] == counters["linklocal_allowance_exceeded"] == 0
     linux.finish()
 
 

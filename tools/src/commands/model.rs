@@ -17,6 +17,7 @@ use crate::failure::Failure;
 use crate::model_server::{serve, socket};
 use crate::output::{Report, progress};
 use crate::stop::Stop;
+use crate::units::{self, Rate};
 
 const FAR_END: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const LONGEST_ORDER: u64 = 1024;
@@ -47,9 +48,9 @@ pub struct Args {
     #[arg(long)]
     all_offloads: bool,
 
-    /// Drop and count traffic above this many packets a second
-    #[arg(long, value_name = "RATE")]
-    packet_allowance: Option<u64>,
+    /// Drop and count traffic above a rate, such as 10kpps or 1Gbps; may be repeated
+    #[arg(long, value_name = "RATE", value_parser = units::rate)]
+    allowance: Vec<Rate>,
 
     /// Misbehave legally in these ways, such as reordered-tx,split-frames
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = quirk)]
@@ -79,7 +80,7 @@ fn quirk(name: &str) -> Result<Quirks, String> {
 
 fn timed_fault(text: &str) -> Result<(Fault, Duration), Box<dyn Error + Send + Sync>> {
     let (kind, time) = text.split_once('@').ok_or("expected KIND@TIME, such as link-down@30s")?;
-    Ok((kind.parse()?, humantime::parse_duration(time)?))
+    Ok((kind.parse()?, units::duration(time)?))
 }
 
 fn kebab(constant: &str) -> String {
@@ -87,6 +88,15 @@ fn kebab(constant: &str) -> String {
 }
 
 impl Args {
+    fn allowances(&self) -> Allowances {
+        self.allowance.iter().fold(Allowances::default(), |others, &rate| match rate {
+            Rate::Packets(rate) => Allowances { packets: Some(rate as u64), ..others },
+            Rate::Bits(rate) => {
+                Allowances { bits_in: Some(rate as u64), bits_out: Some(rate as u64), ..others }
+            }
+        })
+    }
+
     fn power_on(&self) -> io::Result<Model> {
         let mut profile = self.profile.clone();
         if self.all_offloads {
@@ -99,7 +109,7 @@ impl Args {
             .mac(self.mac)
             .level(if self.strict { Level::Advice } else { Level::Required })
             .quirks(self.quirks.iter().copied().collect())
-            .allowances(Allowances { packets: self.packet_allowance, ..Allowances::default() })
+            .allowances(self.allowances())
             .wire(self.tap.clone().map_or(Wire::Reflector(Reflector::at(FAR_END)), Wire::Tap))
             .build()?;
         self.fault.iter().for_each(|&(fault, time)| model.inject_at(fault, time));
