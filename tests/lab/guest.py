@@ -51,7 +51,6 @@ class Guest(Shell):
             CACHE: (CACHE, READ_ONLY),
             folder.parent: (folder.parent, "cache=none"),
         }
-        (parts.userland() / "root/usr/lib/modules").mkdir(exist_ok=True)
         command = [
             str(parts.qemu() / "bin/qemu-system-x86_64"),
             *_board(machine, image),

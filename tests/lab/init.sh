@@ -29,9 +29,11 @@ export PATH=/opt/enara:/usr/sbin:/usr/bin:/busybox HOME=/tmp
 exec 3</dev/ttyS1
 stty raw -echo <&3
 : >/jobs/ready
+set +e
 while read -r job <&3; do
-    # Unlike `&`, setsid leaves SIGINT alone.
-    # shellcheck disable=SC2016
-    /usr/bin/setsid --fork /usr/bin/dash -c \
-        'dash "$0.sh" >"$0.out" 2>"$0.err"; echo $? >"$0.status"' "/jobs/$job" 3<&- </dev/null
+    # Not this shell, which would prefer its own applets to the real programs.
+    {
+        /usr/bin/dash "/jobs/$job.sh" >"/jobs/$job.out" 2>"/jobs/$job.err"
+        echo $? >"/jobs/$job.status"
+    } 3<&- &
 done

@@ -58,6 +58,8 @@ def _build_initramfs(folder: Path, modules: Path) -> None:
     (tree / "boot").mkdir(parents=True)
     shutil.copy(busybox, tree / "boot")
     shutil.copy(INIT, tree / "init")
+    (tree / "etc").mkdir()
+    shutil.copy(parts.userland() / "root/etc/ld.so.cache", tree / "etc")
     for position, module in enumerate(_load_order(modules)):
         data = module.read_bytes()
         plain = lzma.decompress(data) if module.suffix == ".xz" else data

@@ -55,15 +55,26 @@ def qemu() -> Path:
     return recipe.fetch("qemu")
 
 
+class Userland(Recipe):
+    def _build(self, folder: Path) -> None:
+        """Adds a library index and bytecode, without which programs are slow to start."""
+        super()._build(folder)
+        root = folder / "root"
+        (root / "usr/lib/modules").mkdir(exist_ok=True)
+        call(root / "usr/sbin/ldconfig", "-X", "-r", root)
+        python = shlex.split(_loaded("usr/bin/python3").format(root=shlex.quote(str(root))))
+        call(*python, "-I", "-m", "compileall", "-q", *root.glob("usr/lib/python3.*"))
+
+
 def userland() -> Path:
     """Every guest's /usr, and the network tools for namespaces."""
     network = ["ethtool", "iproute2", "iputils-ping", "socat"]
-    system = ["busybox-static", "coreutils", "dash", "kmod", "libgcc-s1", "python3", "util-linux"]
+    system = ["busybox-static", "coreutils", "dash", "kmod", "libc-bin", "python3", "util-linux"]
     programs = ["usr/bin/ip", "usr/bin/ping", "usr/bin/ss", "usr/sbin/ethtool"]
     scripts = {Path(path).name: _loaded(path) for path in programs}
     scripts["socat"] = _loaded("usr/bin/socat1")
     scripts["depmod"] = _loaded("usr/sbin/depmod")
-    return Recipe("forky", network + system, scripts).fetch("userland")
+    return Userland("forky", network + system, scripts).fetch("userland")
 
 
 def old_ethtool() -> Path:

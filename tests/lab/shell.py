@@ -119,7 +119,9 @@ class Shell(ABC):
 
     def start(self, command: str) -> Job:
         """Starts one program in the background."""
-        return self._submit(command, f'echo $$ >"${{0%.sh}}.pid"\nexec {command}')
+        # A shell's background jobs would ignore SIGINT.
+        script = f'echo $$ >"${{0%.sh}}.pid"\nexec env --default-signal {command}'
+        return self._submit(command, script)
 
     def _submit(self, command: str, script: str) -> Job:
         self._jobs += 1
