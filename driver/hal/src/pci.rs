@@ -90,7 +90,7 @@ impl Function {
         match function.ids() {
             Some((vendor, device)) if is_ena(vendor, device) => Ok(function),
             Some((vendor, device)) => Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
+                io::ErrorKind::NotFound,
                 format!("{address} is not an ENA but a {vendor:04x}:{device:04x}; {remedy}"),
             )),
             None => Err(io::Error::new(

@@ -44,7 +44,7 @@ impl Host {
         let record = self.new_record(ena, request, interface, earlier.clone())?;
         Ok(Plan {
             address: ena.address(),
-            steps: self.bind_steps(ena, &record, earlier.as_ref()),
+            steps: self.bind_steps(ena, &record, earlier.as_ref())?,
             warnings: hazards.iter().map(Hazard::to_string).collect(),
         })
     }
@@ -108,7 +108,12 @@ impl Host {
     }
 
     /// The record comes first, and the interface goes only once all else has worked.
-    fn bind_steps(&self, ena: &Function, record: &Record, earlier: Option<&Record>) -> Vec<Step> {
+    fn bind_steps(
+        &self,
+        ena: &Function,
+        record: &Record,
+        earlier: Option<&Record>,
+    ) -> Result<Vec<Step>, Error> {
         let mut steps = Vec::new();
         if earlier != Some(record) {
             steps.push(Step::Save(record.clone().into()));
@@ -125,6 +130,7 @@ impl Host {
         let before = earlier.map_or(0, |earlier| earlier.hugepages.added);
         let surplus = before.saturating_sub(record.hugepages.added);
         if size < wanted {
+            self.can_spare_hugepages(wanted - size)?;
             steps.push(Step::Reserve { pool, size: wanted, required: record.no_iommu });
         } else if size > wanted && surplus > 0 {
             steps.push(Step::Release { pool, size: wanted.max(size.saturating_sub(surplus)) });
@@ -137,7 +143,7 @@ impl Host {
             steps.push(Step::Attach(VFIO_DRIVER.into()));
         }
         steps.extend(record.user.map(Step::Grant));
-        steps
+        Ok(steps)
     }
 }
 
@@ -197,6 +203,14 @@ mod tests {
         assert!(matches!(as_user, Err(Error::UserNeedsIommu(_))));
         machine.put("sys/module/vfio/refcnt", "0");
         assert!(matches!(plan(&machine, consent()), Err(Error::NoIommuModeMissing)));
+    }
+
+    #[test]
+    fn hugepages_may_not_take_all_of_memory() {
+        let machine = MadeUp::new().with_iommu();
+        machine.put("proc/meminfo", "MemAvailable:     262144 kB");
+        let refusal = plan(&machine, Request::default());
+        assert!(matches!(refusal, Err(Error::TooManyHugepages { wanted: 128, spare: 112 })));
     }
 
     #[test]

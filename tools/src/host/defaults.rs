@@ -45,3 +45,32 @@ impl From<Record> for Defaults {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::made_up::{ADDRESS, MadeUp, address};
+
+    /// Written by `enara bind --no-iommu` in a guest. Later versions must still open it.
+    const VERSION_1: &str = include_str!("../../tests/fixtures/bind-record-1.json");
+
+    #[test]
+    fn a_version_1_record_gives_its_defaults() {
+        let machine = MadeUp::new();
+        machine.put(&format!("run/enara/{ADDRESS}.json"), VERSION_1);
+        machine.put("proc/sys/kernel/random/boot_id", "e37ce8d8-c625-44d8-8448-1d232d357957");
+        let record = machine.record(address()).unwrap().unwrap();
+        assert_eq!((record.hugepages.before, record.hugepages.added), (3, 128));
+        assert_eq!(record.interface.as_ref().unwrap().routes.len(), 13);
+
+        let ip = |text: &str| text.parse().unwrap();
+        let expected = Defaults {
+            interface: Some("second".into()),
+            addresses: vec![(ip("192.0.2.1"), 24), (ip("192.0.2.11"), 24), (ip("2001:db8::1"), 64)],
+            gateways: vec![ip("192.0.2.2"), ip("2001:db8::2")],
+            mtu: Some(9001),
+            allow_no_iommu: true,
+        };
+        assert_eq!(Defaults::from(record), expected);
+    }
+}

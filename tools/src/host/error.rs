@@ -49,6 +49,11 @@ pub enum Error {
          with --hugepages"
     )]
     TooFewHugepages { found: u64, wanted: u64 },
+    #[error(
+        "{wanted} more hugepages would starve this machine, which can spare {spare}; ask for \
+         fewer with --hugepages"
+    )]
+    TooManyHugepages { wanted: u64, spare: u64 },
     #[error("cannot load the module {module}: {reason}; install this kernel's extra modules")]
     Module { module: String, reason: String },
     #[error("{0} has no network interface; `sudo dmesg` may say why")]

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use enara_hal::HUGE_PAGE;
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
@@ -25,6 +26,17 @@ pub struct Reservation {
     /// The pool's size without any bind's share.
     pub before: u64,
     pub added: u64,
+}
+
+impl Host {
+    /// The kernel would hand over all the memory that it has, and leave none to undo that with.
+    pub(super) fn can_spare_hugepages(&self, wanted: u64) -> Result<(), Error> {
+        let kib = self.field("proc/meminfo", "MemAvailable:").and_then(|it| it.parse::<u64>().ok());
+        match kib.map(|kib| (kib - kib / 8) / (HUGE_PAGE as u64 >> 10)) {
+            Some(spare) if wanted > spare => Err(Error::TooManyHugepages { wanted, spare }),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Pool {

@@ -58,6 +58,13 @@ impl Host {
         Some(fs::read_to_string(self.path(relative)).ok()?.trim().to_owned())
     }
 
+    /// The first word after `label` in a file of labelled lines.
+    pub(super) fn field(&self, file: &str, label: &str) -> Option<String> {
+        let text = self.read(file)?;
+        let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
+        rest.split_whitespace().next().map(Into::into)
+    }
+
     /// Writes an existing attribute in one call, as sysfs needs.
     pub(super) fn write(&self, relative: impl AsRef<Path>, value: &str) -> Result<(), Error> {
         let path = self.path(relative);

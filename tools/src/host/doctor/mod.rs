@@ -88,13 +88,6 @@ impl Host {
         let bits = effective.and_then(|bits| u64::from_str_radix(&bits, 16).ok());
         bits.is_some_and(|bits| bits >> capability & 1 == 1)
     }
-
-    /// The first word after `label` in a file of labelled lines.
-    fn field(&self, file: &str, label: &str) -> Option<String> {
-        let text = self.read(file)?;
-        let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
-        rest.split_whitespace().next().map(Into::into)
-    }
 }
 
 fn is_bound(ena: &Function) -> bool {
