@@ -1,19 +1,22 @@
 //! `enara latency`
 
-use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+use std::{fmt, fs};
 
+use enara::Port;
 use serde::Serialize;
 
 use crate::failure::Failure;
 use crate::output::{Report, table};
 use crate::stop::Stop;
-use crate::traffic::PortArgs;
-use crate::traffic::histogram::Percentiles;
+use crate::traffic::histogram::{Percentiles, RoundTrips};
 use crate::traffic::load::{Load, LoadArgs, Outcome};
 use crate::traffic::record::Record;
 use crate::traffic::schedule::Plan;
 use crate::traffic::sizes::Sizes;
 use crate::traffic::watch::{DEAD_PEER, Watch};
+use crate::traffic::{PortArgs, kernel, plot};
 use crate::units::{Rate, scaled};
 
 const USUAL_RATE: Rate = Rate::Packets(10_000.0);
@@ -24,8 +27,27 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
 
+    /// Run the same test over the kernel's UDP sockets, as the baseline
+    #[arg(long, requires = "to", conflicts_with_all = ["device", "address", "gateway", "queues", "flows"])]
+    kernel: bool,
+
+    /// Draw the percentiles
+    #[arg(long, value_name = "FILE.svg", value_parser = output_file)]
+    plot: Option<PathBuf>,
+
+    /// Save the histogram as an HdrHistogram interval log
+    #[arg(long, value_name = "FILE", value_parser = output_file)]
+    hdr_log: Option<PathBuf>,
+
     #[command(flatten)]
     port: PortArgs,
+}
+
+/// The file is written after the run, which a slip of the keyboard should not waste.
+fn output_file(text: &str) -> Result<PathBuf, &'static str> {
+    let path = std::path::absolute(text).ok();
+    path.filter(|path| !path.is_dir() && path.parent().is_some_and(Path::is_dir))
+        .ok_or("expected the name of a file in a folder that exists")
 }
 
 impl Args {
@@ -44,23 +66,61 @@ impl Args {
         let mut link = self.port.open()?;
         let (mut record, port) = (Record::begin(&link), link.port.clone());
         let load = Load::new(&self.load, peer, &mut link, stop)?;
-        let watch = Watch::new(stop, Some(&port), self.load.linger);
-        let watch = watch.expecting_replies(Some(self.load.timeout));
+        let watch = self.watch(stop, Some(&port));
         let mut outcome = load.run(&mut link, self.plan(&load.sizes), watch);
         record.fail(outcome.failure.take());
         record.close(&link);
         Ok((outcome, record))
     }
+
+    fn on_kernel(&self, stop: &Stop) -> Result<(Outcome, Record), Failure> {
+        let (to, cores) = (self.port.peer(self.load.to)?.socket(), self.port.cores());
+        let sizes = Sizes::new(self.load.size, to.is_ipv6(), kernel::MTU)?;
+        let mut record = Record::begin_on_kernel(cores.clone());
+        let mut outcome =
+            kernel::run(to, &sizes, &cores, self.plan(&sizes), self.watch(stop, None))?;
+        record.fail(outcome.failure.take());
+        Ok((outcome, record))
+    }
+
+    fn watch<'a>(&self, stop: &'a Stop, port: Option<&'a Port>) -> Watch<'a> {
+        Watch::new(stop, port, self.load.linger).expecting_replies(self.load.timeout)
+    }
+
+    fn save(&self, result: &mut Measured, times: &RoundTrips, start: SystemTime) {
+        let notes = [
+            format!(
+                "{} samples at {}, {} lost: {}",
+                result.samples,
+                scaled(result.pps, "pps"),
+                result.lost,
+                result.percentiles
+            ),
+            format!("Carried by {}", result.record.headline()),
+            result.record.place(),
+        ];
+        let length = Duration::from_secs_f64(result.seconds);
+        let plot = self.plot.as_ref().map(|path| write(path, plot::svg(times, &notes)?));
+        let log =
+            self.hdr_log.as_ref().map(|path| write(path, times.log(start, length, &notes[1])?));
+        [plot, log].into_iter().flatten().for_each(|saved| result.record.fail(saved.err()));
+    }
+}
+
+fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), Failure> {
+    fs::write(path, contents)
+        .map_err(|error| Failure::new(format!("cannot write {}: {error}", path.display())))
 }
 
 pub fn run(args: &Args) -> Result<Measured, Failure> {
-    let stop = Stop::on_signals()?;
-    let (outcome, mut record) = args.on_port(&stop)?;
+    let (stop, start) = (Stop::on_signals()?, SystemTime::now());
+    let (outcome, mut record) =
+        if args.kernel { args.on_kernel(&stop) } else { args.on_port(&stop) }?;
     let replies = &outcome.replies;
     if replies.received == 0 && record.passed() {
         record.fail(Some(Failure::new(format!("the peer sent nothing back: {DEAD_PEER}"))));
     }
-    Ok(Measured {
+    let mut result = Measured {
         samples: replies.received,
         sent: outcome.sent,
         lost: outcome.lost(),
@@ -69,8 +129,13 @@ pub fn run(args: &Args) -> Result<Measured, Failure> {
         seconds: outcome.seconds,
         pps: outcome.pps(),
         percentiles: replies.round_trips.percentiles(),
+        bars: replies.round_trips.bars(),
         record: record.end(&stop),
-    })
+    };
+    if result.samples > 0 {
+        args.save(&mut result, &replies.round_trips, start);
+    }
+    Ok(result)
 }
 
 #[derive(Serialize)]
@@ -84,6 +149,8 @@ pub struct Measured {
     pps: f64,
     #[serde(flatten)]
     percentiles: Percentiles,
+    #[serde(skip)]
+    bars: Vec<[String; 3]>,
     #[serde(flatten)]
     record: Record,
 }
@@ -108,6 +175,10 @@ impl fmt::Display for Measured {
                 format!("{lost}, with {duplicated} duplicated and {reordered} reordered"),
             ],
         ];
+        if !self.bars.is_empty() {
+            table(f, self.bars.iter().cloned())?;
+            writeln!(f)?;
+        }
         table(f, counts.into_iter().chain(self.percentiles.rows()).chain(self.record.rows()))
     }
 }

@@ -13,6 +13,7 @@ use crate::traffic::capture::Capture;
 use crate::traffic::histogram::Percentiles;
 use crate::traffic::load::{Load, LoadArgs, Outcome};
 use crate::traffic::record::Record;
+use crate::traffic::replay::ReplayArgs;
 use crate::traffic::schedule::Plan;
 use crate::traffic::search::{Search, Trial};
 use crate::traffic::watch::{DEAD_PEER, Watch};
@@ -35,15 +36,26 @@ pub struct Args {
     capture: Option<PathBuf>,
 
     #[command(flatten)]
+    replay: ReplayArgs,
+
+    #[command(flatten)]
     port: PortArgs,
 }
 
 pub fn run(args: &Args) -> Result<Summary, Failure> {
     let stop = Stop::on_signals()?;
     let peer = args.port.peer(args.load.to)?;
+    let recording = args.replay.open(args.capture.as_deref())?;
     let mut link = args.port.open()?;
     let mut record = Record::begin(&link);
-    let (mut outcome, detail) = args.generate(peer, &mut link, &stop)?;
+    let (mut outcome, detail) = match recording {
+        None => args.generate(peer, &mut link, &stop)?,
+        Some(recording) => {
+            let (outcome, skipped) =
+                recording.play(&args.load, peer, args.capture.as_deref(), &mut link, &stop)?;
+            (outcome, Detail::Replayed { skipped })
+        }
+    };
     record.fail(outcome.failure.take());
     record.close(&link);
     if let Some(rate) = args.load.rate.filter(|_| !args.search && record.passed()) {
@@ -89,7 +101,7 @@ impl Args {
             lost: outcome.lost(),
             duplicated: outcome.replies.duplicated,
             reordered: outcome.replies.reordered,
-            latency: outcome.replies.round_trips.percentiles(),
+            latency: outcome.replies.round_trips.percentiles().into(),
             search,
         };
         Ok((outcome, detail))
@@ -100,9 +112,9 @@ impl Args {
 fn run_trials(search: &mut Search, stop: &Stop, mut run: impl FnMut(Plan) -> Outcome) -> Outcome {
     let mut best = Outcome::default();
     while let Some(plan) = search.plan() {
-        let outcome = run(plan);
+        let mut outcome = run(plan);
         if stop.requested() || outcome.failure.is_some() {
-            let failure = None.or(outcome.failure.as_ref().map(|it| Failure::new(&it.message)));
+            let failure = outcome.failure.take();
             return Outcome { failure, ..if search.best().is_some() { best } else { outcome } };
         }
         let Trial { pps, sent, lost, .. } = search.note(&outcome);
@@ -155,9 +167,12 @@ enum Detail {
         lost: u64,
         duplicated: u64,
         reordered: u64,
-        latency: Percentiles,
+        latency: Box<Percentiles>,
         #[serde(flatten)]
         search: Option<Found>,
+    },
+    Replayed {
+        skipped: u64,
     },
 }
 
@@ -182,6 +197,7 @@ impl fmt::Display for Summary {
             ("received", received.to_string()),
         ];
         match &self.detail {
+            Detail::Replayed { skipped } => rows.push(("skipped", skipped.to_string())),
             Detail::Generated { lost, duplicated, reordered, latency, search, .. } => {
                 let share = 100.0 * *lost as f64 / sent.max(1) as f64;
                 rows.extend([

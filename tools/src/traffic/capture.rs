@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use enara::model::{Heading, Model};
-use enara::{Batch, Queue};
+use enara::{Batch, Queue, Sent};
 use etherparse::{LaxSlicedPacket, TransportSlice};
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriteError, PcapWriter};
 use pcap_file::{DataLink, Endianness};
@@ -69,7 +69,7 @@ impl Capture {
     }
 
     #[cold]
-    fn send(&self, queue: &mut Queue, batch: &mut Batch) -> Result<enara::Sent, Failure> {
+    fn send(&self, queue: &mut Queue, batch: &mut Batch) -> Result<Sent, Failure> {
         let wanted = if self.source == Source::Wire { 0 } else { batch.len() };
         let mut copies: Vec<_> = batch[..wanted].iter().map(|packet| packet.to_vec()).collect();
         let sent = queue.send(batch)?;
@@ -108,21 +108,16 @@ impl Capture {
     }
 }
 
-/// Sends what the queue will take now, and returns how many. The rest stay for another try.
+/// As [`Queue::send`], and captures what the queue takes.
 #[inline]
 pub fn send(
     queue: &mut Queue,
     batch: &mut Batch,
     capture: Option<&Capture>,
-) -> Result<u64, Failure> {
-    let sent = match capture {
-        None => queue.send(batch)?,
-        Some(capture) => capture.send(queue, batch)?,
-    };
-    match sent.refusal() {
-        // A refusal that follows other frames comes again at the next try, once they are counted.
-        Some(refusal) if !refusal.is_transient() && sent.count() == 0 => Err(refusal.into()),
-        _ => Ok(sent.count() as u64),
+) -> Result<Sent, Failure> {
+    match capture {
+        None => Ok(queue.send(batch)?),
+        Some(capture) => capture.send(queue, batch),
     }
 }
 

@@ -1,14 +1,20 @@
 //! Round-trip times, to three significant digits.
 
 use std::fmt;
+use std::time::{Duration, SystemTime};
 
 use hdrhistogram::Histogram;
+use hdrhistogram::serialization::V2DeflateSerializer;
+use hdrhistogram::serialization::interval_log::IntervalLogWriterBuilder;
 use serde::Serialize;
 
+use crate::failure::Failure;
 use crate::units::nanos;
 
 /// An hour, in nanoseconds. Longer times count as this.
 const LONGEST: u64 = 3_600_000_000_000;
+const ROWS: f64 = 12.0;
+const BAR: u64 = 40;
 
 #[derive(Clone)]
 pub struct RoundTrips(Histogram<u64>);
@@ -29,8 +35,53 @@ impl RoundTrips {
         self.0.add(&other.0).expect("all have the same bounds");
     }
 
+    pub fn samples(&self) -> u64 {
+        self.0.len()
+    }
+
+    /// The time that this share of the samples, from 0 to 1, did not exceed.
+    pub fn at(&self, share: f64) -> u64 {
+        self.0.value_at_quantile(share)
+    }
+
+    /// A bar chart on a logarithmic scale of time. Any sample at all makes a mark.
+    pub fn bars(&self) -> Vec<[String; 3]> {
+        let (least, most) = (self.0.min().max(1) as f64, self.0.max() as f64);
+        let edge = |row: f64| (least * (most / least).powf(row / ROWS)).round() as u64;
+        let mut rows: Vec<_> = (1..=ROWS as u8).map(|row| (edge(row.into()), 0)).collect();
+        rows.dedup();
+        for step in self.0.iter_recorded() {
+            let row = rows.partition_point(|&(edge, _)| edge < step.value_iterated_to());
+            rows[row].1 += step.count_at_value();
+        }
+        let tallest = rows.iter().map(|&(_, count)| count).fold(1, u64::max);
+        let bar = |count: u64| "#".repeat((count * BAR).div_ceil(tallest) as usize);
+        (rows.into_iter().filter(|_| !self.0.is_empty()))
+            .map(|(edge, count)| [format!("<= {}", nanos(edge)), count.to_string(), bar(count)])
+            .collect()
+    }
+
+    /// HdrHistogram's interval log, with the whole run as one interval.
+    pub fn log(
+        &self,
+        start: SystemTime,
+        length: Duration,
+        comment: &str,
+    ) -> Result<Vec<u8>, Failure> {
+        let (mut log, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
+        IntervalLogWriterBuilder::new()
+            .add_comment("[Histogram log format version 1.3]")
+            .add_comment(&format!("Round trips in nanoseconds. {comment}"))
+            .with_start_time(start)
+            .with_base_time(start)
+            .with_max_value_divisor(1e6)
+            .begin_log_with(&mut log, &mut serializer)?
+            .write_histogram(&self.0, Duration::ZERO, length, None)?;
+        Ok(log)
+    }
+
     pub fn percentiles(&self) -> Percentiles {
-        let at = |share| (!self.0.is_empty()).then(|| self.0.value_at_quantile(share));
+        let at = |share| (!self.0.is_empty()).then(|| self.at(share));
         Percentiles {
             min_ns: at(0.0),
             p50_ns: at(0.5),

@@ -10,7 +10,7 @@ use enara_generator::Generator;
 
 use super::Link;
 use super::capture::Capture;
-use super::crew::{self, Task};
+use super::crew::{self, Progress, Task};
 use super::schedule::{Plan, Schedule};
 use super::sizes::{Size, Sizes};
 use super::stream::Stream;
@@ -163,13 +163,16 @@ pub fn new_run() -> u16 {
 impl Outcome {
     pub fn of(streams: &[Stream<'_>]) -> Self {
         let mut outcome = Self::default();
-        for stream in streams {
-            outcome.sent += stream.sent;
-            outcome.bytes += stream.progress().bytes;
-            outcome.seconds = outcome.seconds.max(stream.schedule.seconds());
-            outcome.replies.add(&stream.tally.replies);
-        }
+        streams.iter().for_each(|it| outcome.add(it.progress(), &it.schedule, &it.tally));
         outcome
+    }
+
+    /// Adds one task's part.
+    pub fn add(&mut self, progress: Progress, schedule: &Schedule, tally: &Tally) {
+        self.sent += progress.sent;
+        self.bytes += progress.bytes;
+        self.seconds = self.seconds.max(schedule.seconds());
+        self.replies.add(&tally.replies);
     }
 
     pub fn lost(&self) -> u64 {

@@ -6,9 +6,12 @@
 pub mod capture;
 pub mod crew;
 pub mod histogram;
+pub mod kernel;
 mod link;
 pub mod load;
+pub mod plot;
 pub mod record;
+pub mod replay;
 pub mod schedule;
 pub mod search;
 mod sequence;

@@ -152,6 +152,11 @@ impl Record {
         }
     }
 
+    /// The machine and the cores that polled.
+    pub fn place(&self) -> String {
+        format!("{}; cores {}", self.machine, list(&self.cores))
+    }
+
     /// The lines that end a summary.
     pub fn rows(&self) -> Vec<[String; 2]> {
         let drops = self.drops.iter().filter(|(_, count)| **count != 0);
@@ -162,8 +167,7 @@ impl Record {
             ("queues tx/rx", (self.queues.len() > 1).then(|| list(spread))),
             ("resets", self.port.as_ref().map(|_| self.resets.to_string())),
             ("carried by", Some(self.headline())),
-            ("cores", Some(list(&self.cores))),
-            ("machine", Some(self.machine.to_string())),
+            ("machine", Some(self.place())),
         ];
         rows.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])).collect()
     }

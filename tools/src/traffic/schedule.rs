@@ -82,6 +82,12 @@ impl Schedule {
         self.next += count as f64 * self.gap;
     }
 
+    /// Takes one frame that uses up `gaps` of the schedule.
+    pub fn take_one(&mut self, gaps: usize) {
+        self.left -= 1;
+        self.next += gaps as f64 * self.gap;
+    }
+
     /// Whether no more frames will fall due.
     pub fn is_spent(&self) -> bool {
         self.left == 0 || self.next > self.end

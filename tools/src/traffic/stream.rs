@@ -42,10 +42,12 @@ impl Stream<'_> {
             let built = self.generator.fill(queue, batch, burst.count, burst.due, burst.gap)?;
             self.schedule.take(built);
         }
-        if !self.waiting.is_empty() {
-            self.sent += capture::send(self.queue, &mut self.waiting, self.capture)?;
+        if self.waiting.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let sent = capture::send(self.queue, &mut self.waiting, self.capture)?;
+        self.sent += sent.count() as u64;
+        sent.refusal().filter(|it| !it.is_transient()).map_or(Ok(()), |it| Err(it.into()))
     }
 
     fn receive(&mut self, clock: &impl Fn() -> u64) -> Result<(), Failure> {

@@ -44,8 +44,8 @@ impl<'a> Watch<'a> {
     }
 
     /// Fails the run if the peer is silent for this long.
-    pub fn expecting_replies(self, patience: Option<Duration>) -> Self {
-        Self { patience, ..self }
+    pub fn expecting_replies(self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self }
     }
 
     pub fn look(&mut self, now: Progress, time: Duration) -> Result<Order, Failure> {
