@@ -34,6 +34,11 @@ macro_rules! faults {
                 }
             }
 
+            /// Whether a reset ends it.
+            pub const fn ends_at_reset(self) -> bool {
+                matches!(self.lasts(), Lasts::UntilReset)
+            }
+
             const fn lasts(self) -> Lasts {
                 use Lasts::*;
                 match self {

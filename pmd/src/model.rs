@@ -76,8 +76,12 @@ impl Model {
         self.0.violations().iter().map(ToString::to_string).collect()
     }
 
-    /// `options` is what follows `model:` in a device string.
-    pub(crate) fn from_options(options: &str) -> Result<Self, Error> {
+    /// Builds the model that `options` describes, and has `open` bring it up. They are what follows
+    /// `model:` in a device string.
+    pub(crate) fn open_with<T>(
+        options: &str,
+        open: impl FnOnce(&Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let (mut builder, mut faults) = (Self::builder(), Vec::new());
         for option in options.split(',').map(str::trim).filter(|option| !option.is_empty()) {
             builder = match option.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
@@ -96,8 +100,13 @@ impl Model {
             };
         }
         let model = builder.build()?;
-        faults.into_iter().for_each(|(fault, delay)| model.inject_after(fault, delay));
-        Ok(model)
+        // Bring-up starts with a reset, which would end some faults before they were ever seen.
+        let (later, now) = faults.into_iter().partition(|(fault, _)| fault.ends_at_reset());
+        let inject = |faults: Vec<_>| {
+            faults.into_iter().for_each(|(fault, delay)| model.inject_after(fault, delay));
+        };
+        inject(now);
+        open(&model).inspect(|_| inject(later))
     }
 }
 

@@ -71,7 +71,9 @@ impl Port {
                 Ok(Self::from_shared(Shared::new(control, Carrier::Xdp, config)))
             }
             #[cfg(feature = "model")]
-            Device::Model(options) => Self::open_model(&Model::from_options(options)?, config),
+            Device::Model(options) => {
+                Model::open_with(options, |model| Self::open_model(model, config))
+            }
             #[cfg(not(feature = "model"))]
             Device::Model(options) => {
                 let message =
