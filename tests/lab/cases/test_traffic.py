@@ -1,0 +1,87 @@
+"""pktgen, echo and latency, judged by tshark and by the kernel's own stack."""
+
+import shlex
+from collections import Counter
+
+import pytest
+
+from lab import PROFILES, Lab, parts, wait_until
+
+GOOD = "1"
+COMPLAINTS = "_ws.malformed || _ws.expert.severity >= warning"
+REFLECTOR = """
+import socket
+s = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+s.bind(("::", 7000))
+print("ready", flush=True)
+while True:
+    s.sendto(*s.recvfrom(65535))
+"""
+CLIENT = """
+import socket, sys
+s = socket.socket(socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET, socket.SOCK_DGRAM)
+s.settimeout(60)
+for port, size in enumerate([0, 1, 18, 1400, 8900], 1000):
+    payload = bytes(n % 251 for n in range(size))
+    s.sendto(payload, (sys.argv[1], port))
+    reply, sender = s.recvfrom(65535)
+    assert (reply, sender[:2]) == (payload, (sys.argv[1], port))
+"""
+
+
+def add_wire(lab: Lab) -> None:
+    lab.host.add_tap("tap0", "192.0.2.2/24", mtu=9001)
+    lab.host.run("ip address add 2001:db8::2/64 dev tap0 nodad")
+
+
+def wait_for_carrier(lab: Lab) -> None:
+    wait_until(lambda: "state UP" in lab.host.run("ip link show tap0").stdout, "the TAP's carrier")
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize(("to", "smallest"), [("192.0.2.2", 64), ("2001:db8::2", 82)])
+def test_tshark_accepts_what_pktgen_sends(lab: Lab, profile: str, to: str, smallest: int) -> None:
+    capture = lab.folder / "sent.pcap"
+    load = f"--to {to} --count 1200 --size imix --flows 50 --queues 2"
+    lab.host.run(f"enara pktgen -d model:{profile} {load} --capture {capture}")
+    fields = ("frame.len", "udp.checksum.status", "ip.checksum.status")
+    frames = lab.dissect(capture, *fields, where=f"!({COMPLAINTS})")
+    header = "" if ":" in to else GOOD
+    assert Counter(map(tuple, frames)) == {
+        (str(size - 4), GOOD, header): count
+        for size, count in [(smallest, 700), (594, 400), (1518, 100)]
+    }
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_the_kernel_pings_echo_and_gets_udp_back(lab: Lab, profile: str) -> None:
+    add_wire(lab)
+    echo = lab.host.start(f"enara echo -d model:{profile},tap=tap0 --mtu 9001 --queues 2 --json")
+    echo.wait_for("listening")
+    wait_for_carrier(lab)
+    for address in ("192.0.2.1", "2001:db8::1"):
+        for size in (56, 8001):
+            assert "wrong data" not in lab.host.run(f"ping -c1 -w60 -s{size} {address}").stdout
+        lab.host.run(shlex.join(["python3", "-c", CLIENT, address]))
+    assert echo.stop().json()["datagrams"] == 10
+
+
+@pytest.mark.parametrize("to", ["192.0.2.2:7000", "[2001:db8::2]:7000", "198.51.100.1:7000"])
+def test_latency_finds_the_kernel_on_the_link_or_as_a_gateway(lab: Lab, to: str) -> None:
+    add_wire(lab)
+    lab.host.run("ip address add 198.51.100.1/32 dev lo")
+    lab.host.start(shlex.join(["python3", "-c", REFLECTOR])).wait_for("ready")
+    load = f"--to '{to}' --count 50 --rate 1k --linger 60s --timeout 60s --json"
+    for carrier in ("-d model,tap=tap0", "--kernel"):
+        result = lab.host.run(f"enara latency {carrier} {load}").json()
+        assert (result["samples"], result["lost"]) == (50, 0)
+
+
+@pytest.mark.parametrize("kind", ["pcapng", "nsecpcap"])
+def test_tshark_accepts_a_readdressed_replay_of_its_own_file(lab: Lab, kind: str) -> None:
+    first, saved, sent = (lab.folder / name for name in ("first.pcap", "saved.gz", "sent.pcap"))
+    lab.host.run(f"enara pktgen --count 120 --size imix --capture {first}")
+    lab.host.run(f"{parts.tshark()}/bin/tshark -r {first} -F {kind} -w - | gzip >{saved}")
+    lab.host.run(f"enara pktgen --replay {saved} --to 192.0.2.77:19 --capture {sent}")
+    fields = ("ip.dst", "udp.dstport", "ip.checksum.status", "udp.checksum.status")
+    assert lab.dissect(sent, *fields) == [["192.0.2.77", "19", GOOD, GOOD]] * 120
