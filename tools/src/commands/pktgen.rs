@@ -120,6 +120,7 @@ fn run_trials(search: &mut Search, stop: &Stop, mut run: impl FnMut(Plan) -> Out
         let Trial { pps, sent, lost, .. } = search.note(&outcome);
         let number = search.trials.len();
         progress(format_args!("trial {number}: {} lost {lost} of {sent}", scaled(pps, "pps")));
+        plan.rate.into_iter().for_each(|rate| warn_if_slow(Rate::Packets(rate), &outcome));
         if outcome.replies.received == 0 && search.best().is_none() {
             let failure = Failure::new(format!("the peer sent nothing back: {DEAD_PEER}"));
             return Outcome { failure: Some(failure), ..outcome };
@@ -200,11 +201,15 @@ impl fmt::Display for Summary {
             Detail::Replayed { skipped } => rows.push(("skipped", skipped.to_string())),
             Detail::Generated { lost, duplicated, reordered, latency, search, .. } => {
                 let share = 100.0 * *lost as f64 / sent.max(1) as f64;
+                let scope = if search.is_some() { " in all trials" } else { "" };
                 rows.extend([
                     ("lost", format!("{lost} ({share:.3}%)")),
                     ("duplicated", duplicated.to_string()),
                     ("reordered", reordered.to_string()),
-                    ("dropped by allowance", self.record.dropped_by_allowance.to_string()),
+                    (
+                        "dropped by allowance",
+                        format!("{}{scope}", self.record.dropped_by_allowance),
+                    ),
                     ("round trip", latency.to_string()),
                 ]);
                 rows.splice(..0, search.as_ref().map(|found| ("no-drop rate", found.to_string())));
