@@ -54,7 +54,7 @@ pub(super) struct Manager {
     mtu: PathMtu,
     listeners: HashSet<SocketAddr>,
     /// By ids that we chose at random.
-    links: FxHashMap<u32, Link>,
+    links: FxHashMap<u32, Box<Link>>,
     /// By what clients chose, so with a hash that they cannot aim at.
     by_client: HashMap<(IpAddr, u32), u32>,
     half_open: HashMap<IpAddr, usize>,
@@ -339,18 +339,9 @@ impl Manager {
         incoming: Option<(cm::Request, u32, Route)>,
     ) -> u64 {
         let serial = serial();
-        self.links.insert(
-            id,
-            Link {
-                connection,
-                serial,
-                peer,
-                booking: Booking::default(),
-                pair,
-                incoming,
-                half_open: false,
-            },
-        );
+        let booking = Booking::default();
+        let link = Link { connection, serial, peer, booking, pair, incoming, half_open: false };
+        self.links.insert(id, Box::new(link));
         self.with_link(id, |_| ());
         serial
     }

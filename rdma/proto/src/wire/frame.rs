@@ -256,12 +256,9 @@ impl Opener {
 /// Opens a frame from a capture, which may have a VLAN tag, and says whether its ICRC is right.
 pub fn open_captured(frame: &mut [u8]) -> Result<(Opened<'_>, bool), Invalid> {
     let mut start = 0;
-    while frame.get(start + 12..start + ETHERNET) == Some(&ETHERTYPE_VLAN) {
+    while frame.get(start + 12..start + 16).is_some_and(|tag| tag.starts_with(&ETHERTYPE_VLAN)) {
         frame.copy_within(start..start + 12, start + 4);
         start += 4;
-        if frame.len() < start + ETHERNET + 4 {
-            return Err(Invalid::NotRoce);
-        }
     }
     let (opened, difference, _) = take_apart(&mut frame[start..])?;
     Ok((opened.ok_or(Invalid::Malformed)?, difference == 0))

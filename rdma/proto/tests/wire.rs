@@ -1,0 +1,178 @@
+//! The wire format, judged by what Linux's rxe sent, and fed with noise.
+
+use std::fs::File;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use enara_rdma_proto::cm::{self, Body, Message, Reason};
+use enara_rdma_proto::wire::{
+    Envelope, Invalid, Opcode, Opener, PathMtu, Psn, RnrDelay, Service, Syndrome, open_captured,
+};
+use pcap_file::pcap::PcapReader;
+
+const ROCE: [&str; 9] = [
+    "rc_all_ops_imm",
+    "rc_rnr_nak",
+    "rc_nak_access",
+    "rc_cmp_swap",
+    "cm_rping",
+    "cm_rping_ipv6",
+    "cm_reject",
+    "cm_sidr_ud",
+    "ud_send",
+];
+
+fn frames(name: &str) -> Vec<Vec<u8>> {
+    let path = format!("{}/tests/captures/{name}.pcap", env!("CARGO_MANIFEST_DIR"));
+    let mut reader = PcapReader::new(File::open(path).unwrap()).unwrap();
+    std::iter::from_fn(|| Some(reader.next_packet()?.unwrap().data().to_vec())).collect()
+}
+
+fn messages(name: &str) -> Vec<Message> {
+    let parse =
+        |mut frame: Vec<u8>| Message::parse(Opener::exact().open(&mut frame).unwrap().payload);
+    frames(name).into_iter().filter_map(parse).collect()
+}
+
+#[test]
+fn what_linux_sent_opens_and_is_written_again_the_same() {
+    for original in ROCE.into_iter().flat_map(frames) {
+        let mut copy = original.clone();
+        let opened = Opener::exact().open(&mut copy).unwrap();
+        let envelope = Envelope::new(&opened.route);
+        let (start, len) = (envelope.size() + opened.header.size(), opened.payload.len());
+        let mut ours = vec![0xee; start + len + Envelope::trailer_size(len)];
+        ours[start..start + len].copy_from_slice(opened.payload);
+        envelope.seal(&opened.header, len, &mut ours, &[]).unwrap();
+
+        // The ICRC differs with the IPv4 id, and rxe gives credits in its acknowledgements.
+        let transport = envelope.size()..ours.len() - 4;
+        let differing =
+            transport.filter(|&at| ours[at] != original[at]).map(|at| at - envelope.size());
+        assert!(
+            differing.clone().all(|at| at == 12 && opened.header.syndrome == Syndrome::Ack),
+            "{:?}",
+            opened.header
+        );
+        assert_eq!(ours.len(), original.len());
+        assert_eq!(Opener::exact().open(&mut ours).unwrap().header, opened.header);
+    }
+}
+
+#[test]
+fn an_unseen_ipv4_id_is_allowed_for_and_a_flipped_bit_is_not() {
+    let mut opener = Opener::with_unknown_id();
+    for mut frame in frames("rc_all_ops_imm") {
+        assert_ne!(frame[18..20], [0, 0]);
+        frame[18..20].fill(0);
+        assert_eq!(Opener::exact().open(&mut frame.clone()).unwrap_err(), Invalid::BadIcrc);
+        assert!(opener.open(&mut frame.clone()).is_ok());
+        frame[51] ^= 1;
+        assert_eq!(opener.open(&mut frame).unwrap_err(), Invalid::BadIcrc);
+    }
+}
+
+#[test]
+fn linuxs_connection_messages_are_understood() {
+    let rping = messages("cm_rping");
+    assert_eq!(
+        rping.iter().map(|message| message.body.name()).collect::<Vec<_>>(),
+        ["REQ", "REP", "RTU", "DREQ", "DREP"]
+    );
+    let (Body::Request(request), Body::Accept(offer, _)) = (&rping[0].body, &rping[1].body) else {
+        unreachable!()
+    };
+    assert_eq!(request.to, (Ipv4Addr::new(192, 0, 2, 1), 7174).into());
+    assert_eq!((request.service, request.mtu.bytes()), (Service::Reliable, 1024));
+    assert_eq!(
+        (rping[1].receiver_id, rping[2].receiver_id),
+        (rping[0].sender_id, rping[1].sender_id)
+    );
+
+    // The client's first packet starts where it said, and goes where the server said.
+    let data = |mut frame: Vec<u8>| {
+        Some(Opener::exact().open(&mut frame).unwrap().header).filter(|header| header.qp != cm::QP)
+    };
+    let first = frames("cm_rping").into_iter().find_map(data).unwrap();
+    assert_eq!(first.qp, offer.qp);
+    assert_eq!(first.psn, offer.psn);
+
+    let Body::Request(request) = &messages("cm_rping_ipv6")[0].body else { unreachable!() };
+    assert_eq!(request.to, "[2001:db8::1]:7174".parse().unwrap());
+    assert!(matches!(messages("cm_reject")[1].body, Body::Reject(Reason::NoListener, _)));
+    for message in rping.into_iter().chain(messages("cm_reject")) {
+        assert_eq!(Message::parse(&message.emit()), Some(message));
+    }
+}
+
+#[test]
+fn other_traffic_is_left_untouched() {
+    for original in frames("iwarp_rping") {
+        let mut frame = original.clone();
+        assert_eq!(Opener::exact().open(&mut frame).unwrap_err(), Invalid::NotRoce);
+        assert_eq!(frame, original);
+    }
+}
+
+#[test]
+fn small_codes_mean_what_the_standard_says() {
+    let opcodes: Vec<u8> = (0..=255).filter_map(Opcode::from_byte).map(Opcode::byte).collect();
+    assert_eq!(
+        opcodes,
+        (0..=20).chain(22..=23).chain(0x20..=0x2b).chain([0x64, 0x65, 0x81]).collect::<Vec<_>>()
+    );
+    assert_eq!(Opcode::from_byte(9).unwrap().to_string(), "RC_WRITE_LAST_IMM");
+    for (asked, given) in [
+        (0, 10),
+        (30, 30),
+        (50, 60),
+        (640, 640),
+        (10_000, 10_240),
+        (491_520, 491_520),
+        (500_000, 655_360),
+    ] {
+        assert_eq!(
+            RnrDelay::at_least(Duration::from_micros(asked)).duration(),
+            Duration::from_micros(given)
+        );
+    }
+    assert_eq!(
+        [1500, 4191, 9001].map(|mtu| PathMtu::for_link(mtu).unwrap().bytes()),
+        [1024, 2048, 4096]
+    );
+    assert_eq!([0, 256, 257, 1 << 31].map(|len| PathMtu::MIN.packets(len)), [1, 1, 2, 1 << 23]);
+    let wrap = Psn::new(0xff_ffff).first_count();
+    assert_eq!(
+        (Psn::new(1).count_near(wrap), Psn::new(0xff_fffe).count_near(wrap + 2)),
+        (wrap + 2, wrap - 1)
+    );
+}
+
+/// `open_captured` goes on past a bad ICRC, so the noise reaches every parser.
+#[test]
+fn mangled_frames_never_panic_and_never_pass_for_good() {
+    let corpus: Vec<Vec<u8>> = ROCE.into_iter().flat_map(frames).collect();
+    let (mut random, mut parsed) = (fastrand::Rng::with_seed(7), 0);
+    for _ in 0..if std::env::var_os("ENARA_FULL").is_some() { 3_000_000 } else { 200_000 } {
+        let original = &corpus[random.usize(..corpus.len())];
+        let mut frame = original.clone();
+        for _ in 0..random.usize(1..6) {
+            let reach = if random.bool() { 90 } else { 400 };
+            let at = random.usize(..frame.len().min(reach));
+            frame[at] =
+                if random.bool() { random.u8(..) } else { [0, 0x81, 0xff][random.usize(..3)] };
+        }
+        frame.truncate(if random.u8(..8) == 0 { random.usize(..frame.len()) } else { frame.len() });
+        let _ = Opener::with_unknown_id().open(&mut frame.clone());
+        if let Ok((opened, icrc_ok)) = open_captured(&mut frame) {
+            parsed += 1;
+            let _ = Message::parse(opened.payload).map(|message| message.emit());
+            assert!(
+                !icrc_ok
+                    || opened.payload
+                        == Opener::exact().open(&mut original.clone()).unwrap().payload
+            );
+        }
+    }
+    assert!(parsed > 50_000);
+}

@@ -1,0 +1,10 @@
+//! RDMA queue pairs through their public API, on models joined by a network that the test controls.
+
+mod connections;
+mod field_reports;
+mod memory;
+mod net;
+mod operations;
+mod security;
+mod simulation;
+mod sockets;

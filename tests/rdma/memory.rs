@@ -1,0 +1,144 @@
+//! Registered memory, and what queue pairs cost.
+
+use std::thread;
+
+use enara_rdma::{
+    Buffer, Completion, Domain, Endpoint, ErrorKind, Exposure, Frozen, QpAddress, QpOptions,
+    Region, RemoteRegion, Request, Rights,
+};
+
+use crate::net::{CLIENT, SERVER, Setup, connected, contents, pattern};
+
+const _: () = {
+    const fn shareable<T: Send + Sync>() {}
+    const fn movable<T: Send>() {}
+    shareable::<(Buffer, Frozen, Region, Exposure, Request, Completion)>();
+    movable::<Endpoint>();
+};
+
+#[test]
+fn a_region_behaves_as_bytes_at_every_alignment() {
+    let mut net = Setup::default().build();
+    let (region, mut shadow) = (net.region(&[0; 29]), vec![0; 29]);
+    for (offset, len) in (0..=30).flat_map(|offset| (0..=30).map(move |len| (offset, len))) {
+        let (bytes, mut seen) = (pattern(len, offset as u64), vec![0; len]);
+        let fits =
+            shadow.get_mut(offset..offset + len).map(|part| part.copy_from_slice(&bytes)).is_some();
+        assert_eq!(
+            (region.write_at(offset, &bytes).is_ok(), region.read_at(offset, &mut seen).is_ok()),
+            (fits, fits)
+        );
+        assert!(contents(&region) == shadow && (!fits || seen == bytes));
+    }
+    assert_eq!([16, 17, 24].map(|offset| region.atomic(offset).is_ok()), [true, false, false]);
+    assert!(region.read_at(usize::MAX, &mut [0; 2]).is_err());
+}
+
+#[test]
+fn neighbouring_bytes_of_one_word_survive_two_writers() {
+    let region = Setup::default().build().region(&[0; 8]);
+    thread::scope(|scope| {
+        for at in [3, 4] {
+            let region = &region;
+            scope.spawn(move || {
+                for value in (0..=255).cycle().take(100_000) {
+                    region.write_at(at, &[value]).unwrap();
+                    assert_eq!(contents(region)[at], value);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn the_pool_reuses_clears_and_keeps_its_limit() {
+    let mut net =
+        Setup { config: Box::new(|_, config| config.max_memory(8 << 20)), ..Setup::default() }
+            .build();
+    for len in [1 << 20, 7 << 20, 3 << 20, 100, 1 << 20] {
+        for _ in 0..3 {
+            let mut buffer = net.ep(CLIENT).alloc(len).unwrap();
+            assert!(buffer.iter().all(|&byte| byte == 0));
+            buffer.fill(1);
+            thread::spawn(move || drop(buffer)).join().unwrap();
+        }
+    }
+    let _held = net.ep(CLIENT).alloc(5 << 20).unwrap();
+    for len in [3 << 20, usize::MAX] {
+        assert_eq!(net.ep(CLIENT).alloc(len).unwrap_err().kind(), ErrorKind::Exhausted);
+    }
+}
+
+#[test]
+fn memory_outlives_its_endpoint_and_works_on_another() {
+    let orphan = Setup::default().build().buffer(CLIENT, &pattern(5000, 1));
+    let (mut net, near, far) = connected(&QpOptions::new());
+    net.offer(far, 5000);
+    net.post(near, Request::send(orphan));
+    assert_eq!((net.received(), net.ep(CLIENT).stats().tx_zero_copy), (pattern(5000, 1), 0));
+
+    let buffer = net.buffer(SERVER, b"mine");
+    let region = net.ep(SERVER).register(Domain::default(), buffer, Rights::READ);
+    let region = net.ep(CLIENT).revoke(region).unwrap_err();
+    assert_eq!(*net.ep(SERVER).revoke(region).unwrap(), *b"mine");
+}
+
+#[test]
+fn encodings_are_fixed_and_versioned() {
+    let remote = RemoteRegion::new(0x0102, 3, 0x0405);
+    assert_eq!(remote.to_bytes(), [1, 0, 0, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 4, 5]);
+    assert_eq!(
+        RemoteRegion::from_bytes(&[&remote.to_bytes()[..], &[0; 30]].concat()).unwrap(),
+        remote
+    );
+    assert!(RemoteRegion::from_bytes(&[2; 21]).unwrap_err().to_string().contains("version 2"));
+    assert!(RemoteRegion::from_bytes(&[1; 20]).is_err() && remote.slice(2..4).is_err());
+    let address = QpAddress::new("192.0.2.1".parse().unwrap(), 5, 6).to_bytes();
+    assert_eq!(address[11..], [255, 255, 192, 0, 2, 1, 0, 0, 0, 5, 0, 0, 0, 6, 4, 0, 0, 0, 0, 0]);
+}
+
+#[test]
+fn an_idle_connection_takes_under_4_kib_beyond_its_queues() {
+    const COUNT: usize = 1000;
+    let (mut net, options) =
+        (Setup::default().build(), QpOptions::new().send_depth(1).receive_depth(1));
+    net.log = None;
+    net.connect(CLIENT, &options);
+    let heap =
+        allocation_counter::measure(|| (0..COUNT).for_each(|_| _ = net.connect(CLIENT, &options)));
+    let each = heap.bytes_current as usize / (2 * COUNT);
+    assert!((500..4096).contains(&each), "{each}");
+}
+
+#[test]
+fn a_warm_connection_does_not_allocate() {
+    let models =
+        enara::model::Model::builder().virtual_time().join(enara::model::Model::builder()).unwrap();
+    let [mut client, mut server] =
+        [(models.0, "192.0.2.1/24"), (models.1, "192.0.2.2/24")].map(|(model, address)| {
+            let port = enara::Port::open_model(&model, enara::Config::new()).unwrap();
+            Endpoint::on_port(&port, enara_rdma::Config::new().address(address.parse().unwrap()))
+                .unwrap()
+        });
+    let [near, far] = [&mut client, &mut server].map(|ep| ep.create(&QpOptions::new()).unwrap());
+    client.establish(near, server.address(far).unwrap()).unwrap();
+    server.establish(far, client.address(near).unwrap()).unwrap();
+    let mut exchange = |rounds| {
+        for _ in 0..rounds {
+            let (message, sink) = (client.alloc(3000).unwrap(), server.alloc(3000).unwrap());
+            server.post_receive(far, sink).unwrap();
+            client.post(near, Request::send(message)).unwrap();
+            while client.poll().unwrap().is_none() {
+                while server.poll().unwrap().is_some() {}
+                client
+                    .port()
+                    .unwrap()
+                    .model()
+                    .unwrap()
+                    .advance(std::time::Duration::from_micros(5));
+            }
+        }
+    };
+    exchange(3000);
+    assert_eq!(allocation_counter::measure(|| exchange(3000)).count_total, 0);
+}

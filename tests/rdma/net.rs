@@ -1,0 +1,336 @@
+//! Endpoints on models in virtual time, with every frame between them in the test's hands.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use enara::Port;
+use enara::model::{Builder, Model};
+use enara_rdma::{
+    Buffer, Completion, Config, Domain, Endpoint, Event, Failure, Qp, QpOptions, Region, Request,
+    RequestId, Rights,
+};
+use enara_rdma_proto::cm::Message;
+use enara_rdma_proto::wire::{Envelope, Header, Kind, Route, open_captured};
+
+pub const CLIENT: usize = 0;
+pub const SERVER: usize = 1;
+
+const TICK: Duration = Duration::from_micros(5);
+pub const MS: Duration = Duration::from_millis(1);
+
+/// A RoCE frame on its way.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub from: usize,
+    pub at: Duration,
+    pub route: Route,
+    pub header: Header,
+    pub message: Option<Message>,
+}
+
+impl Seen {
+    pub fn is(&self, kind: Kind) -> bool {
+        self.header.opcode.kind == kind && self.message.is_none()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Fate {
+    Pass,
+    Drop,
+    Delay(Duration),
+    /// It passes, and comes again after this long.
+    Repeat(Duration),
+    /// The bit this far from the end is flipped.
+    Corrupt(usize),
+    /// A router marks it as having met congestion.
+    Mark,
+    /// It is delayed, and marked if so said.
+    Queue(Duration, bool),
+}
+
+pub struct Node {
+    pub ep: Endpoint,
+    pub model: Model,
+    pub events: VecDeque<Event>,
+}
+
+pub struct Net {
+    pub nodes: Vec<Node>,
+    pub now: Duration,
+    pub fate: Box<dyn FnMut(&Seen) -> Fate>,
+    /// Every RoCE frame sent, unless this is turned off.
+    pub log: Option<Vec<Seen>>,
+    ipv6: bool,
+    in_flight: BTreeMap<(Duration, u64), (usize, Vec<u8>)>,
+    sent: u64,
+    stride: Duration,
+    next_tick: Duration,
+}
+
+/// What can be varied about a [`Net`].
+pub struct Setup {
+    pub nodes: usize,
+    pub ipv6: bool,
+    pub seed: u64,
+    pub model: Builder,
+    pub config: Box<dyn Fn(usize, Config) -> Config>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            nodes: 2,
+            ipv6: false,
+            seed: 0,
+            model: Model::builder(),
+            config: Box::new(|_, config| config),
+        }
+    }
+}
+
+impl Setup {
+    pub fn path_mtu(bytes: usize) -> Self {
+        Self { config: Box::new(move |_, config| config.path_mtu(bytes)), ..Self::default() }
+    }
+
+    pub fn build(self) -> Net {
+        let node = |index: usize| {
+            let model =
+                self.model.clone().mac(mac(index)).keep_sent().virtual_time().build().unwrap();
+            let port = enara::Config::new()
+                .mtu(4200)
+                .rx_ring(512)
+                .buffers(1500)
+                .interrupts(enara::Moderation::Off);
+            let address = if self.ipv6 {
+                format!("2001:db8::{}/64", index + 1)
+            } else {
+                format!("192.0.2.{}/24", index + 1)
+            };
+            let config = Config::new()
+                .address(address.parse().unwrap())
+                .insecure_seed(self.seed * 64 + index as u64);
+            let ep = Endpoint::on_port(
+                &Port::open_model(&model, port).unwrap(),
+                (self.config)(index, config),
+            )
+            .unwrap();
+            Node { ep, model, events: VecDeque::new() }
+        };
+        Net {
+            nodes: (0..self.nodes).map(node).collect(),
+            now: Duration::ZERO,
+            fate: Box::new(|_| Fate::Pass),
+            log: Some(Vec::new()),
+            ipv6: self.ipv6,
+            in_flight: BTreeMap::new(),
+            sent: 0,
+            stride: TICK,
+            next_tick: Duration::ZERO,
+        }
+    }
+}
+
+fn mac(index: usize) -> [u8; 6] {
+    [2, 0, 0, 0, 1, index as u8]
+}
+
+pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.len()];
+    region.read_at(0, &mut bytes).unwrap();
+    bytes
+}
+
+/// A net with one connection at a path MTU of 1,024, and the client's and the server's end of it.
+pub fn connected(options: &QpOptions) -> (Net, Qp, Qp) {
+    let mut net = Setup::path_mtu(1024).build();
+    let (near, far) = net.connect(CLIENT, options);
+    (net, near, far)
+}
+
+impl Net {
+    pub fn ep(&mut self, node: usize) -> &mut Endpoint {
+        &mut self.nodes[node].ep
+    }
+
+    pub fn server_address(&self) -> SocketAddr {
+        if self.ipv6 { "[2001:db8::2]:7471" } else { "192.0.2.2:7471" }.parse().unwrap()
+    }
+
+    /// Connects `client` to the server through the connection manager, and empties the log.
+    pub fn connect(&mut self, client: usize, options: &QpOptions) -> (Qp, Qp) {
+        let address = self.server_address();
+        let _ = self.ep(SERVER).listen(address);
+        let near = self.ep(client).connect(address, options, b"").unwrap();
+        let Event::Incoming(incoming) = self.event(SERVER) else { panic!("no request came") };
+        let far = self.ep(SERVER).accept(incoming, options, b"").unwrap();
+        assert!(matches!(self.event(client), Event::Connected { qp, .. } if qp == near));
+        assert!(matches!(self.event(SERVER), Event::Connected { qp, .. } if qp == far));
+        self.log.iter_mut().for_each(Vec::clear);
+        (near, far)
+    }
+
+    pub fn buffer(&mut self, node: usize, bytes: &[u8]) -> Buffer {
+        self.ep(node).alloc_from(bytes).unwrap()
+    }
+
+    /// Memory of the server's that the default domain may do anything to.
+    pub fn region(&mut self, bytes: &[u8]) -> Region {
+        let buffer = self.buffer(SERVER, bytes);
+        self.ep(SERVER).register(Domain::default(), buffer, Rights::all())
+    }
+
+    pub fn post(&mut self, qp: Qp, request: Request) -> RequestId {
+        self.ep(CLIENT).post(qp, request).unwrap()
+    }
+
+    pub fn send(&mut self, qp: Qp, bytes: &[u8]) -> RequestId {
+        let buffer = self.buffer(CLIENT, bytes);
+        self.post(qp, Request::send(buffer))
+    }
+
+    pub fn offer(&mut self, qp: Qp, len: usize) -> RequestId {
+        let buffer = self.ep(SERVER).alloc(len).unwrap();
+        self.ep(SERVER).post_receive(qp, buffer).unwrap()
+    }
+
+    /// Drops the first `count` frames that match, and passes all else.
+    pub fn lose(&mut self, mut count: usize, mut matches: impl FnMut(&Seen) -> bool + 'static) {
+        self.fate = Box::new(move |seen| {
+            let lost = count > 0 && matches(seen);
+            count -= usize::from(lost);
+            if lost { Fate::Drop } else { Fate::Pass }
+        });
+    }
+
+    pub fn seen(&self, kind: Kind) -> Vec<&Seen> {
+        self.log.iter().flatten().filter(|seen| seen.is(kind)).collect()
+    }
+
+    /// Delivers a frame that no endpoint sent, with a good ICRC.
+    pub fn forge(&mut self, to: usize, route: &Route, header: &Header, payload: &[u8]) {
+        let envelope = Envelope::new(route);
+        let start = envelope.size() + header.size();
+        let mut frame =
+            [&vec![0; start], payload, &vec![0; Envelope::trailer_size(payload.len())]].concat();
+        envelope.seal(header, payload.len(), &mut frame, &[]).unwrap();
+        self.nodes[to].model.deliver(&frame);
+    }
+
+    pub fn event(&mut self, node: usize) -> Event {
+        let deadline = self.now + Duration::from_secs(60);
+        loop {
+            if let Some(event) = self.nodes[node].events.pop_front() {
+                return event;
+            }
+            assert!(self.now < deadline, "node {node} had no event for a minute");
+            self.step();
+        }
+    }
+
+    pub fn completion(&mut self, node: usize) -> Completion {
+        match self.event(node) {
+            Event::Completed(completion) => completion,
+            other => panic!("{other:?} came in place of a completion"),
+        }
+    }
+
+    /// The next completion, which must be a success.
+    pub fn done(&mut self, node: usize) -> Completion {
+        let completion = self.completion(node);
+        assert_eq!(completion.outcome(), Ok(()));
+        completion
+    }
+
+    /// The message that the server receives next.
+    pub fn received(&mut self) -> Vec<u8> {
+        let done = self.done(SERVER);
+        let len = done.bytes();
+        done.into_buffer().unwrap()[..len].to_vec()
+    }
+
+    pub fn closed(&mut self, node: usize) -> Option<Failure> {
+        match self.event(node) {
+            Event::Closed { reason, .. } => reason,
+            other => panic!("{other:?} came in place of the end"),
+        }
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.now < end {
+            self.step();
+        }
+    }
+
+    /// Polls everyone, carries the frames, and lets time pass: more of it while nothing happens.
+    pub fn step(&mut self) {
+        let sent_before = self.sent;
+        for index in 0..self.nodes.len() {
+            let Node { ep, model, events } = &mut self.nodes[index];
+            events.extend(std::iter::from_fn(|| ep.poll().ok()?));
+            model.take_sent().into_iter().for_each(|frame| self.carry(index, frame));
+        }
+        let busy = self.sent != sent_before
+            || self.in_flight.first_key_value().is_some_and(|((due, _), _)| *due < self.now + MS);
+        self.stride = if busy { TICK } else { (self.stride + TICK).min(MS / 2) };
+        self.now += self.stride;
+        while let Some(arrival) =
+            self.in_flight.first_entry().filter(|arrival| arrival.key().0 <= self.now)
+        {
+            let (to, frame) = arrival.remove();
+            self.nodes[to].model.deliver(&frame);
+        }
+        self.nodes.iter().for_each(|node| node.model.advance(self.stride));
+        if self.now >= self.next_tick {
+            self.next_tick = self.now + 10 * MS;
+            self.nodes.iter().filter_map(|node| node.ep.port()).for_each(Port::tick);
+        }
+    }
+
+    fn carry(&mut self, from: usize, mut frame: Vec<u8>) {
+        let seen = open_captured(&mut frame.clone()).ok().map(|(opened, icrc_ok)| {
+            assert!(icrc_ok, "the bytes of {:?} changed after its ICRC was taken", opened.header);
+            let message = Message::parse(opened.payload).filter(|_| opened.header.qp == 1);
+            Seen { from, at: self.now, route: opened.route, header: opened.header, message }
+        });
+        let fate = seen.as_ref().map_or(Fate::Pass, &mut self.fate);
+        self.log.iter_mut().zip(seen).for_each(|(log, seen)| log.push(seen));
+        let delays = match fate {
+            Fate::Drop => vec![],
+            Fate::Delay(delay) | Fate::Queue(delay, _) => vec![delay],
+            Fate::Repeat(delay) => vec![Duration::ZERO, delay],
+            Fate::Pass | Fate::Corrupt(_) | Fate::Mark => vec![Duration::ZERO],
+        };
+        match (fate, frame.len()) {
+            (Fate::Corrupt(bit), len) => frame[len - 1 - bit / 8 % (len - 14)] ^= 1 << (bit % 8),
+            (Fate::Mark | Fate::Queue(_, true), _) => frame[15] |= if self.ipv6 { 0x30 } else { 3 },
+            _ => {}
+        }
+        for to in (0..self.nodes.len())
+            .filter(|&to| to != from && (frame[0] & 1 == 1 || frame[..6] == mac(to)))
+        {
+            for &delay in &delays {
+                self.sent += 1;
+                self.in_flight.insert((self.now + delay, self.sent), (to, frame.clone()));
+            }
+        }
+    }
+}
+
+impl Drop for Net {
+    fn drop(&mut self) {
+        let models: Vec<Model> = self.nodes.drain(..).map(|node| node.model).collect();
+        if !std::thread::panicking() {
+            models.iter().for_each(|model| assert_eq!(model.violations(), [""; 0]));
+        }
+    }
+}

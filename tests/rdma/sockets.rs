@@ -1,0 +1,70 @@
+//! RoCE on UDP sockets over loopback, in real time.
+
+use std::net::Ipv4Addr;
+use std::thread;
+use std::time::Duration;
+
+use enara_rdma::{
+    Address, Config, Domain, Endpoint, ErrorKind, Event, Failure, QpOptions, RemoteRegion, Request,
+    Rights,
+};
+
+use crate::net::{contents, pattern};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// RoCE's port is fixed, so each test process has loopback addresses of its own.
+fn open(host: u8) -> Result<Endpoint, enara_rdma::Error> {
+    let [.., high, low] = std::process::id().to_be_bytes();
+    Endpoint::open(
+        "udp",
+        Config::new().address(Address::new(Ipv4Addr::new(127, high | 1, low, host), 8)?),
+    )
+}
+
+#[test]
+fn sleeping_endpoints_write_read_and_hear_of_each_others_end() {
+    let (mut client, mut server, bytes) = (open(1).unwrap(), open(2).unwrap(), pattern(3 << 20, 1));
+    let qp = server.create(&QpOptions::new()).unwrap();
+    let ip = server.address(qp).unwrap().ip;
+    let address = server.listen((ip, 0).into()).unwrap();
+    let serving = thread::spawn(move || {
+        let buffer = server.alloc(3 << 20).unwrap();
+        let region = server.register(Domain::default(), buffer, Rights::READ | Rights::WRITE);
+        loop {
+            match server.wait(PATIENCE).unwrap().unwrap() {
+                Event::Incoming(incoming) => {
+                    _ = server
+                        .accept(incoming, &QpOptions::new(), &region.remote().to_bytes())
+                        .unwrap()
+                }
+                Event::Closed { reason, .. } => return (reason, contents(&region)),
+                _ => {}
+            }
+        }
+    });
+    let qp = client.connect(address, &QpOptions::new().give_up_after(PATIENCE), b"").unwrap();
+    let Some(Event::Connected { data, .. }) = client.wait(PATIENCE).unwrap() else {
+        panic!("no connection")
+    };
+    let (remote, buffer, sink) = (
+        RemoteRegion::from_bytes(&data).unwrap(),
+        client.alloc_from(&bytes).unwrap(),
+        client.alloc(3 << 20).unwrap(),
+    );
+    client.post(qp, Request::write(buffer, remote).unsignalled()).unwrap();
+    client.post(qp, Request::read(sink, remote)).unwrap();
+    let Some(Event::Completed(done)) = client.wait(PATIENCE).unwrap() else {
+        panic!("no completion")
+    };
+    assert!(done.outcome().is_ok() && *done.into_buffer().unwrap() == bytes);
+    drop(client);
+    assert!(serving.join().unwrap() == (Some(Failure::Disconnected), bytes));
+}
+
+#[test]
+fn a_second_endpoint_on_one_address_is_told_what_to_do() {
+    let _first = open(3).unwrap();
+    let clash = open(3).unwrap_err();
+    assert!(clash.kind() == ErrorKind::InUse && clash.to_string().contains("127.0.0.2"), "{clash}");
+}
