@@ -1,0 +1,69 @@
+"""The code for Graviton, built by the oldest supported Rust and run under qemu-user."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from lab import parts
+from lab.cache import TARGET, WORKSPACE
+from lab.shell import call
+
+BUILD = TARGET / "aarch64"
+LIBRARIES = ("enara-defs", "enara-hal", "enara-ena", "enara-model", "enara")
+
+
+def tool(name: str) -> Path:
+    return parts.aarch64() / f"bin/aarch64-{name}"
+
+
+def cargo(command: str, *arguments: str) -> str:
+    for_target = f"CARGO_TARGET_{parts.AARCH64.upper().replace('-', '_')}"
+    return call(
+        *("env", "--unset=ENARA_FULL", f"PATH={parts.minimum_rust()}/bin:{os.environ['PATH']}"),
+        *(f"{for_target}_LINKER={tool('gcc')}", f"{for_target}_RUNNER={tool('run')}"),
+        *("cargo", command, f"--target={parts.AARCH64}", f"--target-dir={BUILD}", *arguments),
+        cwd=WORKSPACE,
+    )
+
+
+@pytest.fixture
+def enara() -> Path:
+    cargo("build", "--package=enara-cli")
+    return BUILD / parts.AARCH64 / "debug/enara"
+
+
+@pytest.mark.parametrize(
+    "packages",
+    [
+        pytest.param(LIBRARIES, id="units and the model"),
+        pytest.param(["enara-tests"], id="the driver on the model", marks=pytest.mark.full),
+    ],
+)
+def test_the_tests_pass(packages: Sequence[str]) -> None:
+    report = cargo("test", "--tests", *(f"--package={package}" for package in packages))
+    assert sum(map(int, re.findall(r"test result: ok. (\d+) passed", report))) > 0
+
+
+def barriers(binary: Path) -> list[tuple[str, str]]:
+    """Each barrier's domain, with the source lines that it was inlined through."""
+    listing = call(tool("objdump"), "--disassemble", "--no-show-raw-insn", binary)
+    domains = dict(re.findall(r"^ *(\w+):\tdmb\t(\w+)", listing, re.MULTILINE))
+    origins = call(tool("addr2line"), "--addresses", "--inlines", f"--exe={binary}", *domains)
+    chains = re.split(r"^0x\w+\n", origins, flags=re.MULTILINE)[1:]
+    return list(zip(domains.values(), chains, strict=True))
+
+
+def test_sending_and_receiving_use_outer_shareable_barriers(enara: Path) -> None:
+    """A missing barrier never shows under an emulator, and Rust's fences do not reach a device."""
+    found = barriers(enara)
+
+    def domains_in(source: str) -> set[str]:
+        return {domain for domain, chain in found if source in chain}
+
+    # Each path has one before its doorbell, and one after it reads a completion's phase.
+    assert domains_in("driver/ena/src/data/tx") >= {"oshst", "oshld"}
+    assert domains_in("driver/ena/src/data/rx") >= {"oshst", "oshld"}
+    assert domains_in("driver/hal/src/barrier.rs") == {"oshst", "oshld", "osh"}
