@@ -12,15 +12,24 @@ use crate::output::table;
 #[derive(Serialize)]
 pub struct Description {
     device: String,
-    /// `card` or `model`.
+    /// `card`, `model` or `xdp`.
     carrier: String,
     mac: String,
     numa_node: Option<u32>,
     link_up: bool,
     /// How the LLQ window is mapped, or `off`.
     llq: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    xdp: Option<Xdp>,
     negotiated: Negotiated,
     offered: Offered,
+}
+
+#[derive(Serialize)]
+struct Xdp {
+    mode: String,
+    zero_copy: bool,
+    shared: bool,
 }
 
 #[derive(Serialize)]
@@ -70,6 +79,11 @@ impl Description {
             numa_node: info.numa_node,
             link_up: info.link_up,
             llq: info.llq.map_or("off".into(), |llq| llq.mapping.to_string()),
+            xdp: info.xdp.map(|xdp| Xdp {
+                mode: xdp.mode.to_string(),
+                zero_copy: xdp.zero_copy,
+                shared: xdp.shared,
+            }),
             negotiated: Negotiated::of(&info),
             offered: Offered::of(&info),
             device: info.name,
@@ -180,6 +194,13 @@ impl fmt::Display for Description {
                 row("  meta per packet", &yes(llq.meta_per_packet), &""),
                 row("  burst limit", &burst, &""),
                 row("  fencing", &llq.fencing, &""),
+            ]
+        }));
+        rows.extend(self.xdp.iter().flat_map(|xdp| {
+            [
+                row("XDP", &xdp.mode, &""),
+                row("  zero-copy", &yes(xdp.zero_copy), &""),
+                row("  shared with the kernel", &yes(xdp.shared), &""),
             ]
         }));
         rows.extend([

@@ -1,6 +1,5 @@
 //! Binds sockets to an interface and attaches their program, or says what stands in the way.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -27,9 +26,7 @@ pub(super) fn attach(
 ) -> Result<(Vec<Socket>, Program, Mode), Error> {
     let attach_in = |mode| {
         let sockets = bind_all(interface, pool, info, mode)?;
-        let descriptors: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
-        Program::attach(interface, &descriptors, &options.filter, mode)
-            .map(|program| (sockets, program, mode))
+        Ok((sockets, Program::attach(interface, &options.filter, mode)?, mode))
     };
     match attach_in(options.mode.unwrap_or(Mode::Native)) {
         Err(error) if options.mode.is_none() && !is_in_use(&error) => attach_in(Mode::Generic),

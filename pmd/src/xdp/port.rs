@@ -61,6 +61,7 @@ impl Port {
                 Queue::new(sockets, neighbours, cache, counters, &ending, settings, &interface)?;
             idle.push(Some(Box::new(queue)));
         }
+        program.feed(&monitors)?;
         let held = Held { _program: Some(program), idle, monitors, ..Held::default() };
         Ok(Self {
             held: Mutex::new(held),

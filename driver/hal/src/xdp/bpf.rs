@@ -27,18 +27,18 @@ struct Load {
     attach_type: u32,
 }
 
-/// A map from Rx queue numbers to sockets.
-pub(super) fn socket_map(sockets: &[BorrowedFd<'_>]) -> io::Result<OwnedFd> {
+/// An empty map from Rx queue numbers to sockets.
+pub(super) fn socket_map(queues: u32) -> io::Result<OwnedFd> {
     // SAFETY: the attributes hold no pointers.
-    let map = unsafe { create(MAP_CREATE, &[MAP_OF_SOCKETS, 4, 4, sockets.len() as u32]) }?;
-    for (queue, socket) in (0u32..).zip(sockets) {
-        let socket = socket.as_raw_fd();
-        let update =
-            [map.as_raw_fd() as u64, address(&raw const queue), address(&raw const socket), 0];
-        // SAFETY: the key and value are the four bytes that the map was made for.
-        unsafe { call(MAP_UPDATE, &update) }?;
-    }
-    Ok(map)
+    unsafe { create(MAP_CREATE, &[MAP_OF_SOCKETS, 4, 4, queues]) }
+}
+
+/// `map` is a [`socket_map`].
+pub(super) fn insert(map: &OwnedFd, queue: u32, socket: BorrowedFd<'_>) -> io::Result<()> {
+    let socket = socket.as_raw_fd();
+    let update = [map.as_raw_fd() as u64, address(&raw const queue), address(&raw const socket), 0];
+    // SAFETY: the key and value are the four bytes that the map was made for.
+    unsafe { call(MAP_UPDATE, &update) }.map(drop)
 }
 
 /// `fragments` declares that the program can bear frames that span several buffers.

@@ -1,10 +1,10 @@
 //! The XDP program that sends frames to our sockets, or leaves them to the kernel.
 
 use std::ops::RangeInclusive;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::{fmt, io};
 
-use super::{CHUNK_ROOM, Interface, bpf};
+use super::{CHUNK_ROOM, Interface, Monitor, bpf};
 
 /// The destination ports to take. With none, everything is taken.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,24 +58,25 @@ impl fmt::Display for Mode {
 #[derive(Debug)]
 pub struct Program {
     _link: OwnedFd,
+    map: OwnedFd,
 }
 
 impl Program {
-    /// Sends what `filter` takes from Rx queue `n` to `sockets[n]`.
-    pub fn attach(
-        interface: &Interface,
-        sockets: &[BorrowedFd<'_>],
-        filter: &Filter,
-        mode: Mode,
-    ) -> io::Result<Self> {
-        let map = bpf::socket_map(sockets)?;
+    /// Attaches a program that leaves every frame to the kernel, until [`Program::feed`].
+    pub fn attach(interface: &Interface, filter: &Filter, mode: Mode) -> io::Result<Self> {
+        let map = bpf::socket_map(interface.rx_queues as u32)?;
         let may_be_split = interface.mtu + VLAN_FRAME > CHUNK_ROOM - DRIVER_TAILROOM;
         let program = bpf::load(&assemble(filter, &map), may_be_split)?;
         let flags = match mode {
             Mode::Generic => 1 << 1,
             Mode::Native => 1 << 2,
         };
-        bpf::attach(&program, interface.index, flags).map(|link| Self { _link: link })
+        bpf::attach(&program, interface.index, flags).map(|link| Self { _link: link, map })
+    }
+
+    /// Sends what the filter takes from Rx queue `n` to `sockets[n]`, which should have buffers.
+    pub fn feed(&self, sockets: &[Monitor]) -> io::Result<()> {
+        (0..).zip(sockets).try_for_each(|(queue, it)| bpf::insert(&self.map, queue, it.as_fd()))
     }
 }
 
@@ -90,8 +91,6 @@ const LOAD_32: u8 = 0x61;
 const LOAD_MAP: u8 = 0x18;
 const MOVE: u8 = 0xb7;
 const ADD: u8 = 0x07;
-const AND: u8 = 0x57;
-const SHIFT_LEFT: u8 = 0x67;
 const FROM_BIG_ENDIAN: u8 = 0xdc;
 const JUMP: u8 = 0x05;
 const IF_EQUAL: u8 = 0x15;
@@ -170,9 +169,12 @@ impl Assembler {
         self.jump(IF_ANY_BIT, SCRATCH, wire(0x3fff), Label::Leave);
         self.emit(LOAD_8, PROTOCOL, DATA, 14 + 9, 0);
         self.emit(LOAD_8, SCRATCH, DATA, 14, 0);
-        self.emit(AND, SCRATCH, 0, 0, 0xf);
-        self.emit(SHIFT_LEFT, SCRATCH, 0, 0, 2);
-        self.emit(ADD | REGISTER, DATA, SCRATCH, 0, 0);
+        // The header's length, a bit at a time: adding a variable to a pointer needs CAP_PERFMON.
+        for words in [1, 2, 4, 8] {
+            self.emit(IF_ANY_BIT, SCRATCH, 0, 1, words);
+            self.emit(JUMP, 0, 0, 1, 0);
+            self.emit(ADD, DATA, 0, 0, words * 4);
+        }
         self.jump(JUMP, 0, 0, Label::Ports);
 
         self.place(Label::Ipv6);

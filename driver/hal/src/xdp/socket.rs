@@ -268,7 +268,7 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.monitor.0.as_fd()
+        self.monitor.as_fd()
     }
 }
 
@@ -283,6 +283,12 @@ impl Drop for Socket {
 /// What any thread may ask about a [`Socket`].
 #[derive(Clone, Debug)]
 pub struct Monitor(Arc<OwnedFd>);
+
+impl AsFd for Monitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Monitor {
     /// Whether the interface reads and writes the pool directly.

@@ -1,0 +1,96 @@
+"""Peers on the kernel's own sockets, run as `python3 peers.py NAME ARGUMENT...`."""
+
+import base64
+import hashlib
+import io
+import socket
+import ssl
+import struct
+import sys
+
+WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+TEXT, CLOSE, PING, PONG = 1, 8, 9, 10
+PATIENCE = 120
+
+
+def udp_client(host: str, port: str, *sizes: str) -> None:
+    """Sends a datagram of each size, and checks that it comes back."""
+    with _udp_socket(host) as udp:
+        udp.settimeout(PATIENCE)
+        udp.connect((host, int(port)))
+        for size in sizes:
+            payload = hashlib.shake_128(size.encode()).digest(int(size))
+            udp.send(payload)
+            assert udp.recv(1 << 16) == payload
+
+
+def udp_server(host: str, port: str) -> None:
+    """Sends every datagram back."""
+    with _udp_socket(host) as udp:
+        udp.bind((host, int(port)))
+        print("listening", flush=True)
+        while True:
+            udp.sendto(*udp.recvfrom(1 << 16))
+
+
+def feed(host: str, port: str, *numbers: str) -> None:
+    """Sends these sequence numbers."""
+    with _udp_socket(host) as udp:
+        for number in numbers:
+            udp.sendto(struct.pack("!Q4s", int(number), b"tick"), (host, int(port)))
+
+
+def websocket(certificate: str, key: str) -> None:
+    """Serves wss:// on port 443. It pings before it sends each text back, in capitals."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with socket.create_server(("", 443)) as listener:
+        print("listening", flush=True)
+        while True:
+            try:
+                with context.wrap_socket(listener.accept()[0], server_side=True) as tls:
+                    _converse(tls)
+            except ssl.SSLError as error:
+                print("refused:", error.reason, flush=True)
+
+
+def _udp_socket(host: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM)
+
+
+def _converse(tls: ssl.SSLSocket) -> None:
+    reader = tls.makefile("rb")
+    key = b""
+    while (line := reader.readline().strip()) != b"":
+        if line.lower().startswith(b"sec-websocket-key:"):
+            key = line.split()[1]
+    accept = base64.b64encode(hashlib.sha1(key + WEBSOCKET_GUID).digest())
+    tls.sendall(
+        b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Accept: " + accept + b"\r\n\r\n"
+    )
+    while True:
+        kind, payload = _read_frame(reader)
+        print({TEXT: "text", CLOSE: "close", PONG: "pong"}[kind], flush=True)
+        if kind == CLOSE:
+            return
+        if kind == TEXT:
+            tls.sendall(_frame(PING, b"there?") + _frame(TEXT, payload.upper()))
+
+
+def _read_frame(reader: io.BufferedReader) -> tuple[int, bytes]:
+    first, second = reader.read(2)
+    size = second & 0x7F
+    if size >= 126:
+        size = int.from_bytes(reader.read(2 if size == 126 else 8), "big")
+    mask = reader.read(4)
+    return first & 0xF, bytes(byte ^ mask[at % 4] for at, byte in enumerate(reader.read(size)))
+
+
+def _frame(kind: int, payload: bytes) -> bytes:
+    size = bytes([len(payload)]) if len(payload) < 126 else struct.pack("!BH", 126, len(payload))
+    return bytes([0x80 | kind]) + size + payload
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

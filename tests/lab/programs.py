@@ -1,0 +1,31 @@
+"""The programs besides `enara` that cases run: the examples, and the checks against the kernel."""
+
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+from lab.cache import WORKSPACE
+from lab.session import Lab, binaries
+from lab.shell import call
+
+
+@cache
+def _built() -> Path:
+    if not os.environ.get("ENARA_LAB_BINARIES"):
+        packages = ["--package=enara-examples", "--package=enara-kernel-checks"]
+        call("cargo", "build", *packages, "--all-features", "--bins", "--examples", cwd=WORKSPACE)
+    return binaries()
+
+
+def example(name: str) -> Path:
+    return _built() / "examples" / name
+
+
+def kernel_checks() -> Path:
+    return _built() / "kernel-checks"
+
+
+def peer(lab: Lab, arguments: str) -> str:
+    """The command that runs one of `peers`, in a namespace or a guest."""
+    return f"python3 {shutil.copy(Path(__file__).with_name('peers.py'), lab.folder)} {arguments}"
