@@ -42,6 +42,8 @@ pub mod monitor;
 pub mod net;
 mod port;
 mod queue;
+#[cfg(feature = "smoltcp-0_14")]
+pub mod tcp;
 mod xdp;
 
 pub use affinity::pin_to_core;

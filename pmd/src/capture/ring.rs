@@ -11,6 +11,7 @@ use crate::Packet;
 
 const BYTES: usize = 8 << 20;
 const FRAMES: usize = 1 << 16;
+const PAGE: usize = 4096;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Direction {
@@ -51,9 +52,17 @@ pub(super) struct Staged<'a> {
 pub(super) fn new(snap_len: usize) -> (Inlet, Outlet) {
     let (headers, bytes) = (RingBuffer::new(FRAMES), RingBuffer::new(BYTES));
     let mut inlet = Inlet { headers: headers.0, bytes: bytes.0, snap_len };
-    // Touches every page, so that the queue's thread takes no faults.
-    drop((inlet.headers.write_chunk(FRAMES), inlet.bytes.write_chunk(BYTES)));
+    touch_pages(&mut inlet.headers);
+    touch_pages(&mut inlet.bytes);
     (inlet, Outlet { headers: headers.1, bytes: bytes.1 })
+}
+
+/// So that the queue's thread takes no page faults.
+fn touch_pages<T: Default>(ring: &mut Producer<T>) {
+    if let Ok(mut all) = ring.write_chunk_uninit(ring.slots()) {
+        let slots = all.as_mut_slices().0.iter_mut().step_by(PAGE / size_of::<T>());
+        slots.for_each(|slot| _ = slot.write(T::default()));
+    }
 }
 
 impl Inlet {

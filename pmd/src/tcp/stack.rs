@@ -1,0 +1,109 @@
+//! One queue's connections.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::engine::Engine;
+use super::{Listener, Options, Stream};
+use crate::Queue;
+use crate::net::{Datagram, Host};
+
+/// TCP on one queue, for one thread. Clones are handles on the same one.
+///
+/// It also answers ARP and ping, and keeps [datagrams](Stack::datagrams) for the program. ARP's
+/// answers come on queue 0, so some thread must keep polling that.
+///
+/// Calls that wait spin, unless the port has [interrupts](crate::Config::interrupts) to sleep on.
+/// While one waits, all the stack's connections move.
+#[derive(Clone)]
+pub struct Stack(Rc<RefCell<Engine>>);
+
+impl Stack {
+    /// A stack with the default [`Options`].
+    pub fn new(queue: Queue, host: Host) -> Self {
+        Self::with_options(queue, host, Options::new())
+    }
+
+    /// A stack with these options.
+    pub fn with_options(queue: Queue, host: Host, options: Options) -> Self {
+        Self(Rc::new(Engine::new(queue, host, options).into()))
+    }
+
+    /// Opens a connection, from a port whose replies reach this queue.
+    pub fn connect(&self, to: SocketAddr, timeout: Duration) -> io::Result<Stream> {
+        let stream = self.start_connect(to)?;
+        stream.await_connection(timeout).map(|()| stream)
+    }
+
+    /// As [`Stack::connect`], but only sends the SYN. Reads and writes wait for the rest.
+    pub fn start_connect(&self, to: SocketAddr) -> io::Result<Stream> {
+        let (handle, from) = self.0.borrow_mut().dial(to)?;
+        let stream = Stream::new(self.0.clone(), handle, from, to);
+        let sent = self.0.borrow_mut().run();
+        sent.map(|()| stream)
+    }
+
+    /// Accepts connections to `port`, of which `backlog` may be waiting; more are refused. RSS
+    /// spreads them over the queues, so listen on each.
+    pub fn listen(&self, port: u16, backlog: usize) -> io::Result<Listener> {
+        Listener::new(self.0.clone(), port, backlog)
+    }
+
+    /// Handles a burst of frames and the timers that are due, and returns how many frames arrived.
+    /// It does not wait.
+    pub fn poll(&self) -> io::Result<usize> {
+        self.0.borrow_mut().poll()
+    }
+
+    /// Polls until a frame has arrived, or for `timeout`, and says whether one has.
+    pub fn wait(&self, timeout: Duration) -> io::Result<bool> {
+        let mut engine = self.0.borrow_mut();
+        let before = engine.link.received;
+        Ok(engine.until(timeout, |it| (it.link.received != before).then_some(()))?.is_some())
+    }
+
+    /// For a program that sleeps on the [queue](Stack::with_queue) itself: how soon to poll even if
+    /// no frame comes.
+    pub fn poll_delay(&self) -> Option<Duration> {
+        self.0.borrow().poll_delay()
+    }
+
+    /// Polls until the peers of all dropped streams have what was written to them, or for
+    /// `timeout`, and says whether they have. Call it before the program ends.
+    pub fn linger(&self, timeout: Duration) -> io::Result<bool> {
+        let settled = |engine: &mut Engine| engine.is_settled().then_some(());
+        Ok(self.0.borrow_mut().until(timeout, settled)?.is_some())
+    }
+
+    /// Shows `deliver` the UDP that has arrived since the last call. It may use the stack.
+    pub fn datagrams(&self, mut deliver: impl FnMut(Datagram<'_>)) {
+        let mut engine = self.0.borrow_mut();
+        let Some(batch) = engine.link.take_datagrams() else { return };
+        let host = engine.link.host.clone();
+        drop(engine);
+        batch.iter().filter_map(|packet| host.datagram(packet)).for_each(&mut deliver);
+        self.0.borrow_mut().link.return_datagrams(batch);
+    }
+
+    /// The datagrams dropped because 128 were already waiting for [`Stack::datagrams`].
+    pub fn missed_datagrams(&self) -> u64 {
+        self.0.borrow().link.missed_datagrams
+    }
+
+    /// Lends the queue, to send other frames or to sleep on.
+    ///
+    /// # Panics
+    /// If `work` uses this stack or its streams.
+    pub fn with_queue<R>(&self, work: impl FnOnce(&mut Queue) -> R) -> R {
+        work(&mut self.0.borrow_mut().link.queue)
+    }
+}
+
+impl fmt::Debug for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stack").finish_non_exhaustive()
+    }
+}

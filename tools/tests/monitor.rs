@@ -1,0 +1,166 @@
+//! `enara stats` and `enara capture`, watching the other commands.
+
+mod common;
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use common::json;
+use pcap_file::pcapng::{Block, PcapNgReader};
+use tempfile::TempDir;
+
+const PKTGEN: &str = "pktgen --rate 1kpps --duration 300s";
+
+/// A folder for sockets that no other test sees.
+struct Machine(TempDir);
+
+/// A command that has said it is ready, and is killed when dropped.
+struct Running {
+    child: Child,
+    ready: String,
+}
+
+impl Machine {
+    fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o700)).unwrap();
+        Self(folder)
+    }
+
+    fn enara(&self, arguments: &str) -> Command {
+        let mut command = common::enara(arguments);
+        command.env("ENARA_MONITOR_DIR", self.0.path()).current_dir(&self.0);
+        command
+    }
+
+    fn text(&self, arguments: &str) -> String {
+        let output = self.enara(arguments).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn error(&self, arguments: &str, status: i32) -> String {
+        json(&mut self.enara(arguments), status)["error"].as_str().unwrap().into()
+    }
+
+    fn start(&self, arguments: &str, word: &str) -> Running {
+        let mut child =
+            self.enara(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let ready = lines.find(|line| line.contains(word)).unwrap_or_default();
+        let running = Running { child, ready };
+        assert!(!running.ready.is_empty(), "{arguments} never said {word}");
+        running
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+#[test]
+fn losses_are_explained_by_cause_in_every_format() {
+    let machine = Machine::new();
+    let pktgen = machine.start(&format!("{PKTGEN} -d model,pps=500 --queues 2"), "sending");
+    let (pid, deadline) = (pktgen.child.id(), Instant::now() + Duration::from_secs(120));
+    let port = loop {
+        let port = json(&mut machine.enara("stats"), 0)["ports"][0].take();
+        if port["counters"]["pps_allowance_exceeded"].as_u64() > Some(0) {
+            break port;
+        }
+        assert!(Instant::now() < deadline, "{port}");
+        thread::sleep(Duration::from_millis(50));
+    };
+    assert_eq!((&port["pid"], &port["carrier"]), (&pid.into(), &"model".into()));
+    let losses = port["losses"].as_array().unwrap();
+    let loss = losses.iter().find(|it| it["cause"] == "allowance").unwrap();
+    assert_eq!(loss["count"], port["counters"]["pps_allowance_exceeded"]);
+
+    let tables = machine.text(&format!("stats {pid} --count 2 --interval 50ms"));
+    assert_eq!(tables.matches("over the packet rate").count(), 2, "{tables}");
+    assert!(tables.lines().any(|it| it.starts_with("all") && it.contains("pps")), "{tables}");
+
+    let metrics = machine.text("stats --prometheus");
+    let labels = format!("pid=\"{pid}\",program=\"enara\",port=\"0\",device=\"model:nitro-v4\"");
+    for start in [
+        format!("enara_queue_tx_cnt_total{{{labels},queue=\"1\"}} "),
+        format!("enara_losses_total{{{labels},cause=\"allowance\""),
+        "# TYPE enara_device_conntrack_allowance_available gauge".into(),
+    ] {
+        assert!(metrics.lines().any(|line| line.starts_with(&start)), "{start} in {metrics}");
+    }
+}
+
+#[test]
+fn metrics_are_served_on_the_loopback_past_a_silent_client() {
+    let machine = Machine::new();
+    let _pktgen = machine.start(PKTGEN, "sending");
+    let server = machine.start("stats --listen 0", "listening on http://127.0.0.1:");
+    let address = server.ready.split('/').nth(2).unwrap();
+    let get = |path| {
+        let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut response).unwrap();
+        response
+    };
+    let _silent = TcpStream::connect(address).unwrap();
+    let response = get("/metrics");
+    assert!(response.contains("enara_link_up{") && response.ends_with("# EOF\n"), "{response}");
+    assert!(get("/other").starts_with("HTTP/1.0 404"));
+}
+
+#[test]
+fn a_capture_goes_to_a_file_or_a_pipe_and_can_be_repeated() {
+    let machine = Machine::new();
+    let _pktgen = machine.start(PKTGEN, "sending");
+    let report = json(&mut machine.enara("capture --count 10 --snap-len 20 -w ten.pcapng"), 0);
+    assert_eq!((&report["frames"], &report["missed"]), (&10.into(), &0.into()));
+    let to_pipe = machine.enara("capture --count 10 --snap-len 20").output().unwrap().stdout;
+    for bytes in [fs::read(machine.0.path().join("ten.pcapng")).unwrap(), to_pipe] {
+        let (mut reader, mut lengths) = (PcapNgReader::new(&bytes[..]).unwrap(), Vec::new());
+        while let Some(block) = reader.next_block() {
+            if let Block::EnhancedPacket(packet) = block.unwrap().0 {
+                lengths.push(packet.data.len());
+            }
+        }
+        assert_eq!(lengths, [20; 10]);
+    }
+    assert!(json(&mut machine.enara("capture --duration 50ms -w timed"), 0)["missed"].is_u64());
+    assert!(machine.error("capture -w /dev/full", 1).contains("cannot write"));
+}
+
+#[test]
+fn a_capture_ends_when_either_end_goes_away() {
+    let machine = Machine::new();
+    let pktgen = machine.start(PKTGEN, "sending");
+    let mut unread = machine.start("capture", "capturing");
+    assert!(machine.error("capture -w second", 1).contains("already"));
+    assert!(!machine.0.path().join("second").exists());
+    drop(unread.child.stdout.take());
+    assert!(unread.child.wait().unwrap().success());
+
+    let other = machine.start(PKTGEN, "sending");
+    let mut orphan = machine.start(&format!("capture {} -w file", other.child.id()), "capturing");
+    assert!(machine.error("capture -w x", 2).contains(&pktgen.child.id().to_string()));
+    drop(other);
+    assert!(orphan.child.wait().unwrap().success());
+    assert_eq!(json(&mut machine.enara("stats"), 0)["ports"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn what_cannot_be_watched_is_explained() {
+    let machine = Machine::new();
+    let hidden = machine.start(&format!("{PKTGEN} --no-monitor"), "sending");
+    assert!(machine.text("stats").starts_with("None of"));
+    assert!(machine.error(&format!("stats {}", hidden.child.id()), 1).contains("Monitor::start"));
+    assert!(machine.error("stats 99999999", 1).contains("no process"));
+    assert!(machine.error("capture", 2).contains("--output"));
+}
