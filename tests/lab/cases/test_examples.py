@@ -1,0 +1,96 @@
+"""Each example against the kernel's own stack, on the model and on AF_XDP."""
+
+import re
+
+import pytest
+
+from lab import Lab, Namespace
+from lab.cache import require
+from lab.programs import example, peer
+from lab.traffic import ping, transfer
+from lab.veth import join
+
+pytestmark = pytest.mark.parametrize("carrier", ["model", "xdp"])
+
+
+def wire(lab: Lab, carrier: str, subnet: str = "192.0.2") -> tuple[str, Namespace]:
+    """A device for a program in `lab.host`, and the namespace whose kernel is at `subnet`.2."""
+    name, far = f"wire{subnet.replace('.', '')}", lab.namespace() if carrier == "xdp" else lab.host
+    if carrier == "model":
+        far.add_tap(name, f"{subnet}.2/24")
+        return f"model,tap={name}", far
+    join(lab.host, name, far)
+    far.run(f"ip address add {subnet}.2/24 dev eth0")
+    return f"xdp:{name}", far
+
+
+def certify(lab: Lab, authority: str) -> None:
+    """Makes `authority`.pem, and with it a certificate and a key for venue.test."""
+    require("openssl")
+    new = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    lab.host.run(
+        f"""{new} -subj /CN={authority} -keyout {authority}.key -out {authority}.pem
+        {new} -subj /CN=venue -keyout venue.key -out venue.pem \
+            -CA {authority}.pem -CAkey {authority}.key \
+            -addext subjectAltName=DNS:venue.test -addext basicConstraints=CA:FALSE"""
+    )
+
+
+def test_the_websocket_client_checks_its_server(lab: Lab, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    certify(lab, "stranger")
+    certify(lab, "trusted")
+    far.run("ip address add 198.51.100.1/32 dev lo")
+    server = far.start(peer(lab, "websocket venue.pem venue.key"))
+    server.wait_for("listening")
+
+    def run(roots: str, name: str, messages: list[str]) -> str:
+        route = "--gateway 192.0.2.2 --connect 198.51.100.1"
+        talk = " ".join(f"--send {it}" for it in messages) + f" --count {len(messages)}"
+        client = f"{example('websocket')} {device} 192.0.2.1/24 wss://{name}/feed {route} {talk}"
+        result = lab.host.run(f"SSL_CERT_DIR= SSL_CERT_FILE={roots}.pem {client}", check=False)
+        return result.stderr if result.status else result.stdout
+
+    assert run("trusted", "venue.test", ["buy", "x" * 20000]).split() == ["BUY", "X" * 20000]
+    server.wait_for("close")
+    assert server.output.count("pong") == 2
+    assert "UnknownIssuer" in run("stranger", "venue.test", ["secret"])
+    assert "not valid for name" in run("trusted", "other.test", ["secret"])
+    assert server.output.count("text") == 2
+
+
+def test_the_feed_handler_reports_gaps(lab: Lab, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    handler = lab.host.start(f"{example('feed')} {device} 192.0.2.1/24 9000 --count 7")
+    handler.wait_for("listening")
+    far.run(peer(lab, "feed 192.0.2.1 9001 1000"))
+    far.run(peer(lab, "feed 192.0.2.1 9000 10 11 15 16 13 16 18"))
+    report = handler.wait().stdout
+    assert re.findall(r"gap from (\d+) to (\d+).*Software", report) == [("12", "14"), ("17", "17")]
+    assert "7 received, 4 skipped, 2 late or repeated" in report
+
+
+def test_the_forwarder_routes_between_two_subnets(lab: Lab, carrier: str) -> None:
+    device, left = wire(lab, carrier)
+    second, right = wire(lab, "xdp", "198.51.100")
+    left.run("ip route add default via 192.0.2.1")
+    right.run("ip route add default via 198.51.100.1")
+    router = lab.host.start(f"{example('forward')} {device} 192.0.2.1/24 {second} 198.51.100.1/24")
+    router.wait_for("listening")
+    ping(left, "192.0.2.1")
+    ping(left, "198.51.100.2", size=1472)
+    assert "ttl=63" in right.run("ping -c1 -w60 192.0.2.2").stdout
+    transfer(lab, left, right, "198.51.100.2")
+    for shell in (left, right):
+        names, values = shell.run("grep ^Ip: /proc/net/snmp").stdout.splitlines()
+        assert values.split()[names.split().index("InHdrErrors")] == "0"
+
+
+def test_the_tokio_task_is_woken_by_its_queue(lab: Lab, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    task = lab.host.start(f"{example('tokio')} {device} 192.0.2.1/24 --count 3")
+    task.wait_for("listening")
+    ping(far, "192.0.2.1", count=20)
+    far.run(peer(lab, "udp_client 192.0.2.1 9000 0 100 1472"))
+    # A task that never slept would count every poll, and a dead descriptor none.
+    assert 0 < int(task.wait().stdout.split()[-2]) < 1000
