@@ -26,6 +26,7 @@ pub struct Queue {
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost every burst a load")]
+#[repr(u8)] // A tag of its own is the cheapest to test.
 pub(crate) enum Backend {
     Ena(enara_ena::Queue),
     Xdp(Box<xdp::Queue>),
@@ -65,7 +66,7 @@ impl Queue {
 
     /// Appends the frames that have arrived to `batch`, as far as it has room, and returns how
     /// many. It does not wait.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, batch: &mut Batch) -> Result<usize, Error> {
         #[cfg(feature = "capture")]
         if is_anyone_capturing() {
@@ -106,7 +107,7 @@ impl Queue {
     ///     enara::Packet::clone(packet)
     /// }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
         #[cfg(feature = "capture")]
         if is_anyone_capturing() {
@@ -123,13 +124,13 @@ impl Queue {
 
     /// Appends up to `count` new, empty packets to `batch` and returns how many: fewer if the batch
     /// fills or the pool runs dry.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_batch(&mut self, batch: &mut Batch, count: usize) -> usize {
         backend!(&mut self.backend, queue => queue.alloc_batch(batch, count))
     }
 
     /// Frees every packet in `batch` to this queue's page cache.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, batch: &mut Batch) {
         backend!(&mut self.backend, queue => queue.recycle(batch));
     }

@@ -135,7 +135,7 @@ fn every_ring_size_fills_and_wraps() {
         assert_eq!((rig.rx_rings()[0].depth, rig.tx_rings()[0].depth), (rx as u16, tx as u16));
         for _lap in 0..2 {
             let posted = u64::from(rig.rx_rings()[0].outstanding);
-            assert!(posted >= rx as u64 - 32);
+            assert!(posted >= rx as u64 - 64);
             (0..posted).for_each(|number| rig.model.deliver(&frames::numbered(number, 60)));
             let received = rig.receive();
             let numbers = received.iter().map(|(_, packet)| frames::number_of(packet));

@@ -301,7 +301,7 @@ fn small_buffers_are_refused_and_offsets_and_empty_tails_are_borne() {
         always(Profile::nitro_v4(), Quirks::RX_OFFSETS | Quirks::EMPTY_TAILS, Config::new());
     assert!(rig.port.reconfigure(|config| config.buffer_size(1024)).is_err());
     (0..1500).for_each(|number| _ = rig.arrival(&frames::numbered(number, 1514 - number as usize)));
-    assert!(rig.rx_rings()[0].outstanding >= 1024 - 32);
+    assert!(rig.rx_rings()[0].outstanding >= 1024 - 64);
 }
 
 /// aregm/nff-go#575, #45.

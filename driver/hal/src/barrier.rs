@@ -35,6 +35,11 @@ pub fn write_combined() {
     barrier!(x86_64: "sfence", aarch64: "dmb oshst");
 }
 
+/// Whether the CPU keeps volatile loads in order by itself, so that a loop may check each entry's
+/// phase as it goes. Elsewhere it should check them all and then pay for one [`read()`]. A traced
+/// build takes that way too, since its record is held to what the weakest host needs.
+pub const LOADS_ARE_ORDERED: bool = cfg!(all(target_arch = "x86_64", not(feature = "trace")));
+
 /// A phase bit or reply id that was just read vouches for what is read next.
 #[inline(always)]
 pub fn read() {

@@ -12,23 +12,31 @@ use crate::trace::{self, Access};
 /// Memory seen as a row of `N`-byte entries that a device reads or writes.
 #[derive(Debug)]
 pub struct Ring<const N: usize> {
-    memory: SharedMemory,
+    start: NonNull<Entry<N>>,
     depth: usize,
+    _memory: SharedMemory,
 }
+
+// SAFETY: `start` only repeats what the `SharedMemory` holds.
+unsafe impl<const N: usize> Send for Ring<N> {}
+// SAFETY: as for `Send`.
+unsafe impl<const N: usize> Sync for Ring<N> {}
 
 impl<const N: usize> Ring<N> {
     /// As many entries as `memory` holds, which is none if it is misaligned.
     pub fn new(memory: SharedMemory) -> Self {
-        let aligned = memory.as_ptr().cast::<Entry<N>>().is_aligned();
-        Self { depth: if aligned { memory.len() / size_of::<Entry<N>>() } else { 0 }, memory }
+        let (start, depth) = match memory.as_ptr().cast::<Entry<N>>() {
+            start if start.is_aligned() => (start, memory.len() / size_of::<Entry<N>>()),
+            _ => (NonNull::dangling(), 0),
+        };
+        Self { start, depth, _memory: memory }
     }
 
     /// Every entry.
     #[inline(always)]
     pub fn entries(&self) -> &[Entry<N>] {
-        let start = if self.depth == 0 { NonNull::dangling() } else { self.memory.as_ptr().cast() };
         // SAFETY: `new` checked alignment and length, and entries are cells of plain bytes.
-        unsafe { std::slice::from_raw_parts(start.as_ptr(), self.depth) }
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.depth) }
     }
 
     /// Up to `count` entries from `index`, stopping at the end of the ring.

@@ -49,6 +49,7 @@ impl Gate {
         self.attention.load(Relaxed) == 0
     }
 
+    #[inline]
     pub fn wants(&self, what: Attention) -> bool {
         self.attention.load(Acquire) & what as u8 != 0
     }

@@ -12,6 +12,7 @@ use crate::error::fail;
 use crate::{Error, QueueCounters, ResetCause};
 
 /// The data path of one queue. `enara::Queue` documents the calls.
+#[repr(align(128))] // Queues that lie side by side share no cache line.
 pub struct Queue {
     rings: Generation,
     cache: Cache,
@@ -42,9 +43,10 @@ impl Queue {
     #[inline(always)]
     pub fn alloc_batch(&mut self, batch: &mut Batch, count: usize) -> usize {
         self.keep_up();
-        let wanted = count.min(batch.room());
-        let got = self.cache.alloc_batch(batch, wanted);
-        if got < wanted { got + self.alloc_rest(batch, wanted - got) } else { got }
+        match self.cache.alloc_held(batch, count) {
+            true => count,
+            false => self.alloc_rest(batch, count),
+        }
     }
 
     #[inline(always)]
@@ -57,12 +59,12 @@ impl Queue {
         self.cache.put(packet);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, batch: &mut Batch) -> Result<usize, Error> {
         if !self.rings.gate.is_calm() {
             return self.recv_attending(batch);
         }
-        Ok(self.receive(batch))
+        Ok(if batch.room() == 1 { self.receive_lone(batch) } else { self.receive(batch) })
     }
 
     pub fn recv_chain(&mut self, chain: &mut Chain) -> Result<bool, Error> {
@@ -85,20 +87,32 @@ impl Queue {
         self.closed_or(attended.map(|_| false))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, batch: &mut Batch) -> Result<Sent, Error> {
         let offered = batch.len();
-        let refusal = if self.prepare_to_send(offered)?
-            && let Some(_pass) = self.rings.gate.enter()
+        let is_clear = self.rings.gate.is_calm() && self.rings.tx.is_clear_for(offered);
+        if !is_clear && !self.prepare_to_send(offered)? {
+            let refusal = (offered > 0).then_some(Refusal::Resetting);
+            return Ok(Sent::new(0, refusal, &self.link.counters));
+        }
+        if let Some(_pass) = self.rings.gate.enter()
+            && self.rings.tx.send_plain(batch, &mut self.cache, &self.link.counters)
         {
-            self.rings.tx.send(batch, &mut self.cache, &self.link.counters)
-        } else {
-            (offered > 0).then_some(Refusal::Resetting)
+            return Ok(Sent::new(offered, None, &self.link.counters));
+        }
+        Ok(self.send_rest(batch, offered))
+    }
+
+    #[inline(never)]
+    fn send_rest(&mut self, batch: &mut Batch, offered: usize) -> Sent {
+        let refusal = match self.rings.gate.enter() {
+            Some(_pass) => self.rings.tx.send_rest(batch, &mut self.cache, &self.link.counters),
+            None => (offered > 0).then_some(Refusal::Resetting),
         };
         if refusal == Some(Refusal::RingFull) {
             self.reap(); // A packet may need several entries, which `prepare_to_send` cannot know.
         }
-        Ok(Sent::new(offered - batch.len(), refusal, &self.link.counters))
+        Sent::new(offered - batch.len(), refusal, &self.link.counters)
     }
 
     pub fn send_chain(&mut self, chain: &mut Chain) -> Result<Sent, Error> {
@@ -191,15 +205,33 @@ impl Queue {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn receive(&mut self, batch: &mut Batch) -> usize {
-        let mut count = self.rings.rx.take_plain(batch, &self.link.counters);
-        if batch.room() > 0 {
-            if self.rings.rx.is_ready() {
-                count += self.receive_rest(batch);
-            } else if count == 0 && self.rings.tx.has_completions() {
-                self.reap();
-            }
+        let count = self.rings.rx.take_plain(batch, &self.link.counters);
+        self.finish_receiving(batch, count)
+    }
+
+    #[inline(never)]
+    fn receive_lone(&mut self, batch: &mut Batch) -> usize {
+        if batch.room() > 0
+            && let Some(packet) = self.rings.rx.take_lone(&self.link.counters)
+        {
+            let _ = batch.push(packet);
+            self.rings.rx.look_ahead(1);
+            self.refill();
+            return 1;
+        }
+        self.finish_receiving(batch, 0)
+    }
+
+    #[inline(always)]
+    fn finish_receiving(&mut self, batch: &mut Batch, mut count: usize) -> usize {
+        if batch.room() == 0 {
+            self.rings.rx.look_ahead(count);
+        } else if self.rings.rx.is_ready() {
+            count += self.receive_rest(batch);
+        } else if count == 0 && self.rings.tx.has_completions() {
+            self.reap();
         }
         self.refill();
         count
@@ -236,12 +268,14 @@ impl Queue {
         outcome.inspect_err(|_| self.release())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn prepare_to_send(&mut self, entries: usize) -> Result<bool, Error> {
         if !self.rings.gate.is_calm() && !self.attend()? {
             return Ok(false);
         }
-        Ok(!self.rings.tx.wants_reaping(entries) || self.reap())
+        let sound = !self.rings.tx.wants_reaping(entries) || self.reap();
+        self.rings.tx.clear_runway(entries);
+        Ok(sound)
     }
 
     /// The housekeeping for when there is nothing to receive.
@@ -282,8 +316,13 @@ impl Queue {
     }
 
     #[cold]
-    fn alloc_rest(&mut self, batch: &mut Batch, wanted: usize) -> usize {
-        if self.on_dry_pool() { self.cache.alloc_batch(batch, wanted) } else { 0 }
+    fn alloc_rest(&mut self, batch: &mut Batch, count: usize) -> usize {
+        let wanted = count.min(batch.room());
+        let got = self.cache.alloc_batch(batch, wanted);
+        if got < wanted && self.on_dry_pool() {
+            return got + self.cache.alloc_batch(batch, wanted - got);
+        }
+        got
     }
 
     /// Looks for buffers in the rings, and says whether it found any.

@@ -9,18 +9,26 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use enara_defs::io::{LongRxCompletion, RxCompletion, RxDescriptor, l4, rx, rx_done};
 use enara_hal::{
     Batch, BatchInternals, Cache, Clock, Doorbell, Entry, Loan, Loans, Marks, NEAR, Packet,
-    PacketInternals, Ring, SharedMemory, barrier, prefetch,
+    PacketInternals, Ring, SharedMemory, UNROLLED, barrier, prefetch,
 };
+use zerocopy::Unalign;
 
 use super::position::{PHASE, Position};
 use super::{Chain, Gate};
 use crate::{QueueCounters, ResetCause};
 
-/// Buffers are posted this many at a time, so that they share a doorbell.
-const REFILL: usize = 32;
+/// Buffers are posted this many at a time, so that they share a doorbell; but a shallow ring waits
+/// for only an eighth of its depth.
+const REFILL: usize = 64;
+
+/// Completions to a cache line.
+const LINE: usize = 4;
 
 /// How far ahead completions are prefetched while the ring is busy.
 const LOOK_AHEAD: usize = 32;
+
+/// How far ahead frames are prefetched for a program that takes fewer than this at a time.
+const FRAMES_AHEAD: usize = 8;
 
 const STATUS: usize = offset_of!(RxCompletion, status);
 const LEN: usize = offset_of!(RxCompletion, len);
@@ -71,6 +79,18 @@ impl RxShape {
     }
 }
 
+/// What the tight loop holds each completion to, worked out once.
+struct Sieve {
+    /// The bits of the status that must be those of a whole frame in the present phase.
+    checked: u32,
+    /// The trusted marks, where a packet's word has them.
+    marks: u32,
+    /// A constant, but one too wide for an instruction to hold.
+    all_but_id: u64,
+    /// The longest frame that fits at any offset below [`NEAR`].
+    longest: usize,
+}
+
 pub(crate) struct RxRing {
     shape: RxShape,
     /// The room in every posted buffer.
@@ -83,9 +103,12 @@ pub(crate) struct RxRing {
     /// Free ids: written at `head` and reused at `tail`. The long wait between the two is what
     /// lets a repeated completion be caught.
     ids: Box<[u16]>,
-    loans: Loans,
+    loans: Box<Loans>,
+    /// With fewer buffers posted than this, it is time for more.
+    low_water: usize,
     must_be_zero: u32,
     trusted_marks: Marks,
+    sieve: Sieve,
     /// The pieces so far of a frame whose last completion has not come.
     partial: Batch,
     /// Whether the next completion may take the tight loop.
@@ -103,6 +126,13 @@ impl RxRing {
         let mut trusted_marks =
             Marks::TRANSPORT | Marks::FRAGMENT | Marks::HEADER_DOUBTED | Marks::CHECKSUM_DOUBTED;
         trusted_marks.set(Marks::CHECKSUM_CHECKED, shape.checks_checksums);
+        let must_be_zero = if shape.checks_must_be_zero { RxCompletion::MUST_BE_ZERO } else { 0 };
+        let sieve = Sieve {
+            checked: WHOLE | PHASE | must_be_zero,
+            marks: u32::from(trusted_marks.bits()) << u16::BITS,
+            all_but_id: !(u64::from(u16::MAX) << u16::BITS),
+            longest: room - NEAR,
+        };
         Self {
             shape,
             room,
@@ -112,8 +142,10 @@ impl RxRing {
             head: Position::default(),
             tail: Position::default(),
             ids: (0..shape.depth as u16).collect(),
-            loans: Loans::default(),
-            must_be_zero: if shape.checks_must_be_zero { RxCompletion::MUST_BE_ZERO } else { 0 },
+            loans: Loans::boxed(),
+            low_water: shape.depth - REFILL.min(shape.depth / 8),
+            must_be_zero,
+            sieve,
             trusted_marks,
             partial: Batch::with_capacity(shape.max_segments.min(Chain::MAX_SEGMENTS)),
             plain: shape.stamping == Stamping::Off,
@@ -130,41 +162,62 @@ impl RxRing {
     /// Appends whole frames to `batch` for as long as they need no special care.
     #[inline(always)]
     pub(super) fn take_plain(&mut self, batch: &mut Batch, counters: &QueueCounters) -> usize {
-        if !self.plain {
+        let (index, phase) = (self.head.index(self.shape.depth), self.head.phase(self.shape.depth));
+        let (true, Some(mut completions), Some(ids)) =
+            (self.plain, self.completions.entries().get(index..), self.ids.get_mut(index..))
+        else {
             return 0;
-        }
-        let index = self.head.index(self.shape.depth);
-        let completions = self.completions.run(index, usize::MAX);
-        let ids = self.ids.get_mut(index..).unwrap_or_default();
-        let expected = WHOLE | self.head.phase(self.shape.depth);
-        let checked = WHOLE | PHASE | self.must_be_zero;
-        let (longest, trusted_marks, loans) =
-            (self.room - NEAR, self.trusted_marks, &mut self.loans);
-        let mut bytes = 0;
-        let count = batch.fill(completions.iter().zip(ids), |(completion, free_id)| {
-            let status = completion.load_phase::<u32, STATUS>();
-            if status & checked != expected {
-                return None;
-            }
+        };
+        if !barrier::LOADS_ARE_ORDERED {
+            let ready = |next: &&Entry<16>| next.load_phase::<u32, STATUS>() & PHASE == phase;
+            let ready = completions.iter().take(batch.room()).take_while(ready).count();
+            completions = completions.get(..ready).unwrap_or_default();
             barrier::read();
-            let (len, offset) = (completion.load::<u16, LEN>(), completion.load::<u8, OFFSET>());
-            if usize::from(len).wrapping_sub(1) >= longest || usize::from(offset) >= NEAR {
-                return None;
-            }
-            let id = completion.load::<u16, ID>();
-            let loan = loans.remove(id)?;
-            *free_id = id;
-            bytes += usize::from(len);
-            let (marks, hash) = (marks(status, trusted_marks), completion.load::<u32, HASH>());
-            let packet = filled(loan, offset, len, marks, hash);
-            prefetch(packet.as_ptr());
-            completion.prefetch(LOOK_AHEAD);
-            Some(packet)
-        });
+        }
+        let (count, bytes) = self.sieve.take_run(completions, ids, phase, &mut self.loans, batch);
+        if barrier::LOADS_ARE_ORDERED {
+            barrier::read(); // For the compiler, which must not read a frame before its completion.
+        }
         self.head.advance(count);
         counters.rx_cnt.add(count);
         counters.rx_bytes.add(bytes);
         count
+    }
+
+    /// As [`RxRing::take_plain`] for one frame, where latency counts and a loop's set-up would show.
+    #[inline(always)]
+    pub(super) fn take_lone(&mut self, counters: &QueueCounters) -> Option<Packet> {
+        let (index, phase) = (self.head.index(self.shape.depth), self.head.phase(self.shape.depth));
+        let completion =
+            if self.plain { self.completions.entries().get(index)? } else { return None };
+        let free_id = self.ids.get_mut(index)?;
+        let status = completion.load_phase::<u32, STATUS>();
+        barrier::read();
+        let (packet, len) = self.sieve.take(completion, status, phase, &mut self.loans, free_id)?;
+        self.head.advance(1);
+        counters.rx_cnt.add(1);
+        counters.rx_bytes.add(len);
+        Some(packet)
+    }
+
+    /// After a burst that filled the batch, starts to fetch what the next ones will need.
+    #[inline(always)]
+    pub(super) fn look_ahead(&self, burst: usize) {
+        let ahead = self.head.index(self.shape.depth) + FRAMES_AHEAD;
+        let Some(ahead) = self.completions.entries().get(ahead) else { return };
+        if burst >= FRAMES_AHEAD {
+            // Frames had time to reach the cache while the rest of their burst was taken.
+            (0..LOOK_AHEAD / LINE).for_each(|line| ahead.prefetch(line * LINE));
+            return;
+        }
+        ahead.prefetch(LOOK_AHEAD);
+        // Only a hint, so it needs neither barrier nor check.
+        let word = ahead.load_phase::<u64, STATUS>();
+        if word as u32 & PHASE == self.head.phase(self.shape.depth) {
+            let (len, id) = ((word >> (8 * LEN)) as u16, (word >> (8 * ID)) as u16);
+            // Of a longer frame, as much as goes inline if it is sent on.
+            if len > 64 { self.loans.prefetch(id, 4) } else { self.loans.prefetch(id, 1) }
+        }
     }
 
     /// Appends frames of any kind to `batch`, joining those that the device split.
@@ -211,7 +264,7 @@ impl RxRing {
 
     #[inline(always)]
     pub(super) fn wants_buffers(&self) -> bool {
-        self.tail.since(self.head) + REFILL < self.shape.depth
+        self.tail.since(self.head) < self.low_water
     }
 
     /// Posts buffers until one slot is left, as the device requires, or the pool is dry.
@@ -221,19 +274,14 @@ impl RxRing {
         let mut wanted = depth - 1 - self.tail.since(self.head);
         while wanted > 0 {
             let index = self.tail.index(depth);
-            let descriptors = self.submissions.run(index, wanted);
-            let ids = self.ids.get(index..).unwrap_or_default();
-            let control =
-                u64::from(RxDescriptor::CONTROL | self.tail.phase(depth) | self.room as u32);
-            let loans = &mut self.loans;
-            let posted =
-                cache.lend(descriptors.iter().zip(ids), |(descriptor, &id), loan, address| {
-                    loans.insert(id, loan);
-                    descriptor.store::<u64, 0>(
-                        control | u64::from(id) << (8 * offset_of!(RxDescriptor, id)),
-                    );
-                    descriptor.store::<u64, { offset_of!(RxDescriptor, address) }>(address);
-                });
+            let run = index..depth.min(index + wanted);
+            let (Some(descriptors), Some(ids)) =
+                (self.submissions.entries().get(run.clone()), self.ids.get(run))
+            else {
+                break;
+            };
+            let control = RxDescriptor::CONTROL | self.tail.phase(depth) | self.room as u32;
+            let posted = post(descriptors, ids, control, &mut self.loans, cache);
             self.tail.advance(posted);
             wanted -= posted;
             if posted < descriptors.len() {
@@ -341,6 +389,99 @@ impl RxRing {
         counters.rx_bytes.add(packet.len());
         self.partial.pop_front()
     }
+}
+
+impl Sieve {
+    /// Returns the frames and bytes appended to `batch`. It stands alone to have every register.
+    #[inline(never)]
+    fn take_run(
+        &self,
+        completions: &[Entry<16>],
+        ids: &mut [u16],
+        phase: u32,
+        loans: &mut Loans,
+        batch: &mut Batch,
+    ) -> (usize, usize) {
+        let mut bytes = 0;
+        let mut take = |completion: &Entry<16>, free_id: &mut u16| {
+            let status = completion.load::<u32, STATUS>();
+            let (packet, len) = self.take(completion, status, phase, loans, free_id)?;
+            prefetch(packet.as_ptr());
+            bytes += len;
+            Some(packet)
+        };
+        let lines = completions.as_chunks::<LINE>().0.iter().zip(ids.as_chunks_mut::<LINE>().0);
+        let mut count = batch.fill_groups::<LINE, _>(
+            lines,
+            #[inline(always)]
+            |(line, ids), at| take(&line[at], &mut ids[at]),
+        );
+        if batch.room() > 0 {
+            let rest = completions.iter().zip(ids).skip(count);
+            count += batch.fill(rest, |(completion, free_id)| take(completion, free_id));
+        }
+        (count, bytes)
+    }
+
+    /// The frame that `completion` reports and its length, if it is whole and sound.
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "reclaims a lent buffer")]
+    fn take(
+        &self,
+        completion: &Entry<16>,
+        status: u32,
+        phase: u32,
+        loans: &mut Loans,
+        free_id: &mut u16,
+    ) -> Option<(Packet, usize)> {
+        const { assert!(ID - LEN == 2 && HASH - LEN == 4) }
+        let status = status ^ (WHOLE | phase);
+        if status & self.checked != 0 {
+            return None;
+        }
+        // The length and the hash lie just as in a packet's word, with the id in place of the marks.
+        let word = completion.load::<Unalign<u64>, LEN>().get();
+        let (len, offset) = (usize::from(word as u16), completion.load::<u8, OFFSET>());
+        if len.wrapping_sub(1) >= self.longest || usize::from(offset) >= NEAR {
+            return None;
+        }
+        let id = completion.load::<u16, ID>();
+        let marks = status << (u16::BITS - MARKS_SHIFT) & self.marks;
+        let word = word & self.all_but_id | u64::from(marks);
+        // SAFETY: the completion names the loan, the offset and length fit the room that every
+        // buffer of the ring has, and trusted marks never include `MOVED`.
+        let packet = unsafe { loans.remove(id)?.reclaim_packed(offset, word) };
+        *free_id = id;
+        Some((packet, len))
+    }
+}
+
+/// Fills `descriptors` with buffers, as far as the pool lasts, and returns how many.
+#[inline(always)]
+fn post(
+    descriptors: &[Entry<16>],
+    ids: &[u16],
+    control: u32,
+    loans: &mut Loans,
+    cache: &mut Cache,
+) -> usize {
+    let write = move |loans: &mut Loans, descriptor: &Entry<16>, id: u16, loan, address| {
+        loans.insert(id, loan);
+        descriptor.store::<u32, { offset_of!(RxDescriptor, control) }>(control);
+        descriptor.store::<u32, { offset_of!(RxDescriptor, id) }>(id.into());
+        descriptor.store::<u64, { offset_of!(RxDescriptor, address) }>(address);
+    };
+    let groups = descriptors.as_chunks::<UNROLLED>().0.iter().zip(ids.as_chunks::<UNROLLED>().0);
+    let done = cache.lend_groups(groups, |(descriptors, ids), at, loan, address| {
+        write(loans, &descriptors[at], ids[at], loan, address);
+    });
+    if done == descriptors.len() {
+        return done;
+    }
+    let rest = descriptors.iter().zip(ids).skip(done);
+    done + cache.lend(rest, move |(descriptor, &id), loan, address| {
+        write(loans, descriptor, id, loan, address)
+    })
 }
 
 #[inline(always)]

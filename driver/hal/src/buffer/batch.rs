@@ -38,7 +38,7 @@ impl Batch {
     /// Adds a packet at the back, or returns it if the batch is full.
     #[inline]
     pub fn push(&mut self, packet: Packet) -> Result<(), Packet> {
-        if self.len() == self.capacity() {
+        if self.room() == 0 {
             return Err(packet);
         }
         self.0.push(packet);
@@ -77,6 +77,28 @@ impl Batch {
         }
     }
 
+    /// Lends `take` the packets, and forgets as many from the front as it returns. If it panics,
+    /// they are all leaked.
+    #[inline(always)]
+    pub(super) fn forget_front(&mut self, take: impl FnOnce(&mut [Packet]) -> usize) -> usize {
+        let (first, len) = (self.0.as_mut_ptr(), self.len());
+        self.forget_all();
+        // SAFETY: the packets are ours now that the batch is empty, and those not taken go back.
+        unsafe {
+            let count = take(slice::from_raw_parts_mut(first, len));
+            if count < len {
+                keep(first.add(count), len - count, &mut self.0);
+            }
+            count
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn forget_all(&mut self) {
+        // SAFETY: this can only leak.
+        unsafe { self.0.set_len(0) };
+    }
+
     /// Drops every packet. Recycling the batch on a queue is cheaper.
     pub fn clear(&mut self) {
         self.0.clear();
@@ -90,6 +112,14 @@ pub trait BatchInternals {
     /// the count. One index drives the whole loop.
     fn fill<I: Iterator>(&mut self, items: I, make: impl FnMut(I::Item) -> Option<Packet>)
     -> usize;
+
+    /// As `fill`, with `N` packets for each item, so that the loop is unrolled. `make` also gets each
+    /// packet's number in its group. It stops short of a group that would not fit.
+    fn fill_groups<const N: usize, I: Iterator>(
+        &mut self,
+        items: I,
+        make: impl FnMut(&mut I::Item, usize) -> Option<Packet>,
+    ) -> usize;
 }
 
 #[doc(hidden)]
@@ -105,6 +135,26 @@ impl BatchInternals for Batch {
             let Some(packet) = make(item) else { break };
             slot.write(packet);
             count += 1;
+        }
+        // SAFETY: the first `count` spare slots were just written.
+        unsafe { self.0.set_len(self.0.len() + count) };
+        count
+    }
+
+    #[inline(always)]
+    fn fill_groups<const N: usize, I: Iterator>(
+        &mut self,
+        items: I,
+        mut make: impl FnMut(&mut I::Item, usize) -> Option<Packet>,
+    ) -> usize {
+        let (groups, _) = self.0.spare_capacity_mut().as_chunks_mut::<N>();
+        let mut count = 0;
+        'groups: for (slots, mut item) in groups.iter_mut().zip(items) {
+            for (at, slot) in slots.iter_mut().enumerate() {
+                let Some(packet) = make(&mut item, at) else { break 'groups };
+                slot.write(packet);
+                count += 1;
+            }
         }
         // SAFETY: the first `count` spare slots were just written.
         unsafe { self.0.set_len(self.0.len() + count) };
@@ -204,12 +254,21 @@ impl Drop for Drain<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.next != self.end {
-            let len = self.len();
-            // SAFETY: moves the packets that we still own to the front of the empty batch.
-            unsafe {
-                self.next.copy_to(self.batch.as_mut_ptr(), len);
-                self.batch.set_len(len);
-            }
+            // SAFETY: these are the packets that we still own.
+            unsafe { keep(self.next, self.len(), self.batch) };
         }
+    }
+}
+
+/// Moves packets to the front of the empty `batch`.
+///
+/// # Safety
+/// The caller owns `len` packets at `rest`, in the batch's storage, and gives them up.
+#[cold]
+unsafe fn keep(rest: *mut Packet, len: usize, batch: &mut Vec<Packet>) {
+    // SAFETY: as the caller vouches.
+    unsafe {
+        rest.copy_to(batch.as_mut_ptr(), len);
+        batch.set_len(len);
     }
 }

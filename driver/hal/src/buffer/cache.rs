@@ -8,8 +8,14 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::pool::{GROUP, Store};
-use super::{Batch, BatchInternals, Buffer, Loan, Marks, Packet, PacketInternals, Pool};
+use super::{
+    Batch, BatchInternals, Buffer, Fate, Filter, Loan, Loans, Marks, Native, Packet,
+    PacketInternals, Pool,
+};
 use crate::{Counter, HUGE_PAGE};
+
+/// The buffers that share one turn of a loop, where its own cost would show.
+pub const UNROLLED: usize = 8;
 
 /// A pool, and where one device finds it.
 #[derive(Clone, Debug)]
@@ -17,7 +23,9 @@ pub struct MappedPool {
     pool: Pool,
     /// For each page, its bus address less its virtual address.
     shifts: Arc<[u64]>,
-    start: usize,
+    /// What [`Reach`] holds, worked out once.
+    first_page: usize,
+    minus_start: usize,
     len: usize,
     node: Option<u32>,
 }
@@ -31,7 +39,8 @@ impl MappedPool {
         }
         let addresses = (start as u64..).step_by(HUGE_PAGE);
         let shifts = pages.iter().zip(addresses).map(|(bus, cpu)| bus.wrapping_sub(cpu)).collect();
-        Ok(Self { pool, shifts, start, len, node })
+        let (first_page, minus_start) = (start / HUGE_PAGE, start.wrapping_neg());
+        Ok(Self { pool, shifts, first_page, minus_start, len, node })
     }
 
     /// The pool itself.
@@ -41,8 +50,8 @@ impl MappedPool {
 
     #[inline(always)]
     fn reach(&self) -> Reach<'_> {
-        let shifts = self.shifts.as_ptr().wrapping_sub(self.start / HUGE_PAGE);
-        Reach { shifts, start: self.start, len: self.len, pool: PhantomData }
+        let shifts = self.shifts.as_ptr().wrapping_sub(self.first_page);
+        Reach { shifts, minus_start: self.minus_start, len: self.len, pool: PhantomData }
     }
 
     fn is_remote(&self, store: &Store, buffer: Buffer) -> bool {
@@ -55,7 +64,8 @@ impl MappedPool {
 pub struct Reach<'a> {
     /// [`MappedPool::shifts`], offset so that an address's page number indexes it.
     shifts: *const u64,
-    start: usize,
+    /// Added to an address, it gives the offset in the pool. Adding takes one instruction fewer.
+    minus_start: usize,
     len: usize,
     pool: PhantomData<&'a MappedPool>,
 }
@@ -70,14 +80,14 @@ impl Reach<'_> {
     }
 
     #[inline(always)]
-    fn covers(self, address: usize) -> bool {
-        address.wrapping_sub(self.start) < self.len
+    pub(super) fn covers(self, address: usize) -> bool {
+        address.wrapping_add(self.minus_start) < self.len
     }
 
     /// # Safety
     /// `address` is in the pool.
     #[inline(always)]
-    unsafe fn translate(self, address: usize) -> u64 {
+    pub(super) unsafe fn translate(self, address: usize) -> u64 {
         // SAFETY: there is a shift for each page of the pool.
         (address as u64).wrapping_add(unsafe { *self.shifts.wrapping_add(address / HUGE_PAGE) })
     }
@@ -155,6 +165,45 @@ impl Cache {
         })
     }
 
+    /// Appends `count` empty packets if the cache holds them and they fit, and says whether it did.
+    #[inline(always)]
+    pub fn alloc_held(&mut self, batch: &mut Batch, count: usize) -> bool {
+        // A lone packet pays for no loop.
+        if count == 1
+            && batch.room() > 0
+            && let Some(buffer) = self.free.pop()
+        {
+            // SAFETY: the buffer has left the stack.
+            return batch.push(unsafe { empty(buffer) }).is_ok();
+        }
+        let possible = count <= self.free.len() && count <= batch.room();
+        if possible {
+            self.alloc_batch(batch, count);
+        }
+        possible
+    }
+
+    /// As [`Cache::lend`], with [`UNROLLED`] buffers for each request, as far as the cache itself
+    /// lasts. `post` also gets each buffer's number in its group.
+    #[inline(always)]
+    pub fn lend_groups<I: ExactSizeIterator<Item: Copy>>(
+        &mut self,
+        requests: I,
+        mut post: impl FnMut(I::Item, usize, Loan, u64),
+    ) -> usize {
+        let groups = requests.len().min(self.free.len() / UNROLLED);
+        self.take_held(groups * UNROLLED, |buffers, reach| {
+            for (group, request) in buffers.as_chunks::<UNROLLED>().0.iter().zip(requests) {
+                for (at, &buffer) in group.iter().enumerate() {
+                    // SAFETY: the cache holds buffers of its own pool only.
+                    post(request, at, Loan::new(buffer), unsafe {
+                        reach.translate(buffer.address())
+                    });
+                }
+            }
+        })
+    }
+
     /// Lends one buffer for each of `requests`, as far as the pool lasts, and returns how many.
     /// `post` gets the request, the loan and the buffer's bus address.
     #[inline(always)]
@@ -163,7 +212,7 @@ impl Cache {
         requests: I,
         mut post: impl FnMut(I::Item, Loan, u64),
     ) -> usize {
-        self.take(requests.len(), |buffers, reach| {
+        self.take(requests.len(), move |buffers, reach| {
             for (&buffer, request) in buffers.iter().zip(requests) {
                 // SAFETY: the cache holds buffers of its own pool only.
                 post(request, Loan::new(buffer), unsafe { reach.translate(buffer.address()) });
@@ -172,6 +221,7 @@ impl Cache {
     }
 
     /// Frees one packet.
+    #[inline]
     pub fn put(&mut self, packet: Packet) {
         self.with_returns(|returns| returns.put(packet));
     }
@@ -179,7 +229,102 @@ impl Cache {
     /// Frees every packet of `batch`.
     #[inline(always)]
     pub fn recycle(&mut self, batch: &mut Batch) {
-        self.with_returns(|returns| batch.drain().for_each(|packet| returns.put(packet)));
+        match self.take_lone(batch, Filter::ANY, |_| Some(())) {
+            // SAFETY: `take_lone` gave us the buffer.
+            Some((buffer, ())) => unsafe { self.push(buffer) },
+            None => self.recycle_many(batch),
+        }
+    }
+
+    #[inline(never)]
+    fn recycle_many(&mut self, batch: &mut Batch) {
+        self.with_returns(|returns| {
+            batch.forget_front(|packets| returns.put_groups(packets));
+            batch.drain().for_each(|packet| returns.put(packet));
+        });
+    }
+
+    /// Takes a packet from the front of `batch` for each of `items`, and returns how many. It stops
+    /// at one that is not [`Native`], that `filter` refuses, or that `decide` gives no fate.
+    #[inline(always)]
+    pub fn consume<I: Iterator>(
+        &mut self,
+        batch: &mut Batch,
+        items: I,
+        filter: Filter,
+        loans: &mut Loans,
+        mut decide: impl FnMut(Native<'_>, I::Item) -> Option<Fate>,
+    ) -> usize {
+        self.with_returns(
+            #[inline(always)]
+            |returns| {
+                batch.forget_front(
+                    #[inline(always)]
+                    |packets| {
+                        let mut count = 0;
+                        for (packet, item) in packets.iter_mut().zip(items) {
+                            let Some(packet) = Native::new(packet, returns.reach, filter) else {
+                                break;
+                            };
+                            let buffer = packet.buffer();
+                            match decide(packet, item) {
+                                // SAFETY: it is of our pool, and its packet will be forgotten.
+                                Some(Fate::Freed) => unsafe { returns.push(buffer) },
+                                Some(Fate::Lent(id)) => loans.insert(id, Loan::new(buffer)),
+                                None => break,
+                            }
+                            count += 1;
+                        }
+                        count
+                    },
+                )
+            },
+        )
+    }
+
+    /// As [`Cache::consume`] for a batch of one, which then pays for no loop.
+    #[inline(always)]
+    pub fn consume_lone(
+        &mut self,
+        batch: &mut Batch,
+        filter: Filter,
+        loans: &mut Loans,
+        decide: impl FnOnce(Native<'_>) -> Option<Fate>,
+    ) -> Option<()> {
+        match self.take_lone(batch, filter, decide)? {
+            // SAFETY: `take_lone` gave us the buffer.
+            (buffer, Fate::Freed) => unsafe { self.push(buffer) },
+            (buffer, Fate::Lent(id)) => loans.insert(id, Loan::new(buffer)),
+        }
+        Some(())
+    }
+
+    /// Takes the buffer of a batch's only packet, if that is [`Native`] and `accept` agrees.
+    #[inline(always)]
+    fn take_lone<R>(
+        &self,
+        batch: &mut Batch,
+        filter: Filter,
+        accept: impl FnOnce(Native<'_>) -> Option<R>,
+    ) -> Option<(Buffer, R)> {
+        let [packet] = &mut **batch else { return None };
+        let packet = Native::new(packet, self.reach(), filter)?;
+        let taken = (packet.buffer(), accept(packet)?);
+        batch.forget_all();
+        Some(taken)
+    }
+
+    /// # Safety
+    /// As for [`Returns::push`].
+    #[inline(always)]
+    unsafe fn push(&mut self, buffer: Buffer) {
+        let len = self.free.len();
+        // SAFETY: the stack has room for every buffer of the pool, and this one was not on it.
+        unsafe {
+            self.free.as_mut_ptr().add(len).write(buffer);
+            self.free.set_len(len + 1);
+        }
+        self.trim();
     }
 
     /// Runs a loop that frees packets, with the top of the stack held in a register.
@@ -202,19 +347,35 @@ impl Cache {
     /// Hands up to `wanted` buffers to `consume`, which owns them from then on.
     #[inline(always)]
     fn take(&mut self, wanted: usize, consume: impl FnOnce(&[Buffer], Reach<'_>)) -> usize {
-        let short = self.free.len() < wanted;
-        if short {
-            self.fetch(wanted);
+        if self.free.len() < wanted {
+            return self.take_fetching(wanted, consume);
         }
+        self.take_held(wanted, consume)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_fetching(
+        &mut self,
+        wanted: usize,
+        consume: impl FnOnce(&[Buffer], Reach<'_>),
+    ) -> usize {
+        self.fetch(wanted);
+        let count = self.take_held(wanted, consume);
+        self.trim();
+        count
+    }
+
+    #[inline(always)]
+    fn take_held(&mut self, wanted: usize, consume: impl FnOnce(&[Buffer], Reach<'_>)) -> usize {
         let count = wanted.min(self.free.len());
         let kept = self.free.len() - count;
-        self.free.truncate(kept);
-        // SAFETY: these are the buffers that were just cut off the top of the stack.
-        let taken = unsafe { std::slice::from_raw_parts(self.free.as_ptr().add(kept), count) };
+        // SAFETY: cuts buffers off the top of the stack, and then looks at just those.
+        let taken = unsafe {
+            self.free.set_len(kept);
+            std::slice::from_raw_parts(self.free.as_ptr().add(kept), count)
+        };
         consume(taken, self.mapped.reach());
-        if short {
-            self.trim();
-        }
         count
     }
 
@@ -271,26 +432,51 @@ pub struct Returns<'a> {
     counters: &'a Arc<CacheCounters>,
 }
 
-impl<'a> Returns<'a> {
-    /// Where the device finds the pool.
-    #[inline(always)]
-    pub fn reach(&self) -> Reach<'a> {
-        self.reach
-    }
-
+impl Returns<'_> {
     /// Frees a packet: into the cache if it is of this pool, and otherwise to its own.
     #[inline(always)]
     pub fn put(&mut self, packet: Packet) {
         let buffer = packet.into_buffer();
         if self.reach.covers(buffer.address()) {
-            // SAFETY: the buffer is of our pool and was not on the stack, so there is room for it.
-            unsafe {
-                self.top.write(buffer);
-                self.top = self.top.add(1);
-            }
+            // SAFETY: the packet gave us the buffer.
+            unsafe { self.push(buffer) };
         } else {
             // SAFETY: the packet gave us the buffer.
             send_away(unsafe { empty(buffer) }, self.mapped, self.counters);
+        }
+    }
+
+    /// Frees whole groups of [`Native`] packets from the front, and returns how many packets the
+    /// caller must now forget.
+    #[inline(always)]
+    fn put_groups(&mut self, packets: &[Packet]) -> usize {
+        let (groups, _) = packets.as_chunks::<UNROLLED>();
+        for (done, group) in groups.iter().enumerate() {
+            if Packet::any_has_moved(group) {
+                return done * UNROLLED;
+            }
+            let top = self.top;
+            for packet in group {
+                if !self.reach.covers(packet.data().addr().get()) {
+                    self.top = top;
+                    return done * UNROLLED;
+                }
+                // SAFETY: it is of our pool and has not moved, and it is either forgotten or taken
+                // off the stack again.
+                unsafe { self.push(Buffer::around(packet.data())) };
+            }
+        }
+        groups.len() * UNROLLED
+    }
+
+    /// # Safety
+    /// The caller owns `buffer`, which is of this pool, and gives it up.
+    #[inline(always)]
+    unsafe fn push(&mut self, buffer: Buffer) {
+        // SAFETY: the stack has room for every buffer of the pool, and this one was not on it.
+        unsafe {
+            self.top.write(buffer);
+            self.top = self.top.add(1);
         }
     }
 }

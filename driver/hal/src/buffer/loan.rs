@@ -37,19 +37,43 @@ impl Loan {
         debug_assert_eq!(packet.marks().contains(Marks::MOVED), usize::from(offset) >= NEAR);
         packet
     }
+
+    /// As [`Loan::reclaim_frame`], from a word with the length, the marks and the hash, low to high.
+    ///
+    /// # Safety
+    /// As there, and `offset` is less than [`NEAR`].
+    #[inline(always)]
+    pub unsafe fn reclaim_packed(self, offset: u8, word: u64) -> Packet {
+        // SAFETY: as the caller vouches.
+        unsafe { Packet::from_word(self.0.0.add(offset.into()), word) }
+    }
 }
 
 /// Loans by request id.
 ///
 /// Every id that a device could name has a slot, so one test finds both an id out of range and
 /// one not in use. Slots past a ring's depth are never written, and so take no memory.
-pub struct Loans(Box<[Option<Loan>; 1 << 16]>);
+pub struct Loans([Option<Loan>; 1 << 16]);
 
 impl Loans {
+    /// A table with no loans.
+    pub fn boxed() -> Box<Self> {
+        // SAFETY: `Loan` is a transparent `NonNull`, so all zeros is `None`.
+        unsafe { Box::new_zeroed().assume_init() }
+    }
+
     /// Records a loan under an id that is not in use.
     #[inline(always)]
     pub fn insert(&mut self, id: u16, loan: Loan) {
         self.0[usize::from(id)] = Some(loan);
+    }
+
+    /// Starts to fetch the first `lines` cache lines of the buffer under `id`, if there is one.
+    #[inline(always)]
+    pub fn prefetch(&self, id: u16, lines: usize) {
+        let start =
+            self.0[usize::from(id)].as_ref().map_or(std::ptr::null(), |loan| loan.0.0.as_ptr());
+        (0..lines).for_each(|line| crate::prefetch(start.wrapping_add(line * 64)));
     }
 
     /// Removes the loan under `id`.
@@ -58,12 +82,5 @@ impl Loans {
         let slot = &mut self.0[usize::from(id)];
         slot.as_ref()?;
         slot.take()
-    }
-}
-
-impl Default for Loans {
-    fn default() -> Self {
-        // SAFETY: `Loan` is a transparent `NonNull`, so all zeros is `None`.
-        Self(unsafe { Box::new_zeroed().assume_init() })
     }
 }

@@ -13,12 +13,14 @@ mod batch;
 mod cache;
 mod directory;
 mod loan;
+mod native;
 mod packet;
 mod pool;
 
 pub use batch::{Batch, BatchInternals, Drain};
-pub use cache::{Cache, CacheCounters, MappedPool, Reach, Returns};
+pub use cache::{Cache, CacheCounters, MappedPool, Reach, Returns, UNROLLED};
 pub use loan::{Loan, Loans};
+pub use native::{Fate, Filter, Native};
 pub use packet::{Clock, Marks, NoRoom, Packet, PacketInternals, Timestamp};
 pub use pool::Pool;
 pub(crate) use pool::Spacing;
@@ -48,6 +50,14 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// # Safety
+    /// `data` is the start of a packet that has not [moved](Marks::MOVED).
+    #[inline(always)]
+    unsafe fn around(data: NonNull<u8>) -> Self {
+        // SAFETY: such a packet starts less than `NEAR` bytes into its buffer, which is so aligned.
+        Self(unsafe { data.sub(data.addr().get() % NEAR) })
+    }
+
     #[inline(always)]
     fn address(self) -> usize {
         self.0.addr().get()

@@ -12,6 +12,9 @@ use super::{Buffer, HEADROOM, Loan, MIN_ROOM, NEAR};
 /// The front of the headroom holds the receive timestamp.
 const PREPEND_LIMIT: usize = HEADROOM - size_of::<u64>();
 
+/// [`Marks::MOVED`], where a packet's word has it.
+const MOVED: u64 = (Marks::MOVED.bits() as u64) << 16;
+
 bitflags::bitflags! {
     /// What is known or asked of a packet. The low nine bits are laid out as an ENA reports them.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,12 +93,10 @@ impl Packet {
     /// Overwrite them all, or that frame's contents go out on the wire.
     #[inline]
     pub fn append_stale(&mut self, len: usize) -> Result<&mut [u8], NoRoom> {
-        let old = self.size();
-        let surely_fits = !self.marks().contains(Marks::MOVED)
-            && len <= MIN_ROOM - NEAR
-            && old <= MIN_ROOM - NEAR - len;
-        if !surely_fits {
+        let mut old = self.len_unless(Marks::MOVED);
+        if old >= (MIN_ROOM - NEAR).saturating_sub(len) {
             self.check_tailroom(len)?;
+            old = self.size();
         }
         self.word += len as u64;
         // SAFETY: the new bytes lie inside our buffer, and pool pages are always initialised.
@@ -167,6 +168,25 @@ impl Packet {
         Self { data, word: u64::from(len) | u64::from(marks.bits()) << 16 | u64::from(hash) << 32 }
     }
 
+    /// # Safety
+    /// As for [`Packet::from_parts`].
+    #[inline(always)]
+    pub(super) unsafe fn from_word(data: NonNull<u8>, word: u64) -> Self {
+        Self { data, word }
+    }
+
+    /// The length; but with any of `marks`, more than [`u16::MAX`]. So one comparison checks both.
+    #[inline(always)]
+    pub(super) fn len_unless(&self, marks: Marks) -> usize {
+        (self.word as u32 & (u32::from(marks.bits()) << 16 | 0xffff)) as usize
+    }
+
+    /// One test for all of them.
+    #[inline(always)]
+    pub(super) fn any_has_moved(packets: &[Self]) -> bool {
+        packets.iter().fold(0, |all, packet| all | packet.word) & MOVED != 0
+    }
+
     #[inline(always)]
     pub(super) fn into_buffer(self) -> Buffer {
         ManuallyDrop::new(self).buffer()
@@ -227,9 +247,8 @@ impl Packet {
     /// The caller has checked `by` against the headroom or the length.
     fn move_start(&mut self, by: isize) {
         let near = (0..NEAR as isize).contains(&(self.offset() + by));
-        let moved = u64::from(Marks::MOVED.bits()) << 16;
         self.word =
-            self.word.wrapping_add_signed(-by as i64) & !moved | if near { 0 } else { moved };
+            self.word.wrapping_add_signed(-by as i64) & !MOVED | if near { 0 } else { MOVED };
         // SAFETY: the new start is inside our buffer, as the caller checked.
         self.data = unsafe { self.data.offset(by) };
     }

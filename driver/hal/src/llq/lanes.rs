@@ -12,23 +12,27 @@ pub trait Lanes: Copy {
     /// Calls `work`, which is compiled for this instruction set if it is `#[inline(always)]`.
     /// Arguments are passed and not captured, so that they stay in registers and do not alias.
     #[inline(always)]
-    fn run<A, B, C, D>(self, (a, b, c, d): (A, B, C, D), work: impl FnOnce(Self, A, B, C, D)) {
+    fn run<A, B, C, D, R>(
+        self,
+        (a, b, c, d): (A, B, C, D),
+        work: impl FnOnce(Self, A, B, C, D) -> R,
+    ) -> R {
         #[inline(never)]
-        fn apart<L, A, B, C, D>(
+        fn apart<L, A, B, C, D, R>(
             lanes: L,
             a: A,
             b: B,
             c: C,
             d: D,
-            work: impl FnOnce(L, A, B, C, D),
-        ) {
-            work(lanes, a, b, c, d);
+            work: impl FnOnce(L, A, B, C, D) -> R,
+        ) -> R {
+            work(lanes, a, b, c, d)
         }
-        apart(self, a, b, c, d, work);
+        apart(self, a, b, c, d, work)
     }
 
-    /// A block of four words.
-    fn block(self, words: [u64; 4]) -> Self::Block;
+    /// A block of zeros.
+    fn zeros(self) -> Self::Block;
 
     /// The bits set in both.
     fn and(self, left: Self::Block, right: Self::Block) -> Self::Block;
@@ -57,8 +61,12 @@ fn record<T>(to: NonNull<T>) {
     trace::record(Access::LlqStore { address: to.addr().get(), len: size_of::<T>() });
 }
 
+#[cfg(target_arch = "aarch64")]
+pub(super) use arm::store_descriptors;
 #[cfg(target_arch = "x86_64")]
 pub use x86::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub(super) use x86::store_descriptors;
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
@@ -67,12 +75,30 @@ mod x86 {
 
     use super::{Baseline, Lanes, record};
 
+    /// The first is usually the same for a whole run, and so waits in a vector. The second is
+    /// stored from the registers that it was composed in.
+    ///
+    /// # Safety
+    /// 32 bytes at `to` are writable and aligned.
+    #[inline(always)]
+    pub unsafe fn store_descriptors(to: NonNull<u8>, [first, second]: [[u64; 2]; 2]) {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            record(to.cast::<__m128i>());
+            to.cast::<__m128i>().write_volatile(zerocopy::transmute!(first));
+            for (at, word) in [(2, second[0]), (3, second[1])] {
+                record(to.cast::<u64>().add(at));
+                to.cast::<u64>().add(at).write_volatile(word);
+            }
+        }
+    }
+
     impl Lanes for Baseline {
         type Block = [__m128i; 2];
 
         #[inline(always)]
-        fn block(self, words: [u64; 4]) -> Self::Block {
-            zerocopy::transmute!(words)
+        fn zeros(self) -> Self::Block {
+            zerocopy::FromZeros::new_zeroed()
         }
 
         #[inline(always)]
@@ -116,27 +142,30 @@ mod x86 {
         type Block = __m256i;
 
         #[inline(always)]
-        fn run<A, B, C, D>(self, (a, b, c, d): (A, B, C, D), work: impl FnOnce(Self, A, B, C, D)) {
+        fn run<A, B, C, D, R>(
+            self,
+            (a, b, c, d): (A, B, C, D),
+            work: impl FnOnce(Self, A, B, C, D) -> R,
+        ) -> R {
+            #[inline(never)]
             #[target_feature(enable = "avx2,bmi1,bmi2")]
-            fn enabled<A, B, C, D>(
+            fn enabled<A, B, C, D, R>(
                 lanes: Avx2,
                 a: A,
                 b: B,
                 c: C,
                 d: D,
-                work: impl FnOnce(Avx2, A, B, C, D),
-            ) {
-                work(lanes, a, b, c, d);
+                work: impl FnOnce(Avx2, A, B, C, D) -> R,
+            ) -> R {
+                work(lanes, a, b, c, d)
             }
             // SAFETY: only `detect` makes an `Avx2`.
             unsafe { enabled(self, a, b, c, d, work) }
         }
 
         #[inline(always)]
-        fn block(self, words: [u64; 4]) -> __m256i {
-            let [a, b, c, d] = words.map(u64::cast_signed);
-            // SAFETY: only `detect` makes an `Avx2`.
-            unsafe { std::arch::x86_64::_mm256_set_epi64x(d, c, b, a) }
+        fn zeros(self) -> __m256i {
+            zerocopy::FromZeros::new_zeroed()
         }
 
         #[inline(always)]
@@ -161,12 +190,26 @@ mod arm {
 
     use super::{Baseline, Lanes, record};
 
+    /// Two paired stores, from the registers that the descriptors were composed in.
+    ///
+    /// # Safety
+    /// 32 bytes at `to` are writable and aligned.
+    #[inline(always)]
+    pub unsafe fn store_descriptors(to: NonNull<u8>, [[a, b], [c, d]]: [[u64; 2]; 2]) {
+        record(to.cast::<[u64; 4]>());
+        // SAFETY: as the caller vouches.
+        unsafe {
+            std::arch::asm!("stp {0}, {1}, [{4}]", "stp {2}, {3}, [{4}, #16]", in(reg) a, in(reg) b,
+                in(reg) c, in(reg) d, in(reg) to.as_ptr(), options(nostack, preserves_flags));
+        }
+    }
+
     impl Lanes for Baseline {
         type Block = [uint64x2_t; 2];
 
         #[inline(always)]
-        fn block(self, words: [u64; 4]) -> Self::Block {
-            zerocopy::transmute!(words)
+        fn zeros(self) -> Self::Block {
+            zerocopy::FromZeros::new_zeroed()
         }
 
         #[inline(always)]

@@ -13,10 +13,13 @@ pub use lanes::Avx2;
 pub use lanes::{Baseline, Lanes};
 
 use crate::SharedMemory;
-use crate::buffer::{MIN_ROOM, Marks, NEAR, Packet, PacketInternals};
+use crate::buffer::{MIN_ROOM, NEAR, Native};
 
 /// The bytes in one store.
 pub const BLOCK: usize = 32;
+
+/// A frame up to this long is copied with the fewest loads.
+pub const SHORT_FRAME: usize = 2 * BLOCK;
 
 /// The largest entry.
 pub const MAX_ENTRY: usize = 256;
@@ -61,39 +64,38 @@ impl<const N: usize> Slot<N> {
     /// The bytes of a frame that fit behind the first block.
     pub const INLINE: usize = N - BLOCK;
 
-    /// Stores two descriptors, then as much of the frame as fits, then zeros. A packet marked
-    /// [`Marks::MOVED`] may end too near the end of its buffer, so it is stored as empty.
+    /// Stores two descriptors, then as much of the frame as fits, then zeros.
     #[inline(always)]
-    pub fn write<L: Lanes>(&self, lanes: L, descriptors: [u64; 4], packet: &Packet) {
+    pub fn write<L: Lanes>(&self, lanes: L, descriptors: [[u64; 2]; 2], packet: &Native<'_>) {
         const { assert!(N.is_multiple_of(BLOCK) && N > 2 * BLOCK && N <= MAX_ENTRY) }
         const { assert!(NEAR + N <= MIN_ROOM) }
+        let (data, len) = (packet.data(), packet.len());
         // SAFETY: the first block of an aligned slot.
-        unsafe { lanes.store(self.start(), lanes.block(descriptors)) };
+        unsafe { lanes::store_descriptors(self.start(), descriptors) };
         // SAFETY: a packet that has not moved has `N` bytes of its own buffer to read.
         unsafe {
-            match packet.len() {
-                _ if packet.marks().contains(Marks::MOVED) => self.copy(lanes, packet, 0, None),
-                len @ ..=64 => self.copy(lanes, packet, 64, Some(len)),
-                len if len < Self::INLINE => self.copy(lanes, packet, Self::INLINE, Some(len)),
-                _ => self.copy(lanes, packet, Self::INLINE, None),
+            match len {
+                ..=SHORT_FRAME => self.copy(lanes, data, SHORT_FRAME, Some(len)),
+                _ if len < Self::INLINE => self.copy(lanes, data, Self::INLINE, Some(len)),
+                _ => self.copy(lanes, data, Self::INLINE, None),
             }
         }
     }
 
-    /// Fills the slot behind its first block with `span` bytes of the packet's buffer, zeroing
+    /// Fills the slot behind its first block with `span` bytes from `data`, zeroing
     /// those from `len` on, and then with zeros. All but `len` is constant, so the loop unrolls.
     ///
     /// # Safety
-    /// The packet's buffer has `span` bytes from the start of the frame, and `len` is within them.
+    /// `span` bytes at `data` are readable, and `len` is within them.
     #[inline(always)]
-    unsafe fn copy<L: Lanes>(&self, lanes: L, packet: &Packet, span: usize, len: Option<usize>) {
+    unsafe fn copy<L: Lanes>(&self, lanes: L, data: NonNull<u8>, span: usize, len: Option<usize>) {
         for at in (0..Self::INLINE / BLOCK).map(|block| block * BLOCK) {
             // SAFETY: the frame is read below `span`, the masks within their table, and the store
             // is to an aligned block of the slot.
             unsafe {
-                let mut block = lanes.block([0; 4]);
+                let mut block = lanes.zeros();
                 if at < span {
-                    block = lanes.load(packet.data().add(at).as_ptr());
+                    block = lanes.load(data.add(at).as_ptr());
                     if let Some(len) = len {
                         let masks = TAIL_MASKS.as_ptr().cast::<u8>();
                         block = lanes.and(block, lanes.load(masks.add(MAX_ENTRY + at).sub(len)));

@@ -2,15 +2,18 @@
 //! come in any order.
 
 use enara_defs::io::tx_done;
-use enara_hal::{Cache, Loan, Loans, Packet, Returns, Ring, SharedMemory, barrier};
+use enara_hal::{Cache, Entry, Packet, PacketInternals, Returns, Ring, SharedMemory, barrier};
 
 use super::TxShape;
-use super::descriptor::MAX_DEPTH;
+use super::ledger::{Ledger, Ticket};
 use crate::data::position::{PHASE, Position};
 use crate::{QueueCounters, ResetCause};
 
+/// Completions to a cache line.
+const LINE: usize = 8;
+
 /// How far ahead completions are prefetched.
-const LOOK_AHEAD: usize = 32;
+const LOOK_AHEAD: usize = 4 * LINE;
 
 /// When missing completions call for a reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,111 +24,36 @@ pub(crate) struct Patience {
     pub overdue: usize,
 }
 
-/// What an id stands for: the entries and buffers of its packet, and its age. Zero is a free id.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Record(u16);
-
-impl Record {
-    /// A frame that went wholly inside its entry.
-    pub const INLINE: Self = Self::new(1, 0);
-    /// One entry and one buffer.
-    pub const BUFFERED: Self = Self::new(1, 1);
-    const FREE: Self = Self(0);
-    const ONE_AUDIT: u16 = 1 << 11;
-    const OLDEST: u16 = u16::MAX / Self::ONE_AUDIT;
-
-    /// Up to 63 entries and 31 buffers.
-    pub const fn new(entries: usize, buffers: usize) -> Self {
-        Self((entries | buffers << 6) as u16)
-    }
-
-    fn entries(self) -> usize {
-        usize::from(self.0 & 0x3f)
-    }
-
-    fn buffers(self) -> usize {
-        usize::from(self.0 >> 6 & 0x1f)
-    }
-
-    fn age(self) -> u16 {
-        self.0 / Self::ONE_AUDIT
-    }
-}
-
-/// What each id holds. Like [`Loans`], it has a place for any id that a device could name.
-pub(super) struct Ledger {
-    records: Box<[u16; 1 << 16]>,
-    loans: Loans,
-}
-
-impl Ledger {
-    #[inline(always)]
-    pub fn open(&mut self, id: u16, record: Record) {
-        self.records[usize::from(id)] = record.0;
-    }
-
-    /// Files a packet's buffer number `index`.
-    #[inline(always)]
-    pub fn lend(&mut self, id: u16, index: usize, loan: Loan) {
-        self.loans.insert(Self::slot(id, index), loan);
-    }
-
-    #[inline(always)]
-    fn record(&self, id: u16) -> Record {
-        Record(self.records[usize::from(id)])
-    }
-
-    /// Frees an id that the device is done with.
-    #[inline(always)]
-    fn close(&mut self, id: u16, buffers: usize, returns: &mut Returns<'_>) {
-        self.open(id, Record::FREE);
-        for index in 0..buffers {
-            if let Some(loan) = self.loans.remove(Self::slot(id, index)) {
-                returns.put(finished(loan));
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn slot(id: u16, index: usize) -> u16 {
-        id | (index * MAX_DEPTH) as u16
-    }
-}
-
 pub(super) struct Flight {
     depth: usize,
     completions: Ring<8>,
-    /// The bits of a completion that must equal the phase.
+    /// The bits of a completion that are believed: its id, its phase and any that must be zero.
     checked: u32,
-    /// Packets sent and completed, and the first as of the last reaping and the second of the last audit.
-    sent: Position,
+    /// Packets sent. Moving it on is all that a packet of one entry needs.
+    pub sent: Position,
+    /// Packets completed.
     head: Position,
+    /// `sent` as of the last reaping, and `head` as of the last audit.
     reaped_at: Position,
     audited_at: Position,
     /// Entries in use beyond the first of each packet.
     extra_entries: usize,
-    /// Free ids: written at `head` and reused at `sent`. The long wait between the two is what
-    /// lets a repeated completion be caught.
-    ids: Box<[u16]>,
     pub ledger: Ledger,
 }
 
 impl Flight {
     pub fn new(shape: &TxShape, completions: SharedMemory) -> Self {
         let must_be_zero = if shape.checks_must_be_zero { tx_done::MUST_BE_ZERO.mask } else { 0 };
-        let records = <[u16; 1 << 16] as zerocopy::FromZeros>::new_box_zeroed()
-            .unwrap_or_else(|_| std::alloc::handle_alloc_error(std::alloc::Layout::new::<u16>()));
         Self {
             depth: shape.depth,
             completions: Ring::new(completions),
-            checked: PHASE | must_be_zero,
+            checked: tx_done::ID.mask | PHASE | must_be_zero,
             sent: Position::default(),
             head: Position::default(),
             reaped_at: Position::default(),
             audited_at: Position::default(),
             extra_entries: 0,
-            ids: (0..shape.depth as u16).collect(),
-            ledger: Ledger { records, loans: Loans::default() },
+            ledger: Ledger::new(shape.depth),
         }
     }
 
@@ -136,7 +64,14 @@ impl Flight {
 
     /// Whether the device has a packet with this id.
     pub fn holds(&self, id: u16) -> bool {
-        self.ledger.record(id) != Record::FREE
+        self.place_in_flight(id).is_some()
+    }
+
+    fn place_in_flight(&self, id: u16) -> Option<usize> {
+        let head = self.head.index(self.depth);
+        self.ledger
+            .place(id)
+            .filter(|place| place.wrapping_sub(head) & (self.depth - 1) < self.len())
     }
 
     /// The entries that may be written. The device needs one left free.
@@ -150,35 +85,60 @@ impl Flight {
         self.sent.since(self.reaped_at)
     }
 
-    /// The ids for the next packets, of which [`Flight::room`] are free, and the ledger.
+    /// Where the next packet's ticket is. From there on, [`Flight::room`] are free.
     #[inline(always)]
-    pub fn next_ids(&mut self) -> (&[u16], &mut Ledger) {
-        (self.ids.get(self.sent.index(self.depth)..).unwrap_or_default(), &mut self.ledger)
+    pub fn next_place(&self) -> usize {
+        self.sent.index(self.depth)
     }
 
-    /// Notes that `packets` took the next ids, and `entries` entries between them.
-    #[inline(always)]
-    pub fn launch(&mut self, packets: usize, entries: usize) {
-        self.sent.advance(packets);
-        self.extra_entries += entries - packets;
+    pub fn next_id(&self) -> Option<u16> {
+        Some(self.ledger.tickets.get(self.next_place())?.id())
+    }
+
+    /// Notes that a packet took the next id and `entries` entries, and lends its `segments`.
+    pub fn launch(&mut self, id: u16, entries: usize, segments: impl Iterator<Item = Packet>) {
+        let mut buffers = 0;
+        for segment in segments {
+            self.ledger.lend(id, buffers, segment.lend());
+            buffers += 1;
+        }
+        let place = self.next_place();
+        if let Some(ticket) = self.ledger.tickets.get_mut(place) {
+            ticket.note_extras(entries - 1, buffers.saturating_sub(1));
+        }
+        self.sent.advance(1);
+        self.extra_entries += entries - 1;
     }
 
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        let next = self.completions.run(self.head.index(self.depth), 1).first();
-        next.is_some_and(|next| next.load_phase::<u32, 0>() & PHASE == self.head.phase(self.depth))
+        self.next_completion().is_some()
+    }
+
+    #[inline(always)]
+    fn next_completion(&self) -> Option<u32> {
+        let next = self.completions.entries().get(self.head.index(self.depth))?;
+        Some(next.load_phase::<u32, 0>()).filter(|word| word & PHASE == self.head.phase(self.depth))
     }
 
     /// Frees what the device has completed. The id shares a word with the phase, so one load reads
     /// both, and one barrier afterwards keeps the buffers' next writes behind all the loads.
-    #[inline(never)]
+    #[inline(always)]
     pub fn reap(&mut self, cache: &mut Cache) -> Result<(), ResetCause> {
         self.reaped_at = self.sent;
+        if self.is_ready() { self.reap_ready(cache) } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn reap_ready(&mut self, cache: &mut Cache) -> Result<(), ResetCause> {
         cache.with_returns(|returns| {
             let outcome = loop {
-                match self.reap_lap(returns) {
-                    Ok(true) => {}
-                    outcome => break outcome.map(drop),
+                let reaped = self.reap_plain(returns);
+                let Some(word) = self.next_completion() else { break Ok(()) };
+                if reaped == 0
+                    && let Err(cause) = self.reap_one(word, returns)
+                {
+                    break Err(cause);
                 }
             };
             barrier::read();
@@ -186,42 +146,52 @@ impl Flight {
         })
     }
 
-    /// Reaps up to the end of the ring, and says whether it got there.
+    /// Reaps plain packets that complete in order, up to the end of the ring.
     #[inline(always)]
-    fn reap_lap(&mut self, returns: &mut Returns<'_>) -> Result<bool, ResetCause> {
-        let (index, phase) = (self.head.index(self.depth), self.head.phase(self.depth));
-        let ids = self.ids.get_mut(index..).unwrap_or_default();
-        let (checked, ledger) = (self.checked, &mut self.ledger);
-        let (mut count, mut outcome) = (0, Ok(true));
-        for (completion, free_id) in self.completions.run(index, usize::MAX).iter().zip(ids) {
-            let status = completion.load_phase::<u32, 0>();
-            if status & checked != phase {
-                outcome = if status & PHASE == phase {
-                    Err(ResetCause::BadTxCompletion)
-                } else {
-                    Ok(false)
-                };
+    fn reap_plain(&mut self, returns: &mut Returns<'_>) -> usize {
+        let (head, phase) = (self.head.index(self.depth), self.head.phase(self.depth));
+        let completions = self.completions.run(head, self.len());
+        let Some(tickets) = self.ledger.tickets.get(head..head + completions.len()) else {
+            return 0;
+        };
+        let checked = self.checked;
+        let matches = |(completion, ticket): &(&Entry<8>, &Ticket)| {
+            ticket.is_plainly(completion.load_phase::<u32, 0>() & checked ^ phase)
+        };
+        let mut count = 0;
+        for (line, tickets) in
+            completions.as_chunks::<LINE>().0.iter().zip(tickets.as_chunks::<LINE>().0)
+        {
+            if !(0..LINE).all(|at| matches(&(&line[at], &tickets[at]))) {
                 break;
             }
-            let id = tx_done::ID.get(status) as u16;
-            let record = ledger.record(id);
-            if record == Record::INLINE {
-                ledger.close(id, 0, returns);
-            } else if record == Record::BUFFERED {
-                ledger.close(id, 1, returns);
-            } else if record == Record::FREE {
-                outcome = Err(ResetCause::BadTxId);
-                break;
-            } else {
-                self.extra_entries -= record.entries() - 1;
-                ledger.close(id, record.buffers(), returns);
-            }
-            completion.prefetch(LOOK_AHEAD);
-            *free_id = id;
-            count += 1;
+            line[0].prefetch(LOOK_AHEAD);
+            count += LINE;
         }
+        count += completions.iter().zip(tickets).skip(count).take_while(matches).count();
+        self.ledger.close_plain(head..head + count, returns);
         self.head.advance(count);
-        outcome
+        count
+    }
+
+    /// Takes the next completion, whatever it says.
+    #[inline(never)]
+    fn reap_one(&mut self, word: u32, returns: &mut Returns<'_>) -> Result<(), ResetCause> {
+        if word & self.checked & tx_done::MUST_BE_ZERO.mask != 0 {
+            return Err(ResetCause::BadTxCompletion);
+        }
+        let head = self.head.index(self.depth);
+        let place = self.place_in_flight(tx_done::ID.get(word) as u16);
+        let ticket = place.and_then(|place| self.ledger.close(place, head, returns));
+        self.extra_entries -= ticket.ok_or(ResetCause::BadTxId)?.extra_entries();
+        self.head.advance(1);
+        Ok(())
+    }
+
+    /// The places of the tickets in flight.
+    fn places(&self) -> impl Iterator<Item = usize> + use<> {
+        let (head, depth) = (self.head.index(self.depth), self.depth);
+        (head..head + self.len()).map(move |place| place & (depth - 1))
     }
 
     /// The owner runs audits, so a packet ages only while its queue is polled, and the device is
@@ -233,12 +203,12 @@ impl Flight {
     ) -> Result<(), ResetCause> {
         let progressed = std::mem::replace(&mut self.audited_at, self.head) != self.head;
         let Some(limit) = patience.audits.filter(|_| self.len() > 0) else { return Ok(()) };
-        let (limit, mut overdue) = (limit.min(Record::OLDEST - 2), 0);
-        for record in self.ledger.records.iter_mut().take(self.depth).filter(|record| **record != 0)
-        {
-            let age = Record(*record).age();
+        let (limit, mut overdue) = (limit.min(Ticket::OLDEST - 1), 0);
+        for place in self.places() {
+            let Some(ticket) = self.ledger.tickets.get_mut(place) else { continue };
+            let age = ticket.age();
             if age <= limit {
-                *record += Record::ONE_AUDIT;
+                ticket.grow_older();
             }
             counters.tx_missed_tx.add((age == limit).into());
             overdue += usize::from(age >= limit);
@@ -251,17 +221,10 @@ impl Flight {
         let _ = self.reap(cache); // So that only packets never completed count as abandoned.
         counters.tx_abandoned.add(self.len());
         cache.with_returns(|returns| {
-            for id in 0..self.depth as u16 {
-                self.ledger.close(id, self.ledger.record(id).buffers(), returns);
+            for place in self.places() {
+                self.ledger.close(place, place, returns);
             }
         });
         (self.sent, self.extra_entries) = (self.head, 0);
     }
-}
-
-#[inline(always)]
-#[expect(unsafe_code, reason = "reclaims a lent buffer")]
-fn finished(loan: Loan) -> Packet {
-    // SAFETY: an id is closed only for a completion that names it, or a ring confirmed dead.
-    unsafe { loan.reclaim() }
 }

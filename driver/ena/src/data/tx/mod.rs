@@ -1,10 +1,12 @@
 //! The transmit ring.
 //!
 //! `push` is the tight loop for a frame in one buffer and one LLQ entry. `post` takes everything
-//! else, a frame at a time. `flight` keeps track of what the device has not yet completed.
+//! else, a frame at a time. `flight` keeps track of what the device has not yet completed, in
+//! a `ledger` of ids.
 
 mod descriptor;
 mod flight;
+mod ledger;
 mod offload;
 mod post;
 mod push;
@@ -29,7 +31,7 @@ use super::position::Position;
 use crate::{Fencing, QueueCounters, ResetCause};
 
 /// Completions are collected once per this many packets sent, so that the work is shared out.
-const REAP_EVERY: usize = 32;
+const REAP_EVERY: usize = 64;
 
 /// What was negotiated for every Tx ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,9 +79,20 @@ pub(crate) struct TxRing {
     shape: TxShape,
     submissions: Submissions,
     bell: Bell,
-    kernel: Kernel,
+    /// The loop that pays for neither checksums nor a fence per entry, and the one that can do both.
+    plain: Kernel,
+    general: Kernel,
+    runway: Runway,
     flight: Flight,
     splices: Splices,
+}
+
+/// The packets that a loop may take with no look at the ring: there is room for them, and they reach
+/// neither its end nor the time to collect completions.
+#[derive(Default)]
+struct Runway {
+    len: usize,
+    phase: u32,
 }
 
 /// The ring's tail, and how much of it the device has been told of.
@@ -89,7 +102,6 @@ struct Bell {
     rung: Position,
     /// The most entries between two doorbells.
     burst: usize,
-    write_combined: bool,
 }
 
 impl Bell {
@@ -101,17 +113,26 @@ impl Bell {
 
     #[inline(always)]
     fn ring(&mut self, counters: &QueueCounters) {
-        if self.tail == self.rung {
-            return;
+        if self.tail != self.rung {
+            self.ring_at(self.tail, counters);
         }
-        if self.write_combined {
-            barrier::write_combined()
-        } else {
-            barrier::write()
-        }
-        self.rung = self.tail;
+    }
+
+    /// For a loop that has used up its budget and not yet moved the tail. It returns the new budget.
+    #[inline(always)]
+    fn ring_full_burst(&mut self, counters: &QueueCounters) -> usize {
+        let mut tail = self.rung;
+        tail.advance(self.burst);
+        self.ring_at(tail, counters);
+        self.burst
+    }
+
+    #[inline(always)]
+    fn ring_at(&mut self, tail: Position, counters: &QueueCounters) {
+        barrier::write_combined(); // It covers a ring in host memory too.
+        self.rung = tail;
         counters.tx_doorbells.add(1);
-        self.doorbell.ring(self.tail.doorbell());
+        self.doorbell.ring(tail.doorbell());
     }
 }
 
@@ -127,17 +148,27 @@ impl TxRing {
             tail: Position::default(),
             rung: Position::default(),
             burst: shape.llq.and_then(|llq| llq.burst_entries).unwrap_or(shape.depth),
-            write_combined: shape.llq.is_some(),
         };
-        let (kernel, flight) = (Kernel::choose(&shape), Flight::new(&shape, completions));
-        Self {
-            shape,
-            submissions,
-            bell,
-            kernel,
-            flight,
-            splices: Splices::with_capacity(shape.depth),
-        }
+        let (plain, general) = (Kernel::plain(&shape), Kernel::general(&shape));
+        let flight = Flight::new(&shape, completions);
+        let (runway, splices) = (Runway::default(), Splices::with_capacity(shape.depth));
+        Self { shape, submissions, bell, plain, general, runway, flight, splices }
+    }
+
+    /// Whether there are `packets`, and they can go with no preparation.
+    #[inline(always)]
+    pub(super) fn is_clear_for(&self, packets: usize) -> bool {
+        packets.wrapping_sub(1) < self.runway.len
+    }
+
+    /// Works out how far the tight loops may go, with `packets` waiting.
+    #[inline(always)]
+    pub(super) fn clear_runway(&mut self, packets: usize) {
+        let (depth, flight) = (self.shape.depth, &self.flight);
+        let to_the_end = depth - self.bell.tail.index(depth).max(flight.next_place());
+        let to_reaping = REAP_EVERY.saturating_sub(flight.sent_since_reaping()).max(packets);
+        let len = flight.room().min(to_the_end).min(to_reaping);
+        self.runway = Runway { len, phase: self.bell.tail.phase(depth) };
     }
 
     /// Whether completions should be collected before `entries` more are written.
@@ -173,31 +204,48 @@ impl TxRing {
     /// Takes back every buffer. The caller has proof that the device is done with the ring.
     pub(super) fn reclaim(&mut self, cache: &mut Cache, counters: &QueueCounters) {
         self.flight.reclaim(cache, counters);
+        self.runway.len = 0;
+    }
+
+    /// Sends plain packets from the front of `batch`, and says whether that was all of them. If not,
+    /// [`TxRing::send_rest`] must follow. The caller holds the gate.
+    #[inline(always)]
+    pub(super) fn send_plain(
+        &mut self,
+        batch: &mut Batch,
+        cache: &mut Cache,
+        counters: &QueueCounters,
+    ) -> bool {
+        self.plain.run(self, batch, cache, counters)
     }
 
     /// Sends from the front of `batch` until it is empty or a packet is refused. The caller holds
     /// the gate.
-    #[inline(always)]
-    pub(super) fn send(
+    pub(super) fn send_rest(
         &mut self,
         batch: &mut Batch,
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Option<Refusal> {
-        self.push::<false>(batch, cache, counters);
-        let refusal = if batch.is_empty() { None } else { self.send_rest(batch, cache, counters) };
+        while !batch.is_empty() {
+            let waiting = batch.len();
+            self.clear_runway(waiting);
+            self.general.run(self, batch, cache, counters);
+            if batch.len() == waiting {
+                break;
+            }
+        }
+        let refusal = self.post_each(batch, cache, counters);
         self.bell.ring(counters);
         refusal
     }
 
-    #[inline(never)]
-    fn send_rest(
+    fn post_each(
         &mut self,
         batch: &mut Batch,
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Option<Refusal> {
-        self.push::<true>(batch, cache, counters);
         let mut packets = batch.drain();
         while let Some(packet) = packets.peek_mut() {
             match self.post(std::slice::from_mut(packet), 0, None, cache, counters) {

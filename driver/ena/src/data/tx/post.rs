@@ -8,7 +8,7 @@ use enara_hal::{Cache, Marks, Packet, PacketInternals, Ring, barrier};
 use zerocopy::IntoBytes;
 
 use super::descriptor::{self, Descriptor, Offload};
-use super::flight::{Flight, Record};
+use super::flight::Flight;
 use super::{LlqShape, Refusal, Splice, Submissions, TxRing, offload};
 use crate::data::Chain;
 use crate::frame::{ETHERNET_HEADER, Headers};
@@ -33,16 +33,15 @@ impl Posted {
         flight: &mut Flight,
         cache: &mut Cache,
     ) {
-        let (mut inline, mut buffers) = (self.inline, 0);
-        for segment in segments {
+        let mut inline = self.inline;
+        let lent = segments.into_iter().filter_map(|segment| {
             if segment.len() > std::mem::take(&mut inline) {
-                flight.ledger.lend(self.id, buffers, segment.lend());
-                buffers += 1;
-            } else {
-                cache.put(segment);
+                return Some(segment);
             }
-        }
-        flight.ledger.open(self.id, Record::new(self.entries, buffers));
+            cache.put(segment);
+            None
+        });
+        flight.launch(self.id, self.entries, lent);
     }
 }
 
@@ -102,7 +101,7 @@ impl TxRing {
         let offload = self.plan_offload(first, rest, mss, counters)?;
         let unbroken = first.len().min(splice.map_or(usize::MAX, |splice| splice.at));
         let inline = self.shape.llq.map_or(0, |llq| llq.inline_bytes().min(unbroken));
-        let &id = self.flight.next_ids().0.first().ok_or(Refusal::RingFull)?;
+        let id = self.flight.next_id().ok_or(Refusal::RingFull)?;
 
         let mut descriptors = Descriptors { list: [[0; 2]; _], len: 0 };
         if offload.is_wanted() || self.shape.llq.is_some_and(|llq| llq.meta_per_packet) {
@@ -137,7 +136,7 @@ impl TxRing {
         }
         let header = segments.first().and_then(|first| first.get(..inline)).unwrap_or_default();
         self.write(descriptors.as_slice(), header);
-        self.flight.launch(1, entries);
+        self.runway.len = 0;
         counters.tx_cnt.add(1);
         counters.tx_bytes.add(len);
         Ok(Posted { id, entries, inline })

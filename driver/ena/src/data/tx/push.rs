@@ -1,210 +1,294 @@
 //! The tight transmit loop: one buffer, one LLQ entry, built in registers.
 //!
-//! Ring space, the burst limit and the wrap are settled once for a run of packets. The loop stops
-//! at the first packet that needs more, and leaves it in the batch.
+//! Ring space and the wrap are settled beforehand, as the runway. The loop stops at the first
+//! packet that needs more, and leaves it in the batch.
 
 use enara_defs::io::tx;
 #[cfg(target_arch = "x86_64")]
 use enara_hal::llq::Avx2;
-use enara_hal::llq::{BLOCK, Baseline, Lanes, Slot};
-use enara_hal::{Batch, Cache, Drain, Marks, PacketInternals, Returns, barrier};
+use enara_hal::llq::{BLOCK, Baseline, Lanes, SHORT_FRAME, Slot};
+use enara_hal::{Batch, Cache, Fate, Filter, Marks, Native, barrier};
 
-use super::descriptor::{self, Offload};
-use super::flight::{Ledger, Record};
-use super::{Submissions, TxRing, TxShape, offload};
+use super::descriptor::{self, Descriptor, Offload};
+use super::flight::Flight;
+use super::ledger::Ledger;
+use super::{LlqShape, Submissions, TxRing, TxShape, offload};
 use crate::frame::ETHERNET_HEADER;
 use crate::{Fencing, QueueCounters};
+
+/// The packets that a copy of the loop takes. The fewer kinds, the more stays in registers.
+type Diet = u8;
+const SHORT: Diet = 0;
+const ANY_LENGTH: Diet = 1;
+/// Any length, with checksums if asked for, and a fence per entry if the ring has that.
+const OFFLOADING: Diet = 2;
+
+type Loop<L> = fn(L, &mut TxRing, &mut Batch, &mut Cache, &QueueCounters) -> bool;
 
 /// The copy of the loop that suits a ring and this CPU, chosen once.
 #[derive(Clone, Copy)]
 pub(super) enum Kernel {
-    None,
-    Baseline(Layout),
+    Baseline(Loop<Baseline>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2, Layout),
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Layout {
-    Narrow,
-    NarrowWithMeta,
-    Wide,
-    WideWithMeta,
+    Avx2(Avx2, Loop<Avx2>),
 }
 
 impl Kernel {
-    pub fn choose(shape: &TxShape) -> Self {
-        let layout = match shape.llq.filter(|llq| llq.entry_size - llq.inline_bytes() == BLOCK) {
-            Some(llq) if llq.entry_size == 128 && llq.meta_per_packet => Layout::NarrowWithMeta,
-            Some(llq) if llq.entry_size == 128 => Layout::Narrow,
-            Some(llq) if llq.entry_size == 256 && llq.meta_per_packet => Layout::WideWithMeta,
-            Some(llq) if llq.entry_size == 256 => Layout::Wide,
-            _ => return Self::None,
-        };
-        #[cfg(target_arch = "x86_64")]
-        if let Some(lanes) = Avx2::detect() {
-            return Self::Avx2(lanes, layout);
-        }
-        Self::Baseline(layout)
-    }
-}
+    const IDLE: Self = Self::Baseline(|_, _, _, _, _| false);
 
-impl TxRing {
-    /// Sends what it can from the front of `batch`. With `OFFLOAD` that includes packets that ask
-    /// for checksums, which have a loop of their own so that the others do not pay for them.
+    pub fn plain(shape: &TxShape) -> Self {
+        let llq = shape.llq.filter(|llq| llq.fencing != Fencing::PerEntry);
+        llq.map_or(Self::IDLE, Self::choose::<false>)
+    }
+
+    pub fn general(shape: &TxShape) -> Self {
+        shape.llq.map_or(Self::IDLE, Self::choose::<true>)
+    }
+
+    /// Returns whether it emptied the batch and rang the doorbell. If not, it rang only where the
+    /// burst limit demanded.
     #[inline(always)]
-    pub(super) fn push<const OFFLOAD: bool>(
-        &mut self,
+    pub fn run(
+        self,
+        ring: &mut TxRing,
         batch: &mut Batch,
         cache: &mut Cache,
         counters: &QueueCounters,
-    ) {
-        if OFFLOAD && !self.shape.offloads.contains(offload::PLAIN) {
-            return;
-        }
-        macro_rules! run {
-            ($lanes:expr, $layout:expr) => {
-                match $layout {
-                    Layout::WideWithMeta => run!($lanes, 256, true),
-                    Layout::Wide => run!($lanes, 256, false),
-                    Layout::NarrowWithMeta => run!($lanes, 128, true),
-                    Layout::Narrow => run!($lanes, 128, false),
-                }
-            };
-            ($lanes:expr, $size:literal, $meta:literal) => {
-                $lanes.run(
-                    (self, batch, cache, counters),
-                    #[inline(always)]
-                    |lanes, ring, batch, cache, counters| {
-                        ring.push_runs::<_, $size, $meta, OFFLOAD>(lanes, batch, cache, counters)
-                    },
-                )
-            };
-        }
-        match self.kernel {
+    ) -> bool {
+        match self {
+            Self::Baseline(run) => run(Baseline, ring, batch, cache, counters),
             #[cfg(target_arch = "x86_64")]
-            Kernel::Avx2(lanes, layout) => run!(lanes, layout),
-            Kernel::Baseline(layout) => run!(Baseline, layout),
-            Kernel::None => {}
+            Self::Avx2(lanes, run) => run(lanes, ring, batch, cache, counters),
         }
     }
 
+    fn choose<const GENERAL: bool>(llq: LlqShape) -> Self {
+        match (llq.entry_size, llq.meta_per_packet) {
+            _ if llq.entry_size - llq.inline_bytes() != BLOCK => Self::IDLE,
+            (128, false) => Self::for_this_cpu::<128, false, GENERAL>(),
+            (128, true) => Self::for_this_cpu::<128, true, GENERAL>(),
+            (256, false) => Self::for_this_cpu::<256, false, GENERAL>(),
+            (256, true) => Self::for_this_cpu::<256, true, GENERAL>(),
+            _ => Self::IDLE,
+        }
+    }
+
+    fn for_this_cpu<const N: usize, const META: bool, const GENERAL: bool>() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(lanes) = Avx2::detect() {
+            return Self::Avx2(lanes, compiled::<_, N, META, GENERAL>);
+        }
+        Self::Baseline(compiled::<_, N, META, GENERAL>)
+    }
+}
+
+fn compiled<L: Lanes, const N: usize, const META: bool, const GENERAL: bool>(
+    lanes: L,
+    ring: &mut TxRing,
+    batch: &mut Batch,
+    cache: &mut Cache,
+    counters: &QueueCounters,
+) -> bool {
+    macro_rules! apart {
+        ($push:ident, $diet:ident, $lanes:expr, $arguments:expr) => {
+            $lanes.run(
+                $arguments,
+                #[inline(always)]
+                |lanes, ring: &mut TxRing, batch, cache, counters| {
+                    ring.$push::<L, N, META, $diet>(lanes, batch, cache, counters).is_some()
+                },
+            )
+        };
+    }
+    if GENERAL {
+        return apart!(push, OFFLOADING, lanes, (ring, batch, cache, counters));
+    }
+    lanes.run(
+        (ring, batch, cache, counters),
+        #[inline(always)]
+        |lanes, ring, batch, cache, counters| {
+            if let [packet] = &batch[..] {
+                if packet.len() > SHORT_FRAME {
+                    return apart!(push_lone, ANY_LENGTH, lanes, (ring, batch, cache, counters));
+                }
+                ring.push_lone::<L, N, META, SHORT>(lanes, batch, cache, counters).is_some()
+            } else if batch.first().is_some_and(|first| first.len() <= SHORT_FRAME) {
+                apart!(push, SHORT, lanes, (ring, batch, cache, counters))
+            } else {
+                apart!(push, ANY_LENGTH, lanes, (ring, batch, cache, counters))
+            }
+        },
+    )
+}
+
+impl TxRing {
     #[inline(always)]
-    fn push_runs<L: Lanes, const N: usize, const META: bool, const OFFLOAD: bool>(
+    fn push<L: Lanes, const N: usize, const META: bool, const DIET: Diet>(
         &mut self,
         lanes: L,
         batch: &mut Batch,
         cache: &mut Cache,
         counters: &QueueCounters,
-    ) {
-        let Self { shape, submissions: Submissions::Llq(window), bell, flight, .. } = self else {
-            return;
+    ) -> Option<()> {
+        let Self { shape, submissions: Submissions::Llq(window), bell, flight, runway, .. } = self
+        else {
+            return None;
         };
-        let fence_each = shape.llq.is_some_and(|llq| llq.fencing == Fencing::PerEntry);
-        cache.with_returns(
+        // As narrow as a position, so that the sums below are seen not to overflow.
+        let limit = usize::from(batch.len().min(runway.len) as u16);
+        let (index, place) = (bell.tail.index(shape.depth), flight.sent.index(shape.depth));
+        let Ledger { tickets, loans, lenders, .. } = &mut flight.ledger;
+        let slots = window.slots::<N>().get(index..index + limit)?;
+        let tickets = tickets.get(place..place + limit)?;
+        let fence_each =
+            DIET == OFFLOADING && shape.llq.is_some_and(|llq| llq.fencing == Fencing::PerEntry);
+        let offloads = DIET == OFFLOADING && shape.offloads.contains(offload::PLAIN);
+        let mut writer = Writer { lanes, phase: runway.phase, offloads, lenders };
+        let (mut ring_before, mut bytes) = (bell.budget(), 0);
+        let entries = slots.iter().zip(tickets).zip(0..limit).map(
             #[inline(always)]
-            |returns| {
-                let mut packets = batch.drain();
-                loop {
-                    let mut limit = flight.room().min(bell.budget());
-                    if fence_each {
-                        barrier::write_combined();
-                        limit = limit.min(1);
-                    }
-                    let slots =
-                        window.slots::<N>().get(bell.tail.index(shape.depth)..).unwrap_or_default();
-                    let (ids, ledger) = flight.next_ids();
-                    let limit = limit.min(slots.len()).min(ids.len()).min(packets.len());
-                    let run = Run {
-                        lanes,
-                        phase: bell.tail.phase(shape.depth),
-                        max_frame: shape.max_frame,
-                    };
-                    let (mut count, mut bytes) = (0, 0);
-                    for (slot, &id) in slots[..limit].iter().zip(&ids[..limit]) {
-                        let Some(len) =
-                            run.push::<N, META, OFFLOAD>(slot, id, &mut packets, ledger, returns)
-                        else {
-                            break;
-                        };
-                        (count, bytes) = (count + 1, bytes + len);
-                    }
-                    bell.tail.advance(count);
-                    flight.launch(count, count);
-                    counters.tx_cnt.add(count);
-                    counters.tx_bytes.add(bytes);
-                    if bell.budget() == 0 {
-                        bell.ring(counters);
-                    }
-                    if count == 0 || packets.len() == 0 {
-                        break;
-                    }
+            |(entry, at)| {
+                if at == ring_before {
+                    seldom();
+                    ring_before += bell.ring_full_burst(counters);
                 }
+                entry
             },
         );
+        let count = cache.consume(
+            batch,
+            entries,
+            filter::<DIET>(shape, offloads),
+            loans,
+            #[inline(always)]
+            |packet, (slot, ticket)| {
+                if fence_each {
+                    barrier::write_combined();
+                }
+                let len = packet.len();
+                let fate = writer.write::<N, META>(slot, ticket.id(), packet)?;
+                bytes += len;
+                Some(fate)
+            },
+        );
+        bell.tail.advance(count);
+        flight.sent.advance(count);
+        runway.len -= count;
+        counters.tx_cnt.add(count);
+        counters.tx_bytes.add(bytes);
+        batch.is_empty().then(|| bell.ring(counters))
+    }
+
+    /// As [`TxRing::push`] for a batch of one, where latency counts and a loop's set-up would show.
+    /// Every call ends with a doorbell, so the burst limit is far off.
+    #[inline(always)]
+    fn push_lone<L: Lanes, const N: usize, const META: bool, const DIET: Diet>(
+        &mut self,
+        lanes: L,
+        batch: &mut Batch,
+        cache: &mut Cache,
+        counters: &QueueCounters,
+    ) -> Option<()> {
+        let Self { shape, submissions: Submissions::Llq(window), bell, flight, runway, .. } = self
+        else {
+            return None;
+        };
+        let left = runway.len.checked_sub(1)?;
+        let slot = window.slots::<N>().get(bell.tail.index(shape.depth))?;
+        let id = flight.ledger.tickets.get(flight.sent.index(shape.depth))?.id();
+        let Flight { ledger: Ledger { loans, lenders, .. }, sent, .. } = flight;
+        let mut writer = Writer { lanes, phase: runway.phase, offloads: false, lenders };
+        cache.consume_lone(
+            batch,
+            filter::<DIET>(shape, false),
+            loans,
+            #[inline(always)]
+            |packet| {
+                let len = packet.len();
+                let fate = writer.write::<N, META>(slot, id, packet)?;
+                bell.tail.advance(1);
+                sent.advance(1);
+                runway.len = left;
+                counters.tx_cnt.add(1);
+                counters.tx_bytes.add(len);
+                Some(fate)
+            },
+        )?;
+        bell.ring_at(bell.tail, counters);
+        Some(())
+    }
+}
+
+#[inline(always)]
+fn filter<const DIET: Diet>(shape: &TxShape, offloads: bool) -> Filter {
+    Filter {
+        unwanted: if offloads { Marks::empty() } else { Marks::FILL_CHECKSUMS },
+        least: ETHERNET_HEADER as u16,
+        // No MTU is so small as to forbid a short frame.
+        most: if DIET == SHORT { SHORT_FRAME } else { shape.max_frame } as u16,
     }
 }
 
 /// What is the same for every packet of a run.
-#[derive(Clone, Copy)]
-struct Run<L> {
+struct Writer<'a, L> {
     lanes: L,
     phase: u32,
-    max_frame: usize,
+    /// Whether packets may ask for checksums.
+    offloads: bool,
+    lenders: &'a mut usize,
 }
 
-impl<L: Lanes> Run<L> {
-    /// Writes the next packet to `slot` and returns its length, or leaves it.
+impl<L: Lanes> Writer<'_, L> {
+    /// Writes the packet to `slot`, unless it needs more care.
     #[inline(always)]
-    fn push<const N: usize, const META: bool, const OFFLOAD: bool>(
-        self,
+    fn write<const N: usize, const META: bool>(
+        &mut self,
         slot: &Slot<N>,
         id: u16,
-        packets: &mut Drain<'_>,
-        ledger: &mut Ledger,
-        returns: &mut Returns<'_>,
-    ) -> Option<usize> {
-        let packet = packets.peek_mut()?;
-        let (len, marks) = (packet.len(), packet.marks());
-        let unsuited = if OFFLOAD { Marks::MOVED } else { Marks::MOVED | Marks::FILL_CHECKSUMS };
-        if marks.intersects(unsuited) {
-            return None;
-        }
-        let wants_offload = OFFLOAD && marks.contains(Marks::FILL_CHECKSUMS);
-        let offload = if wants_offload { offload::plain(packet)? } else { Offload::default() };
-        let descriptors = |data, inline| {
-            let data = descriptor::leading(data, id, inline, offload);
-            let ([a, b], [c, d]) = if META || wants_offload {
-                let meta = descriptor::flagged(offload.meta(), self.phase);
-                (meta, descriptor::flagged(data, self.phase | tx::LAST))
-            } else {
-                (descriptor::flagged(data, self.phase | tx::FIRST | tx::LAST), [0; 2])
-            };
-            [a, b, c, d]
-        };
-
-        let inline = Slot::<N>::INLINE;
-        // No MTU is so small as to forbid a frame of 64 bytes.
-        if (ETHERNET_HEADER..=64).contains(&len) || (65..=inline.min(self.max_frame)).contains(&len)
-        {
-            // The device will not read the buffer, so it is free at once.
-            slot.write(self.lanes, descriptors(descriptor::data(0, 0), len), packet);
-            ledger.open(id, Record::INLINE);
-            returns.put(packets.next()?);
-        } else if len > inline
-            && len <= self.max_frame
-            && offload::headers_surely_fit(packet, inline)
-        {
-            let rest = descriptor::data(
-                returns.reach().bus_address(packet)? + inline as u64,
-                len - inline,
-            );
-            slot.write(self.lanes, descriptors(rest, inline), packet);
-            ledger.open(id, Record::BUFFERED);
-            ledger.lend(id, 0, packets.next()?.lend());
+        mut packet: Native<'_>,
+    ) -> Option<Fate> {
+        let wants_offload = self.offloads && packet.marks().contains(Marks::FILL_CHECKSUMS);
+        let offload = if wants_offload { offload::plain(&mut packet)? } else { Offload::default() };
+        let request = Request { id, offload, meta: META || wants_offload, phase: self.phase };
+        let (len, inline) = (packet.len(), Slot::<N>::INLINE);
+        // The device will not read the buffer of a frame that is wholly inline: it is free at once.
+        if len <= inline {
+            slot.write(self.lanes, request.descriptors(descriptor::data(0, 0), len), &packet);
+            Some(Fate::Freed)
+        } else if offload::headers_surely_fit(&packet, inline) {
+            let rest = descriptor::data(packet.bus_address() + inline as u64, len - inline);
+            slot.write(self.lanes, request.descriptors(rest, inline), &packet);
+            *self.lenders += 1;
+            Some(Fate::Lent(id))
         } else {
-            return None;
+            None
         }
-        Some(len)
     }
 }
+
+#[derive(Clone, Copy)]
+struct Request {
+    id: u16,
+    offload: Offload,
+    meta: bool,
+    phase: u32,
+}
+
+impl Request {
+    /// An entry's two descriptors, for `inline` bytes and then `data`.
+    #[inline(always)]
+    fn descriptors(self, data: Descriptor, inline: usize) -> [Descriptor; 2] {
+        let data = descriptor::leading(data, self.id, inline, self.offload);
+        if self.meta {
+            let meta = descriptor::flagged(self.offload.meta(), self.phase);
+            [meta, descriptor::flagged(descriptor::flagged(data, tx::LAST), self.phase)]
+        } else {
+            [descriptor::flagged(data, self.phase | tx::FIRST | tx::LAST), [0; 2]]
+        }
+    }
+}
+
+/// Marks the less common branch, so that the other keeps the registers.
+#[cold]
+#[inline]
+fn seldom() {}
