@@ -10,13 +10,17 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 use crate::report::{Figure, Report};
+use crate::timing::median;
 use crate::trial::{Mode, Trial};
 
 /// Set in the process that is being counted.
 const COUNTING: &str = "ENARA_BENCHES_COUNTING";
-/// A folder in which to keep the profiles, numbered in the order of the figures.
+/// A folder in which to keep the profiles: [`REPEATS`] for each figure, in order.
 const KEEP_IN: &str = "ENARA_BENCHES_PROFILES";
-const LAPS: usize = 8;
+const LAPS: usize = 4;
+/// The median of these leaves out the watchdog's work, which comes by the second and not by the
+/// packet, and so would count for more on a slower machine.
+const REPEATS: usize = 5;
 
 /// The instructions per packet of each trial. A suite calls this first and only once, because the
 /// second process follows the same steps, runs the trials here and exits.
@@ -29,27 +33,34 @@ pub fn instructions(trials: impl FnOnce() -> Result<Vec<Trial>>) -> Result<Vec<F
     let folder = env::var_os(KEEP_IN).unwrap_or_else(|| scratch.path().into());
     let profile = Path::new(&folder).join("callgrind.out");
     let lines = run_again(&profile)?;
-    let figures = lines.lines().zip(1..).map(|(line, dump)| {
+    let figures = lines.lines().zip((1..).step_by(REPEATS)).map(|(line, first)| {
         let Figure { case, subject, value: packets, .. } = serde_json::from_str(line)?;
-        let total = total(&profile.with_extension(format!("out.{dump}")))?;
+        let totals =
+            (first..first + REPEATS).map(|n| total(&profile.with_extension(format!("out.{n}"))));
+        let total = median(totals.collect::<Result<_>>()?);
         Ok(Figure::new(&case, &subject, Mode::Instructions.metric(), total / packets))
     });
     figures.collect()
 }
 
-/// Prints how many packets each trial moved.
+/// Prints how many packets each trial moves in a repeat.
 fn be_counted(trials: Vec<Trial>) -> Result<()> {
     let mut report = Report::default();
     for mut trial in trials {
         let packets = trial.run(Mode::Instructions, LAPS)?.packets as f64;
-        end_of_trial();
+        write_profile();
+        for _ in 1..REPEATS {
+            trial.laps(Mode::Instructions, LAPS)?;
+            write_profile();
+        }
         report.add([Figure::new(&trial.case, trial.subject, Mode::Unmeasured.metric(), packets)]);
     }
     report.print(true)
 }
 
+/// callgrind does so whenever this returns.
 #[inline(never)]
-fn end_of_trial() {
+fn write_profile() {
     black_box("a body, so that the call is kept");
 }
 
@@ -61,7 +72,7 @@ fn run_again(profile: &Path) -> Result<String> {
         .args(["--quiet", "--tool=callgrind", "--fair-sched=yes", "--dump-instr=yes"])
         .args([
             "--toggle-collect=*::trial::counted",
-            "--dump-after=enara_benches::callgrind::end_of_trial",
+            "--dump-after=enara_benches::callgrind::write_profile",
         ])
         .arg(format!("--callgrind-out-file={}", profile.display()))
         .args(words.map(OsStr::from_bytes))

@@ -37,13 +37,18 @@ impl Case {
     }
 }
 
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tx => "tx",
+            Self::Rx => "rx",
+            Self::Forward => "fwd",
+        })
+    }
+}
+
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let work = match self.work {
-            Work::Tx => "tx",
-            Work::Rx => "rx",
-            Work::Forward => "fwd",
-        };
-        write!(f, "{work}-{}-b{}", self.len, self.burst)
+        write!(f, "{}-{}-b{}", self.work, self.len, self.burst)
     }
 }

@@ -1,16 +1,20 @@
 //! Numbered UDP frames.
 
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
+use enara_model::Model;
 use etherparse::PacketBuilder;
 
 /// The bytes that a sender writes. The last four are the frame's number.
 pub const HEAD: usize = 64;
 pub const NUMBER: usize = HEAD - size_of::<u32>();
 
-pub const PEER: [u8; 4] = [192, 0, 2, 2];
-pub const LOCAL: [u8; 4] = [192, 0, 2, 1];
+pub const PEER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+pub const LOCAL: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const LOCAL_PORT: u16 = 9;
-const HEADERS: usize = 42;
+pub const HEADERS: usize = 42;
 
 /// The frames of one flow, which differ only in their number.
 #[derive(Clone)]
@@ -21,10 +25,10 @@ impl Frames {
         let payload: Vec<u8> = (HEADERS..len).map(|at| at as u8).collect();
         let mut frame = Vec::new();
         PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], [2, 0, 0, 0, 0, 1])
-            .ipv4(PEER, LOCAL, 64)
+            .ipv4(PEER.octets(), LOCAL.octets(), 64)
             .udp(peer_port, LOCAL_PORT)
             .write(&mut frame, &payload)?;
-        frame[HEADERS - 2..HEADERS].fill(0); // No UDP checksum, so that the number may change.
+        frame[HEADERS - 2..HEADERS].fill(0); // A bare sender fills in no UDP checksum.
         Ok(Self(frame))
     }
 
@@ -32,8 +36,10 @@ impl Frames {
         self.0.first_chunk().copied().context("the frame is too short to be numbered")
     }
 
+    /// With a good UDP checksum, as it comes from the wire.
     pub fn numbered(&mut self, number: u32) -> &[u8] {
         self.0[NUMBER..HEAD].copy_from_slice(&number.to_ne_bytes());
+        enara::checksum::fill(&mut self.0);
         &self.0
     }
 
@@ -43,26 +49,51 @@ impl Frames {
     }
 }
 
+/// Says whether a frame is the one with this number.
+pub type Judge = fn(&[u8], u32) -> bool;
+type AnyJudge = Box<dyn FnMut(&[u8], u32) -> bool>;
+
 /// A run of frames that must turn up whole, once each and in order.
 pub struct Expected {
-    frames: Frames,
-    /// The bytes of each that are known.
-    known: usize,
-    numbers: std::ops::Range<u32>,
+    judge: AnyJudge,
+    numbers: Range<u32>,
     wrong: usize,
 }
 
 impl Expected {
-    pub fn new(frames: Frames, known: usize, numbers: std::ops::Range<u32>) -> Self {
-        Self { frames, known, numbers, wrong: 0 }
+    pub fn new(judge: impl FnMut(&[u8], u32) -> bool + 'static, numbers: Range<u32>) -> Self {
+        Self { judge: Box::new(judge), numbers, wrong: 0 }
     }
 
-    pub fn see(&mut self, frame: &[u8]) {
-        let right = self.numbers.next().is_some_and(|number| {
-            let wanted = self.frames.numbered(number);
-            frame.len() == wanted.len() && frame[..self.known] == wanted[..self.known]
-        });
+    pub fn nothing() -> Self {
+        Self::new(|_, _| false, 0..0)
+    }
+
+    pub fn whole(mut frames: Frames, numbers: Range<u32>) -> Self {
+        Self::new(move |frame, number| frame == frames.numbered(number), numbers)
+    }
+
+    /// For a sender that writes only the first [`HEAD`] bytes.
+    pub fn head_of(Frames(wanted): Frames, numbers: Range<u32>) -> Self {
+        let judge = move |frame: &[u8], number: u32| {
+            frame.len() == wanted.len()
+                && frame[..NUMBER] == wanted[..NUMBER]
+                && frame[NUMBER..HEAD] == number.to_ne_bytes()
+        };
+        Self::new(judge, numbers)
+    }
+
+    /// Returns whether the frame is the next one.
+    pub fn see(&mut self, frame: &[u8]) -> bool {
+        let right = self.numbers.next().is_some_and(|number| (self.judge)(frame, number));
         self.wrong += usize::from(!right);
+        right
+    }
+
+    /// Checks that the model has sent just these.
+    pub fn sent_by(mut self, model: &Model) -> Result<()> {
+        model.drain_sent(|frame| _ = self.see(frame));
+        self.finish()
     }
 
     pub fn finish(self) -> Result<()> {
@@ -78,7 +109,7 @@ mod tests {
 
     fn accepts(numbers: &[u32], damage: impl Fn(&mut Vec<u8>)) -> bool {
         let mut frames = Frames::new(100, 1).unwrap();
-        let mut expected = Expected::new(frames.clone(), 100, 0..2);
+        let mut expected = Expected::whole(frames.clone(), 0..2);
         for &number in numbers {
             let mut frame = frames.numbered(number).to_vec();
             damage(&mut frame);

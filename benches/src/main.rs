@@ -5,6 +5,7 @@
 
 mod callgrind;
 mod case;
+mod chart;
 mod cpu;
 mod dpdk;
 mod frames;
@@ -38,12 +39,30 @@ enum Suite {
     Driver,
     /// enara against DPDK, side by side.
     Dpdk(suites::dpdk::Arguments),
+    /// What the UDP layer adds to a packet. It fails if that is above its gate.
+    Udp,
+    /// Building and sending pktgen's frames, against DPDK's bare transmit.
+    Pktgen,
+    /// More queues, a larger pool, a fence per entry, no page cache, and frees on another thread.
+    Scaling,
+    /// Two cores against one.
+    Cores,
+    /// The time to echo one frame, as percentiles.
+    Latency,
+    /// Start-up, memory, and the pause of a reset or a resize.
+    Control,
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
     let report: Report = match arguments.suite {
         Suite::Driver => suites::driver::run(),
-        Suite::Dpdk(arguments) => suites::dpdk::run(&arguments),
+        Suite::Dpdk(own) => suites::dpdk::run(&own, arguments.json),
+        Suite::Udp => suites::udp::run(),
+        Suite::Pktgen => suites::udp::pktgen(),
+        Suite::Scaling => suites::scaling::run(),
+        Suite::Cores => suites::cores::run(),
+        Suite::Latency => suites::latency::run(),
+        Suite::Control => suites::control::run(),
     }?;
     report.print(arguments.json)?;
     report.check_gates()

@@ -20,7 +20,7 @@ pub fn rig(config: Config) -> Result<Rig> {
     Ok(Rig::new(model, Ours::new(&port)?))
 }
 
-pub struct Ours {
+struct Ours {
     queues: Vec<Queue>,
     peer_ports: Vec<u16>,
     /// Its capacity is the burst.
@@ -28,7 +28,7 @@ pub struct Ours {
 }
 
 impl Ours {
-    pub fn new(port: &Port) -> Result<Self> {
+    fn new(port: &Port) -> Result<Self> {
         let indices = 0..port.info().queues;
         Ok(Self {
             queues: indices
@@ -40,6 +40,7 @@ impl Ours {
         })
     }
 
+    #[inline(always)]
     fn parts(&mut self, job: &Job) -> (&mut Queue, &mut Batch) {
         if self.batch.capacity() != usize::from(job.case.burst) {
             self.batch = Batch::with_capacity(job.case.burst.into());
@@ -56,7 +57,7 @@ impl Driver for Ours {
     fn run(&mut self, job: &Job) -> usize {
         let (queue, batch) = self.parts(job);
         let moved = match job.case.work {
-            Work::Tx => transmit(queue, batch, job),
+            Work::Tx => transmit::<false>(queue, batch, job),
             Work::Rx => receive(queue, batch, job, |_| ()),
             Work::Forward => forward(queue, batch, job),
         };
@@ -65,23 +66,30 @@ impl Driver for Ours {
 
     fn inspect(&mut self, job: &Job, expected: &mut Expected) -> usize {
         let (queue, batch) = self.parts(job);
-        let see = |batch: &mut Batch| batch.iter().for_each(|packet| expected.see(packet));
+        let see = |batch: &mut Batch| batch.iter().for_each(|packet| _ = expected.see(packet));
         receive(queue, batch, job, see).unwrap_or(0)
     }
 }
 
 #[inline(never)]
-pub fn transmit(queue: &mut Queue, batch: &mut Batch, job: &Job) -> Result<usize, Error> {
-    let (mut number, mut sent) = (job.first_number, 0);
+pub fn transmit<const CHECKSUMS: bool>(
+    queue: &mut Queue,
+    batch: &mut Batch,
+    job: &Job,
+) -> Result<usize, Error> {
+    let (len, mut number, mut sent) = (HEAD.max(job.case.len.into()), job.first_number, 0);
     for _ in 0..job.calls {
         queue.alloc_batch(batch, job.case.burst.into());
         for packet in &mut *batch {
-            if let Ok(frame) = packet.append_stale(job.case.len.into())
+            if let Ok(frame) = packet.append_stale(len)
                 && let Some(head) = frame.first_chunk_mut::<HEAD>()
             {
                 *head = job.head;
                 head[NUMBER..].copy_from_slice(&number.to_ne_bytes());
                 number += 1;
+            }
+            if CHECKSUMS {
+                packet.request_checksums();
             }
         }
         sent += queue.send(batch)?.count();
@@ -90,7 +98,7 @@ pub fn transmit(queue: &mut Queue, batch: &mut Batch, job: &Job) -> Result<usize
 }
 
 #[inline(never)]
-pub fn receive(
+fn receive(
     queue: &mut Queue,
     batch: &mut Batch,
     job: &Job,

@@ -1,13 +1,14 @@
 //! A driver on a model, with the same traffic and the same checks whichever driver it is.
 
 use std::cell::RefCell;
+use std::mem;
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use enara_model::{Builder, Model, Profile, Wire};
 
 use crate::case::{Case, Work};
-use crate::frames::{Expected, Frames, HEAD};
+use crate::frames::{Expected, Frames, HEAD, Judge};
 use crate::trial::{Meter, Mode, Trial};
 
 /// The depth of every ring.
@@ -18,6 +19,14 @@ pub const ROUND: usize = 128;
 /// A `nitro-v4` whose doorbells are plain memory, so that it works only when it is stepped.
 pub fn model() -> Builder {
     Model::builder().profile(Profile::nitro_v4()).wire(Wire::Bench).mapped_doorbells()
+}
+
+/// Lets the model work, and checks that it saw nothing wrong.
+pub fn step(model: &Model) -> Result<()> {
+    model.step();
+    let violations = model.violations();
+    ensure!(violations.is_empty(), "the driver broke a rule: {}", violations[0]);
+    Ok(())
 }
 
 /// One round's work. It is `struct job` in the DPDK harness.
@@ -31,15 +40,35 @@ pub struct Job {
     pub queue: u32,
 }
 
+impl Job {
+    /// `packets` of `frames` on the first queue.
+    pub fn new(frames: &Frames, case: Case, packets: usize, first_number: u32) -> Result<Self> {
+        let calls = packets as u32 / u32::from(case.burst);
+        Ok(Self { head: frames.head()?, case, calls, first_number, queue: 0 })
+    }
+}
+
 pub trait Driver {
     /// For each queue, a UDP source port whose frames reach it.
-    fn peer_ports(&self) -> Vec<u16>;
+    fn peer_ports(&self) -> Vec<u16> {
+        vec![1024]
+    }
 
     /// Does the job and returns the packets moved. This is all that is measured.
     fn run(&mut self, job: &Job) -> usize;
 
     /// Does an Rx job, and shows each frame to `expected` on the way.
     fn inspect(&mut self, job: &Job, expected: &mut Expected) -> usize;
+
+    /// How to know the frames of a Tx job, if they are not the job's own.
+    fn judge(&self) -> Option<Judge> {
+        None
+    }
+
+    /// Whatever follows a round and is not the poller's work.
+    fn tidy_up(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub struct Rig {
@@ -48,13 +77,19 @@ pub struct Rig {
     peer_ports: Vec<u16>,
     rounds: usize,
     /// What the last round gave the model to send.
-    leaving: Option<Expected>,
+    leaving: Expected,
 }
 
 impl Rig {
     pub fn new(model: Model, driver: impl Driver + 'static) -> Self {
         let peer_ports = driver.peer_ports();
-        Self { model, driver: Box::new(driver), peer_ports, rounds: 0, leaving: None }
+        Self {
+            model,
+            driver: Box::new(driver),
+            peer_ports,
+            rounds: 0,
+            leaving: Expected::nothing(),
+        }
     }
 
     /// A trial for each case. They share the rig.
@@ -78,17 +113,16 @@ impl Rig {
         let first_number = (self.rounds * ROUND) as u32;
         let numbers = first_number..first_number + ROUND as u32;
         self.rounds += 1;
-        let len = usize::from(case.len);
-        let mut frames = Frames::new(len, self.peer_ports[queue])?;
-        let calls = ROUND as u32 / u32::from(case.burst);
-        let job = Job { head: frames.head()?, case, calls, first_number, queue: queue as u32 };
+        let mut frames = Frames::new(case.len.into(), self.peer_ports[queue])?;
+        let job = Job { queue: queue as u32, ..Job::new(&frames, case, ROUND, first_number)? };
 
         if case.work != Work::Tx {
             numbers.clone().for_each(|number| self.model.deliver(frames.numbered(number)));
         }
-        self.step()?;
+        step(&self.model)?;
+        mem::replace(&mut self.leaving, Expected::nothing()).sent_by(&self.model)?;
         let moved = if case.work == Work::Rx && meter.mode == Mode::Unmeasured {
-            let mut expected = Expected::new(frames.clone(), len, numbers.clone());
+            let mut expected = Expected::whole(frames.clone(), numbers.clone());
             let moved = self.driver.inspect(&job, &mut expected);
             expected.finish()?;
             moved
@@ -96,21 +130,12 @@ impl Rig {
             meter.measure(|| self.model.written_in_last_step(), &mut || self.driver.run(&job))
         };
         ensure!(moved == ROUND, "{moved} packets of {ROUND} were moved");
-        self.leaving = Some(match case.work {
-            Work::Tx => Expected::new(frames, HEAD, numbers),
-            Work::Rx => Expected::new(frames, 0, 0..0),
-            Work::Forward => Expected::new(frames.turned_round(), len, numbers),
-        });
-        Ok(())
-    }
-
-    /// Lets the model work, and checks what it sent and saw.
-    fn step(&mut self) -> Result<()> {
-        self.model.step();
-        let violations = self.model.violations();
-        ensure!(violations.is_empty(), "the driver broke a rule: {}", violations[0]);
-        let Some(mut leaving) = self.leaving.take() else { return Ok(()) };
-        self.model.drain_sent(|frame| leaving.see(frame));
-        leaving.finish()
+        self.leaving = match (case.work, self.driver.judge()) {
+            (Work::Tx, Some(judge)) => Expected::new(judge, numbers),
+            (Work::Tx, None) => Expected::head_of(frames, numbers),
+            (Work::Rx, _) => Expected::nothing(),
+            (Work::Forward, _) => Expected::whole(frames.turned_round(), numbers),
+        };
+        self.driver.tidy_up()
     }
 }

@@ -9,6 +9,9 @@ use crate::trial::{Mode, Trial};
 /// A turn is long enough to hold the work that comes only now and then, such as a refill.
 const LAPS: usize = 4;
 
+/// Enough that the medians of two runs on a quiet machine agree to a few per cent.
+pub const TURNS: usize = 101;
+
 /// The median ticks per packet of each trial in each mode, over `turns` turns on one core.
 pub fn ticks(trials: &mut [Trial], modes: &[Mode], turns: usize) -> Result<Vec<Figure>> {
     cpu::pin(0)?;

@@ -35,8 +35,9 @@ impl Trial {
         self.laps(mode, laps)
     }
 
-    fn laps(&mut self, mode: Mode, laps: usize) -> Result<Meter> {
-        let mut meter = Meter { mode, packets: 0, ticks: 0.0 };
+    /// Measures `laps` with no settling in.
+    pub fn laps(&mut self, mode: Mode, laps: usize) -> Result<Meter> {
+        let mut meter = Meter::new(mode);
         for _ in 0..laps * self.lap {
             (self.round)(&mut meter)
                 .map_err(|error| error.context(format!("{} in {}", self.subject, self.case)))?;
@@ -76,6 +77,10 @@ pub struct Meter {
 }
 
 impl Meter {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, packets: 0, ticks: 0.0 }
+    }
+
     /// Runs `work`, which returns the packets that it moved, after the device wrote to `written`.
     pub fn measure(
         &mut self,

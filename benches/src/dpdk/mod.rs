@@ -73,10 +73,6 @@ pub fn rig() -> Result<Rig> {
 }
 
 impl Driver for Dpdk {
-    fn peer_ports(&self) -> Vec<u16> {
-        vec![1024]
-    }
-
     fn run(&mut self, job: &Job) -> usize {
         // SAFETY: the port has started, and this is the thread that started it.
         unsafe { (self.run)(job) }

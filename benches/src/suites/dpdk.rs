@@ -1,31 +1,50 @@
 //! enara against DPDK's ENA driver, on the same model in one pinned run.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
 use crate::case::{Case, Work};
 use crate::report::{Figure, Report};
 use crate::trial::{Mode, Trial};
-use crate::{callgrind, dpdk, ours, timing};
+use crate::{callgrind, chart, dpdk, ours, timing};
+
+const MODES: [Mode; 2] = [Mode::Warm, Mode::Cold];
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Measure nothing: only check that DPDK forwards frames on the model and breaks no rule.
     #[arg(long)]
     check: bool,
-    /// How often each subject is timed in each case.
-    #[arg(long, default_value_t = 101, value_parser = clap::value_parser!(u16).range(1..))]
-    turns: u16,
+    /// Draw the result as an SVG file.
+    #[arg(long, value_name = "FILE", conflicts_with = "check")]
+    chart: Option<PathBuf>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Report> {
+pub fn run(arguments: &Arguments, json: bool) -> Result<Report> {
     let mut report = Report::default();
     if arguments.check {
         report.add(check()?);
         return Ok(report);
     }
     report.add(callgrind::instructions(trials)?);
-    report.add(timing::ticks(&mut trials()?, &[Mode::Warm, Mode::Cold], arguments.turns.into())?);
+    report.add(timing::ticks(&mut trials()?, &MODES, timing::TURNS)?);
+    if let Some(path) = &arguments.chart {
+        chart::draw(&report, path)?;
+    }
+    if !json {
+        report.add(ratios(&report)?);
+    }
     Ok(report)
+}
+
+fn ratios(report: &Report) -> Result<Vec<Figure>> {
+    let cells = Case::all().flat_map(|case| MODES.map(|mode| (case.to_string(), mode.metric())));
+    let ratio = |(case, metric): (String, _)| {
+        let ticks = |subject| report.value(&case, subject, metric);
+        Ok(Figure::new(&case, "ratio", metric, ticks(dpdk::NAME)? / ticks(ours::NAME)?))
+    };
+    cells.map(ratio).collect()
 }
 
 /// Each case of ours, followed by the same case of DPDK's.

@@ -1,4 +1,9 @@
-//! One module for each name that `benches/run` takes.
+//! The benchmarks that `benches/run` names.
 
+pub mod control;
+pub mod cores;
 pub mod dpdk;
 pub mod driver;
+pub mod latency;
+pub mod scaling;
+pub mod udp;

@@ -1,0 +1,82 @@
+//! The comparison with DPDK as a bar chart.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use plotters::coord::Shift;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+use crate::case::{Case, Work};
+use crate::report::Report;
+use crate::trial::Mode;
+use crate::{dpdk, ours};
+
+const OURS: RGBColor = RGBColor(0x1f, 0x6f, 0xd0);
+const THEIRS: RGBColor = RGBColor(0xa8, 0xae, 0xb6);
+const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
+
+/// A case, and the ticks of ours and of DPDK's.
+type Row = (Case, f64, f64);
+
+pub fn draw(report: &Report, path: &Path) -> Result<()> {
+    let rows = |mode: Mode| -> Result<Vec<Row>> {
+        let ticks = |case: Case, subject| report.value(&case.to_string(), subject, mode.metric());
+        let cases = Case::all().filter(|case| case.len == 64);
+        cases.map(|it| Ok((it, ticks(it, ours::NAME)?, ticks(it, dpdk::NAME)?))).collect()
+    };
+    let (warm, cold) = (rows(Mode::Warm)?, rows(Mode::Cold)?);
+    let longest = warm.iter().chain(&cold).map(|row| row.1.max(row.2)).fold(0.0, f64::max);
+
+    let page = SVGBackend::new(path, (920, 440)).into_drawing_area();
+    page.fill(&WHITE)?;
+    let title = "Driver CPU time per 64-byte packet on the device model, in TSC ticks";
+    let (left, right) = page.titled(title, font(22))?.split_horizontally(460);
+    panel(&left, "Warm caches", &warm, longest)?;
+    panel(&right, "What the device wrote flushed from cache", &cold, longest)?;
+    page.present().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn panel(
+    area: &DrawingArea<SVGBackend<'_>, Shift>,
+    title: &str,
+    rows: &[Row],
+    longest: f64,
+) -> Result<()> {
+    // The names stand left of zero, and the figures right of the bars.
+    let mut chart = ChartBuilder::on(area)
+        .caption(title, font(17))
+        .margin(10)
+        .build_cartesian_2d(-0.52 * longest..1.3 * longest, -(rows.len() as f64)..0.0)?;
+    let text =
+        |words: String, at, side| Text::new(words, at, font(15).pos(Pos::new(side, VPos::Center)));
+    let gap = 0.02 * longest;
+    for (&(case, ours, theirs), row) in rows.iter().zip(0..) {
+        let middle = -0.5 - f64::from(row);
+        chart.draw_series([text(name(case), (-gap, middle), HPos::Right)])?;
+        for (ticks, edge, colour, label) in [
+            (ours, 0.36, OURS, format!("enara {ours:.0}, {:.1} times faster", theirs / ours)),
+            (theirs, -0.36, THEIRS, format!("DPDK {theirs:.0}")),
+        ] {
+            chart.draw_series([Rectangle::new(
+                [(0.0, middle), (ticks, middle + edge)],
+                colour.filled(),
+            )])?;
+            chart.draw_series([text(label, (ticks + gap, middle + edge / 2.0), HPos::Left)])?;
+        }
+    }
+    Ok(())
+}
+
+fn name(case: Case) -> String {
+    let work = match case.work {
+        Work::Tx => "Send",
+        Work::Rx => "Receive",
+        Work::Forward => "Forward",
+    };
+    format!("{work}, burst {}", case.burst)
+}
+
+fn font(size: u32) -> TextStyle<'static> {
+    ("sans-serif", size).into_font().color(&INK)
+}

@@ -1,0 +1,174 @@
+//! What the UDP layer adds to a raw frame, and what `enara pktgen` pays for one.
+
+use anyhow::Result;
+use enara::net::{Host, UdpTemplate};
+use enara::{Batch, Error, Port, Queue};
+use enara_generator::{FCS, Generator, Stamp};
+use etherparse::{NetSlice, SlicedPacket, TransportSlice};
+
+use crate::case::{Case, Work};
+use crate::frames::{Expected, HEAD, HEADERS, Judge, LOCAL, LOCAL_PORT, NUMBER, PEER};
+use crate::report::Report;
+use crate::rig::{self, Driver, Job, Rig};
+use crate::trial::{Mode, Trial};
+use crate::{callgrind, dpdk, ours, timing};
+
+const TX: Case = Case::new(Work::Tx, HEAD as u16, 32);
+const RX: Case = Case::new(Work::Rx, HEAD as u16, 32);
+const PAYLOAD: usize = HEAD - HEADERS;
+const FIRST_FLOW: u16 = 49152;
+const FLOWS: u16 = 256;
+/// The most instructions that the layer may add to a packet.
+const GATE: f64 = 40.0;
+
+/// The ways to make a frame, other than the plain one of `ours`.
+#[derive(Clone, Copy)]
+enum Layer {
+    /// A raw frame that asks for the same checksums as a datagram does.
+    Checksums,
+    Udp,
+    Pktgen,
+}
+
+impl Layer {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Checksums => "checksums",
+            Self::Udp => "udp",
+            Self::Pktgen => "pktgen",
+        }
+    }
+
+    fn trials<const N: usize>(self, cases: [Case; N]) -> Result<Vec<Trial>> {
+        let model = rig::model().build()?;
+        let port = Port::open_model(&model.clone().into(), ours::config())?;
+        let host = Host::new(&port, [format!("{LOCAL}/24").parse()?], [])?;
+        let template = host.udp(LOCAL_PORT, (PEER, LOCAL_PORT).into(), [2, 0, 0, 0, 0, 2])?;
+        let flows = FIRST_FLOW..=FIRST_FLOW + FLOWS - 1;
+        let generator = Generator::new(template.clone(), &[(HEAD + FCS) as u16], flows, 0);
+        let (queue, batch) = (port.take_queue(0)?, Batch::new());
+        let program = Program { layer: self, queue, batch, host, template, generator };
+        Ok(Rig::new(model, program).trials(self.name(), cases))
+    }
+}
+
+pub fn run() -> Result<Report> {
+    let mut report = Report::default();
+    report.add(callgrind::instructions(|| {
+        let mut trials = ours::rig(ours::config())?.trials(ours::NAME, [TX, RX]);
+        trials.extend(Layer::Checksums.trials([TX])?);
+        trials.extend(Layer::Udp.trials([TX, RX])?);
+        trials.extend(Layer::Pktgen.trials([TX])?);
+        Ok(trials)
+    })?);
+    for (case, raw) in [(TX, Layer::Checksums.name()), (RX, ours::NAME)] {
+        let cost = |subject| report.value(&case.to_string(), subject, Mode::Instructions.metric());
+        let added = cost(Layer::Udp.name())? - cost(raw)?;
+        report.gate(&format!("what UDP adds to {case}"), added, GATE);
+    }
+    Ok(report)
+}
+
+/// Building and sending pktgen's frames, against DPDK's bare transmit.
+pub fn pktgen() -> Result<Report> {
+    let mut trials = Layer::Pktgen.trials([TX])?;
+    trials.extend(dpdk::rig()?.trials(dpdk::NAME, [TX]));
+    let mut report = Report::default();
+    report.add(timing::ticks(&mut trials, &[Mode::Warm, Mode::Cold], timing::TURNS)?);
+    Ok(report)
+}
+
+struct Program {
+    layer: Layer,
+    queue: Queue,
+    batch: Batch,
+    host: Host,
+    template: UdpTemplate,
+    generator: Generator,
+}
+
+impl Driver for Program {
+    fn run(&mut self, job: &Job) -> usize {
+        let moved = match (job.case.work, self.layer) {
+            (Work::Rx, _) => self.receive(job, |datagram| datagram.payload().len() == PAYLOAD),
+            (_, Layer::Checksums) => ours::transmit::<true>(&mut self.queue, &mut self.batch, job),
+            (_, Layer::Udp) => self.transmit(job),
+            (_, Layer::Pktgen) => self.generate(job),
+        };
+        moved.unwrap_or(0)
+    }
+
+    fn inspect(&mut self, job: &Job, expected: &mut Expected) -> usize {
+        self.receive(job, |datagram| expected.see(datagram.packet())).unwrap_or(0)
+    }
+
+    fn judge(&self) -> Option<Judge> {
+        Some(match self.layer {
+            Layer::Checksums | Layer::Udp => |frame, number| {
+                sound_payload(frame).is_some_and(|it| it.ends_with(&number.to_ne_bytes()))
+            },
+            Layer::Pktgen => |frame, number| {
+                sound_payload(frame).and_then(Stamp::read).is_some_and(|stamp| {
+                    let flow = u64::from(stamp.flow.wrapping_sub(FIRST_FLOW));
+                    stamp.sequence * u64::from(FLOWS) + flow == u64::from(number)
+                })
+            },
+        })
+    }
+}
+
+impl Program {
+    #[inline(never)]
+    fn transmit(&mut self, job: &Job) -> Result<usize, Error> {
+        let (mut number, mut sent) = (job.first_number, 0);
+        for _ in 0..job.calls {
+            self.queue.alloc_batch(&mut self.batch, job.case.burst.into());
+            for packet in &mut self.batch {
+                if let Ok(payload) = self.template.write(packet, PAYLOAD) {
+                    payload[NUMBER - HEADERS..].copy_from_slice(&number.to_ne_bytes());
+                    number += 1;
+                }
+            }
+            sent += self.queue.send(&mut self.batch)?.count();
+        }
+        Ok(sent)
+    }
+
+    #[inline(never)]
+    fn generate(&mut self, job: &Job) -> Result<usize, Error> {
+        let mut sent = 0;
+        for _ in 0..job.calls {
+            // Frames that were not built show as missing.
+            let _ =
+                self.generator.fill(&mut self.queue, &mut self.batch, job.case.burst.into(), 0, 1);
+            sent += self.queue.send(&mut self.batch)?.count();
+        }
+        Ok(sent)
+    }
+
+    #[inline(never)]
+    fn receive(
+        &mut self,
+        job: &Job,
+        mut accept: impl FnMut(enara::net::Datagram<'_>) -> bool,
+    ) -> Result<usize, Error> {
+        let mut accepted = 0;
+        for _ in 0..job.calls {
+            self.host
+                .recv(&mut self.queue, &mut self.batch, |it| accepted += usize::from(accept(it)))?;
+        }
+        Ok(accepted)
+    }
+}
+
+/// The payload of a frame of the right size whose checksums etherparse agrees with.
+fn sound_payload(frame: &[u8]) -> Option<&[u8]> {
+    let packet = SlicedPacket::from_ethernet(frame).ok()?;
+    let (NetSlice::Ipv4(ip), TransportSlice::Udp(udp)) = (packet.net?, packet.transport?) else {
+        return None;
+    };
+    let header = ip.header().to_header();
+    let sound = header.header_checksum == header.calc_header_checksum()
+        && udp.to_header().calc_checksum_ipv4(&header, udp.payload()) == Ok(udp.checksum());
+    (sound && frame.len() == HEAD).then(|| udp.payload())
+}
