@@ -7,9 +7,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
-use enara_hal::barrier;
-
-const CACHE_LINE: usize = 64;
+use enara_hal::{CACHE_LINE, barrier};
 
 /// The cores that the process was started on, last first: core 0 takes the most interrupts.
 pub static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {

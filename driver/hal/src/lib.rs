@@ -26,6 +26,6 @@ pub use buffer::*;
 pub use bus::{Bus, Identity, LlqMapping, PageKind};
 pub use counter::Counter;
 pub use memory::{HUGE_PAGE, OutOfRange, SharedMemory};
-pub use prefetch::prefetch;
+pub use prefetch::{CACHE_LINE, prefetch, prefetch_lines};
 pub use register::{Doorbell, Register, Trap};
 pub use ring::{Entry, Ring};

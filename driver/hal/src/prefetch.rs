@@ -1,5 +1,16 @@
 //! The one cache hint that the data path uses.
 
+use std::ops::Range;
+
+/// The bytes in a cache line.
+pub const CACHE_LINE: usize = 64;
+
+/// Starts to fetch these cache lines, counted from `start`.
+#[inline(always)]
+pub fn prefetch_lines(start: *const u8, lines: Range<usize>) {
+    lines.for_each(|line| prefetch(start.wrapping_add(line * CACHE_LINE)));
+}
+
 /// Starts to fetch the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {

@@ -147,6 +147,14 @@ impl Cache {
         self.mapped.reach()
     }
 
+    /// Starts to fetch the first `lines` cache lines of the buffer that will be handed out next.
+    #[inline(always)]
+    pub fn prefetch_next(&self, lines: usize) {
+        if let Some(buffer) = self.free.last() {
+            crate::prefetch_lines(buffer.0.as_ptr(), 0..lines);
+        }
+    }
+
     /// One empty packet, unless the pool is dry.
     #[inline]
     pub fn alloc(&mut self) -> Option<Packet> {

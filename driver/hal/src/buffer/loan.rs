@@ -73,7 +73,7 @@ impl Loans {
     pub fn prefetch(&self, id: u16, lines: usize) {
         let start =
             self.0[usize::from(id)].as_ref().map_or(std::ptr::null(), |loan| loan.0.0.as_ptr());
-        (0..lines).for_each(|line| crate::prefetch(start.wrapping_add(line * 64)));
+        crate::prefetch_lines(start, 0..lines);
     }
 
     /// Removes the loan under `id`.

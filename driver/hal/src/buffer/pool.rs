@@ -8,12 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use crossbeam_queue::ArrayQueue;
 
 use super::{Buffer, HEADROOM, Loan, MAX_ROOM, MIN_ROOM, Packet, directory};
-use crate::{HUGE_PAGE, PageKind, SharedMemory, pages};
+use crate::{CACHE_LINE, HUGE_PAGE, PageKind, SharedMemory, pages};
 
 /// Buffers cross between threads in groups of this many, so that the atomics are shared out.
 pub(super) const GROUP: usize = 32;
-
-const CACHE_LINE: usize = 64;
 
 /// What a [`Pool`] handle adds to [`Store::holds`]. Buffers that are out count one each below it.
 const HANDLE: u64 = 1 << 32;

@@ -23,7 +23,7 @@ pub(super) const PLAIN: TxOffloads = TxOffloads::IPV4_HEADER.union(TxOffloads::L
 #[inline(always)]
 pub(super) fn headers_surely_fit(frame: &[u8], room: usize) -> bool {
     let Some(start) = frame.first_chunk::<{ IPV6_END + 20 }>() else { return true };
-    match start[12..=20] {
+    match [start[12], start[13], start[14], start[20]] {
         [0x08, 0x00, version, ..] => version == PLAIN_IPV4[2],
         [0x86, 0xdd, .., UDP] => true,
         [0x86, 0xdd, .., TCP] => IPV6_END + usize::from(start[IPV6_END + 12] >> 4) * 4 <= room,

@@ -7,7 +7,7 @@ use enara_defs::io::tx;
 #[cfg(target_arch = "x86_64")]
 use enara_hal::llq::Avx2;
 use enara_hal::llq::{BLOCK, Baseline, Lanes, SHORT_FRAME, Slot};
-use enara_hal::{Batch, Cache, Fate, Filter, Marks, Native, barrier};
+use enara_hal::{Batch, CACHE_LINE, Cache, Fate, Filter, Marks, Native, barrier, prefetch_lines};
 
 use super::descriptor::{self, Descriptor, Offload};
 use super::flight::Flight;
@@ -140,6 +140,12 @@ impl TxRing {
         let Ledger { tickets, loans, lenders, .. } = &mut flight.ledger;
         let slots = window.slots::<N>().get(index..index + limit)?;
         let tickets = tickets.get(place..place + limit)?;
+        if DIET == ANY_LENGTH {
+            // Only a frame's first line is likely to be in the cache. The rest can come together.
+            for packet in batch.iter().take(limit) {
+                prefetch_lines(packet.as_ptr(), 1..N / CACHE_LINE);
+            }
+        }
         let fence_each =
             DIET == OFFLOADING && shape.llq.is_some_and(|llq| llq.fencing == Fencing::PerEntry);
         let offloads = DIET == OFFLOADING && shape.offloads.contains(offload::PLAIN);
@@ -215,6 +221,10 @@ impl TxRing {
             },
         )?;
         bell.ring_at(bell.tail, counters);
+        if DIET == ANY_LENGTH {
+            // With this buffer lent, the next packet is built in one that has long lain idle.
+            cache.prefetch_next(N / CACHE_LINE);
+        }
         Some(())
     }
 }
