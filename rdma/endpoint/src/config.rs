@@ -208,7 +208,8 @@ impl QpOptions {
         Self { rnr_delay: delay, ..self }
     }
 
-    /// The first PSN. The default is random, which helps to keep strangers out.
+    /// The first PSN: our own if the queue pair is set up by hand, and the peer's if by the
+    /// connection manager. The default is random, which helps to keep strangers out.
     pub fn first_psn(self, psn: u32) -> Self {
         Self { first_psn: Some(psn), ..self }
     }

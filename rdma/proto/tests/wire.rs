@@ -89,13 +89,17 @@ fn linuxs_connection_messages_are_understood() {
         (rping[0].sender_id, rping[1].sender_id)
     );
 
-    // The client's first packet starts where it said, and goes where the server said.
+    // The client's first packet goes where the server said, and starts where the server said.
     let data = |mut frame: Vec<u8>| {
         Some(Opener::exact().open(&mut frame).unwrap().header).filter(|header| header.qp != cm::QP)
     };
     let first = frames("cm_rping").into_iter().find_map(data).unwrap();
     assert_eq!(first.qp, offer.qp);
     assert_eq!(first.psn, offer.psn);
+    let now = std::time::Duration::ZERO;
+    let agreed =
+        cm::Connection::incoming(now, 1, &rping[0]).accept(now, request, *offer, [0; _], now);
+    assert_eq!((agreed.peer_psn, agreed.first_psn.get()), (first.psn, 0xfb_c78d));
 
     let Body::Request(request) = &messages("cm_rping_ipv6")[0].body else { unreachable!() };
     assert_eq!(request.to, "[2001:db8::1]:7174".parse().unwrap());

@@ -263,8 +263,8 @@ impl Connection {
 fn agree(ours: &Offer, theirs: &Offer, mtu: PathMtu) -> Agreement {
     Agreement {
         peer_qp: theirs.qp,
-        first_psn: ours.psn,
-        peer_psn: theirs.psn,
+        first_psn: theirs.psn,
+        peer_psn: ours.psn,
         mtu,
         reads: theirs.reads_served.min(ours.reads_made),
     }

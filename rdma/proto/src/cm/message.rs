@@ -74,7 +74,7 @@ pub enum Body {
 pub struct Offer {
     /// Its queue pair.
     pub qp: u32,
-    /// The first PSN that it will send.
+    /// The first PSN that it expects: the other end starts there.
     pub psn: Psn,
     /// How many unanswered reads and atomics it will serve.
     pub reads_served: u8,
