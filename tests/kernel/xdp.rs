@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
-use enara::{Batch, Chain, Config, ErrorKind, Port, Queue, Refusal};
+use enara::{Batch, Chain, Config, ErrorKind, Port, Queue, Refusal, XdpMode};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::rig::{MODES, Mirror, PATIENCE, Veth, address, data, ip, until};
@@ -189,6 +189,7 @@ pub fn what_stands_in_the_way_is_named() {
         let error = Port::open(device, config).unwrap_err();
         assert!(error.kind() == kind && error.to_string().contains(remedy), "{device}: {error:?}");
     }
-    let fallback = Port::open("xdp:bridge0", Config::new()).unwrap();
-    assert_eq!(fallback.info().xdp.unwrap().mode, enara::XdpMode::Generic);
+    let mode = |device| Port::open(device, Config::new()).unwrap().info().xdp.unwrap().mode;
+    let modes = ["xdp:bridge0", "xdp:ours", "xdp:ours,udp=7,tcp=7", "xdp:ours,udp=7"].map(mode);
+    assert_eq!(modes, [XdpMode::Generic, XdpMode::Native, XdpMode::Native, XdpMode::Generic]);
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use enara_hal::Pool;
-use enara_hal::xdp::{self, CHUNK_ROOM, Interface, Mode, Program, Socket};
+use enara_hal::xdp::{self, CHUNK_ROOM, Filter, Interface, Mode, Program, Socket};
 use rustix::io::Errno;
 
 use super::options::Options;
@@ -17,7 +17,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(20);
 /// The largest MTU at which ENA's kernel driver, among others, runs XDP in one buffer.
 const SINGLE_BUFFER_MTU: usize = 3498;
 
-/// A socket for each of the interface's queues, and the program: a native one if it can be.
+/// A socket for each of the interface's queues, and the program.
 pub(super) fn attach(
     interface: &Interface,
     options: &Options<'_>,
@@ -28,11 +28,21 @@ pub(super) fn attach(
         let sockets = bind_all(interface, pool, info, mode)?;
         Ok((sockets, Program::attach(interface, &options.filter, mode)?, mode))
     };
-    match attach_in(options.mode.unwrap_or(Mode::Native)) {
-        Err(error) if options.mode.is_none() && !is_in_use(&error) => attach_in(Mode::Generic),
+    let mode = options.mode.unwrap_or_else(|| best_mode(interface, &options.filter, info));
+    match attach_in(mode) {
+        Err(error) if options.mode.is_none() && mode == Mode::Native && !is_in_use(&error) => {
+            attach_in(Mode::Generic)
+        }
         outcome => outcome,
     }
     .map_err(|error| explain(&error, interface, options, pool))
+}
+
+/// A veth's driver only adds a step to the generic path. That is worth it where the driver makes its
+/// peer segment TCP, or spreads frames over several queues.
+fn best_mode(interface: &Interface, filter: &Filter, info: &Info) -> Mode {
+    let only_udp = filter.tcp.is_empty() && !filter.takes_everything();
+    if interface.is_virtual && only_udp && info.queues == 1 { Mode::Generic } else { Mode::Native }
 }
 
 fn bind_all(

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind};
 pub struct Options<'a> {
     pub interface: &'a str,
     pub filter: Filter,
-    /// `None` is native where the interface has it.
+    /// `None` is whichever suits the interface.
     pub mode: Option<Mode>,
 }
 
