@@ -59,8 +59,8 @@ fn open() -> (Model, Port, Queue) {
 
 /// A broadcast of a private EtherType, filled with `number`.
 fn frame(number: u32, len: usize) -> Vec<u8> {
-    let header = [[0xff; 6], [2; 6]].concat().into_iter().chain([0x88, 0xb5]);
-    header.chain(number.to_be_bytes().into_iter().cycle()).take(len).collect()
+    let filling = number.to_be_bytes().repeat(len / 4);
+    [&[0xff; 6][..], &[2; 6], &[0x88, 0xb5], &filling].concat()[..len].to_vec()
 }
 
 fn packet(queue: &mut Queue, bytes: &[u8]) -> Packet {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::failure::Failure;
-use crate::monitor::{View, http, metrics, survey};
+use crate::monitor::{View, find, http, metrics, survey};
 use crate::output::{Format, Report};
 use crate::stop::Stop;
 use crate::units;
@@ -74,7 +74,10 @@ fn refresh(args: &Args, mut view: View, stop: &Stop) -> Result<(), Failure> {
     let (first, next) =
         if out.is_terminal() && count > 1 { (CLEAR_SCREEN, CLEAR_SCREEN) } else { ("", "\n") };
     let mut show = |lead, view: &View| match out.write_all(format!("{lead}{view}").as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(stop.request()),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            stop.request();
+            Ok(())
+        }
         outcome => outcome,
     };
     show(first, &view)?;
@@ -83,7 +86,7 @@ fn refresh(args: &Args, mut view: View, stop: &Stop) -> Result<(), Failure> {
             break;
         }
         let snapshots = match survey(args.pid) {
-            Err(_) if crate::monitor::find(args.pid).is_err() => break,
+            Err(_) if find(args.pid).is_err() => break,
             snapshots => snapshots?,
         };
         view = View::new(snapshots, Some(&view));
