@@ -20,6 +20,9 @@ struct Args {
     /// Stop after this many datagrams [default: never]
     #[arg(long)]
     count: Option<u64>,
+    /// Accept a card with no IOMMU, as on all but metal instances
+    #[arg(long)]
+    no_iommu: bool,
 }
 
 #[derive(Default)]
@@ -52,7 +55,8 @@ impl Feed {
 fn main() -> Result<(), Box<dyn Error>> {
     let args = Args::parse();
     // A deep ring rides out a burst, or a moment's stall.
-    let port = Port::open(&args.device, Config::new().rx_ring(4096).timestamps(true))?;
+    let config = Config::new().rx_ring(4096).timestamps(true).allow_no_iommu(args.no_iommu);
+    let port = Port::open(&args.device, config)?;
     let _monitor = Monitor::start(&port)?;
     let host = Host::new(&port, [args.address], [])?;
     let (mut queue, mut batch, mut feed) = (port.take_queue(0)?, Batch::new(), Feed::default());

@@ -20,6 +20,9 @@ struct Args {
     left_address: Address,
     right_device: String,
     right_address: Address,
+    /// Accept a card with no IOMMU, as on all but metal instances
+    #[arg(long)]
+    no_iommu: bool,
 }
 
 struct Side {
@@ -32,8 +35,8 @@ struct Side {
 }
 
 impl Side {
-    fn open(device: &str, subnet: Address) -> Result<Self, enara::Error> {
-        let port = Port::open(device, Config::new())?;
+    fn open(device: &str, subnet: Address, config: Config) -> Result<Self, enara::Error> {
+        let port = Port::open(device, config)?;
         let (queue, host) = (port.take_queue(0)?, Host::new(&port, [subnet], [])?);
         Ok(Self { queue, host, subnet, arrived: Batch::new(), rest: Batch::new() })
     }
@@ -68,8 +71,9 @@ impl Side {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args = Args::parse();
-    let mut left = Side::open(&args.left_device, args.left_address)?;
-    let mut right = Side::open(&args.right_device, args.right_address)?;
+    let config = Config::new().allow_no_iommu(args.no_iommu);
+    let mut left = Side::open(&args.left_device, args.left_address, config.clone())?;
+    let mut right = Side::open(&args.right_device, args.right_address, config)?;
     println!("listening on {} and {}", args.left_address, args.right_address);
     loop {
         left.forward_to(&mut right)?;

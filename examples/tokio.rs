@@ -22,6 +22,9 @@ struct Args {
     /// Stop after this many datagrams [default: never]
     #[arg(long)]
     count: Option<usize>,
+    /// Accept a card with no IOMMU, as on all but metal instances
+    #[arg(long)]
+    no_iommu: bool,
 }
 
 type Failure = Box<dyn Error + Send + Sync>;
@@ -56,7 +59,8 @@ async fn echo(queue: Queue, host: Host, mut left: usize) -> Result<u64, Failure>
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Failure> {
     let args = Args::parse();
-    let port = Port::open(&args.device, Config::new().interrupts(Moderation::Adaptive))?;
+    let config = Config::new().interrupts(Moderation::Adaptive).allow_no_iommu(args.no_iommu);
+    let port = Port::open(&args.device, config)?;
     let host = Host::new(&port, [args.address], [])?;
     let task = tokio::spawn(echo(port.take_queue(0)?, host, args.count.unwrap_or(usize::MAX)));
     println!("listening on {}", args.address);

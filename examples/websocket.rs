@@ -38,6 +38,9 @@ struct Args {
     /// Close after this many messages [default: when the server does]
     #[arg(long)]
     count: Option<u64>,
+    /// Accept a card with no IOMMU, as on all but metal instances
+    #[arg(long)]
+    no_iommu: bool,
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -58,7 +61,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .with_no_client_auth();
     let tls = ClientConnection::new(Arc::new(trust), name.to_owned().try_into()?)?;
 
-    let port = Port::open(&args.device, Config::new())?;
+    let config = Config::new().allow_no_iommu(args.no_iommu);
+    let port = Port::open(&args.device, config)?;
     let stack = Stack::new(port.take_queue(0)?, Host::new(&port, [args.address], args.gateway)?);
     let mut stream = stack.connect(server, PATIENCE)?;
     stream.set_timeout(PATIENCE);
