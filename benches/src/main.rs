@@ -51,6 +51,8 @@ enum Suite {
     Latency,
     /// Start-up, memory, and the pause of a reset or a resize.
     Control,
+    /// UDP round trips on a veth pair, over AF_XDP and over spinning sockets. It needs root.
+    Veth,
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -63,6 +65,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Cores => suites::cores::run(),
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),
+        Suite::Veth => suites::veth::run(),
     }?;
     report.print(arguments.json)?;
     report.check_gates()

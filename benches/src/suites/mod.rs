@@ -7,3 +7,4 @@ pub mod driver;
 pub mod latency;
 pub mod scaling;
 pub mod udp;
+pub mod veth;
