@@ -10,7 +10,7 @@ use enara_ena::settings::MAX_QUEUES;
 use super::ring::{Direction, Inlet, Staged};
 use crate::{Batch, Chain, Error, ErrorKind, Packet, Sent};
 
-/// The captures running in this process. A flag on each port would cost every burst a second load.
+/// The captures running in this process. While there are none, no burst looks at its port.
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 
 #[inline(always)]
