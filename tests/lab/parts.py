@@ -15,6 +15,11 @@ from lab.shell import call
 RUST_MINIMUM = "1.94.0"
 AARCH64 = "aarch64-unknown-linux-gnu"
 LOADER = f"{{root}}/{LIBRARIES}/ld-linux-x86-64.so.2"
+# Compiler flags for a program that uses a part's headers, libraries and loader.
+SYSROOT = (
+    f"--sysroot={{root}} -B{{root}}/{LIBRARIES} -L{{root}}/{LIBRARIES}"
+    f" -Wl,--dynamic-linker={LOADER},--disable-new-dtags,-rpath={{root}}/{LIBRARIES}"
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,16 @@ def dpdk() -> Path:
     drivers = "-d librte_mempool_ring.so -d librte_net_ena.so"
     scripts = {"dpdk-cc": compiler, "dpdk-testpmd": f"{_loaded('usr/bin/dpdk-testpmd')} {drivers}"}
     return Recipe("forky", ["dpdk", "dpdk-dev", "libc6-dev"], scripts).fetch("dpdk")
+
+
+def rdma_core() -> Path:
+    """For guests: rdma-core's stock programs. `verbs-cc` builds another, and `nft` is for hosts."""
+    programs = ["rping", "ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong"]
+    scripts = {name: _loaded(f"usr/bin/{name}") for name in programs}
+    scripts["nft"] = _loaded("usr/sbin/nft")
+    scripts["verbs-cc"] = f"cc {SYSROOT}"
+    packages = ["ibverbs-providers", "ibverbs-utils", "librdmacm-dev", "rdmacm-utils"]
+    return Recipe("forky", [*packages, "libc6-dev", "nftables"], scripts).fetch("rdma-core")
 
 
 def aarch64() -> Path:

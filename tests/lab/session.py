@@ -18,10 +18,10 @@ from lab.shell import call
 
 @cache
 def binaries() -> Path:
-    """The folder with `enara` in it, built from this checkout."""
+    """The folder with `enara` and `rdma-peer` in it, built from this checkout."""
     if chosen := os.environ.get("ENARA_LAB_BINARIES"):
         return Path(chosen).resolve()
-    call("cargo", "build", "--package=enara-cli", cwd=WORKSPACE)
+    call("cargo", "build", "--package=enara-cli", "--package=enara-rdma-peer", cwd=WORKSPACE)
     return TARGET / "debug"
 
 
@@ -78,6 +78,9 @@ class Lab:
     def dissect(self, capture: Path, *fields: str, where: str = "") -> list[list[str]]:
         """tshark's `fields` for each frame that the filter `where` passes, checksums verified."""
         options = [f"-o{protocol}.check_checksum:TRUE" for protocol in ("ip", "tcp", "udp")]
+        # These guess at what RDMA carries, and call their wrong guesses malformed.
+        options += [f"--disable-protocol={name}" for name in ("rpcordma", "smb_direct")]
+        options += ["--disable-heuristic=eth_over_ib"]
         options += ["-n", "-r", str(capture), "-Y", where, "-Tfields"]
         options += [f"-e{field}" for field in fields]
         table = self.host.run(shlex.join([str(parts.tshark() / "bin/tshark"), *options]))

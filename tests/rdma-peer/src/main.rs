@@ -1,0 +1,81 @@
+//! Our end of a conversation with one of Linux's RDMA programs, on the public API alone.
+//!
+//! It checks all that it receives, and prints its counters once its part is done. Then it goes on
+//! acknowledging until it is killed, since the other end may have missed something.
+
+mod link;
+mod operations;
+mod pingpong;
+mod rping;
+
+use std::net::SocketAddr;
+
+use clap::{Parser, ValueEnum};
+use enara_rdma::{Address, Config, Endpoint, Service};
+use serde_json::json;
+
+use crate::link::{Link, PATIENCE};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+#[derive(Parser)]
+struct Args {
+    program: Program,
+    #[arg(long)]
+    device: String,
+    #[arg(long)]
+    address: Address,
+    #[arg(long)]
+    mtu: usize,
+    /// Where the server is. For the ping-pongs, that is its TCP socket
+    #[arg(long)]
+    at: SocketAddr,
+    /// Be the server
+    #[arg(long)]
+    serve: bool,
+    #[arg(long)]
+    size: usize,
+    #[arg(long)]
+    rounds: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Program {
+    Rping,
+    Rc,
+    Uc,
+    Ud,
+    Operations,
+}
+
+fn main() -> Outcome {
+    let args = Args::parse();
+    let config = Config::new().address(args.address).mtu(args.mtu);
+    let endpoint = &mut Endpoint::open(&args.device, config)?;
+    match args.program {
+        Program::Rping => rping::run(Link::managed(endpoint, &args)?, &args),
+        Program::Rc => pingpong::run(endpoint, Service::Reliable, &args),
+        Program::Uc => pingpong::run(endpoint, Service::Unreliable, &args),
+        Program::Ud => pingpong::run(endpoint, Service::Datagram, &args),
+        Program::Operations => operations::run(Link::managed(endpoint, &args)?, &args),
+    }?;
+    let stats = endpoint.stats();
+    let report = json!({
+        "received": stats.rx_packets,
+        "retransmits": stats.retransmits,
+        "out_of_sequence": stats.out_of_sequence,
+        "rejected": stats.bad_icrc + stats.malformed + stats.wrong_source + stats.access_denied,
+    });
+    println!("{report}");
+    while endpoint.wait(PATIENCE)?.is_some() {}
+    Ok(())
+}
+
+/// Bytes that differ by place and by `seed`. `operations.c` makes the same.
+fn pattern(seed: u32, len: usize) -> Vec<u8> {
+    (0..len).map(|at| ((at + seed as usize) % 251) as u8).collect()
+}
+
+fn ensure(holds: bool, what: &str) -> Outcome {
+    if holds { Ok(()) } else { Err(format!("wrong {what}").into()) }
+}
