@@ -76,11 +76,12 @@ impl Model {
         self.0.violations().iter().map(ToString::to_string).collect()
     }
 
-    /// Builds the model that `options` describes, and has `open` bring it up. They are what follows
-    /// `model:` in a device string.
-    pub(crate) fn open_with<T>(
+    /// Has `build` make the model that `options` describes, and `open` bring it up. They are what
+    /// follows `model:` in a device string. Whatever else `build` makes is handed on.
+    pub(crate) fn open_with<R, T>(
         options: &str,
-        open: impl FnOnce(&Self) -> Result<T, Error>,
+        build: impl FnOnce(Builder) -> Result<(Self, R), Error>,
+        open: impl FnOnce(&Self, R) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let (mut builder, mut faults) = (Self::builder(), Vec::new());
         for option in options.split(',').map(str::trim).filter(|option| !option.is_empty()) {
@@ -99,14 +100,14 @@ impl Model {
                 }
             };
         }
-        let model = builder.build()?;
+        let (model, rest) = build(builder)?;
         // Bring-up starts with a reset, which would end some faults before they were ever seen.
         let (later, now) = faults.into_iter().partition(|(fault, _)| fault.ends_at_reset());
         let inject = |faults: Vec<_>| {
             faults.into_iter().for_each(|(fault, delay)| model.inject_after(fault, delay));
         };
         inject(now);
-        open(&model).inspect(|_| inject(later))
+        open(&model, rest).inspect(|_| inject(later))
     }
 }
 

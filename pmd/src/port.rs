@@ -71,9 +71,11 @@ impl Port {
                 Ok(Self::from_shared(Shared::new(control, Carrier::Xdp, config)))
             }
             #[cfg(feature = "model")]
-            Device::Model(options) => {
-                Model::open_with(options, |model| Self::open_model(model, config))
-            }
+            Device::Model(options) => Model::open_with(
+                options,
+                |builder| Ok((builder.build()?, ())),
+                |model, ()| Self::open_model(model, config),
+            ),
             #[cfg(not(feature = "model"))]
             Device::Model(options) => {
                 let message =
@@ -81,6 +83,24 @@ impl Port {
                 Err(Error::new(ErrorKind::Unsupported, message))
             }
         }
+    }
+
+    /// Brings up two models as a `model` device string describes them, each the far end of the
+    /// other. Only the first has the string's faults.
+    #[cfg(feature = "model")]
+    pub fn open_model_pair(device: &str, config: Config) -> Result<(Self, Self), Error> {
+        let Device::Model(options) = Device::parse(device)? else {
+            let message =
+                format!("{device:?} cannot be one of a pair: give model or model:PROFILE");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        };
+        Model::open_with(
+            options,
+            |builder| builder.clone().join(builder),
+            |near, far| {
+                Ok((Self::open_model(near, config.clone())?, Self::open_model(&far, config)?))
+            },
+        )
     }
 
     /// Brings up a model that the program has built. In virtual time the watchdog is
