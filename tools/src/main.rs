@@ -9,6 +9,7 @@ mod host;
 mod model_server;
 mod monitor;
 mod output;
+mod rdma;
 mod selftest;
 mod stop;
 mod traffic;

@@ -10,6 +10,7 @@ mod info;
 mod latency;
 mod model;
 mod pktgen;
+mod rdma;
 mod rss;
 mod selftest;
 mod stats;
@@ -26,6 +27,9 @@ pub enum Command {
     Echo(Box<echo::Args>),
     /// Time round trips on a fixed schedule; with no flags, 10 kpps for 3 s on the model
     Latency(Box<latency::Args>),
+    /// Serve and measure RDMA over RoCEv2, and decode its captures
+    #[command(subcommand)]
+    Rdma(rdma::Command),
     /// Watch a running process's counters, and see why it loses packets
     Stats(stats::Args),
     /// Capture a running process's traffic, to a file or for Wireshark
@@ -57,6 +61,7 @@ impl Command {
             Self::Pktgen(args) => format.finish(pktgen::run(&args)),
             Self::Echo(args) => format.finish(echo::run(&args)),
             Self::Latency(args) => format.finish(latency::run(&args)),
+            Self::Rdma(command) => command.run(format),
             Self::Stats(args) => format.finish(stats::run(&args, format)),
             Self::Capture(args) => format.finish(capture::run(&args, format)),
             Self::Devices => format.finish(Ok(devices::run())),

@@ -82,7 +82,8 @@ impl Capture {
         self.check().map(|()| sent)
     }
 
-    fn write(&self, frame: &[u8]) {
+    /// A failure shows in [`Capture::finish`].
+    pub fn write(&self, frame: &[u8]) {
         self.attempt(|writer| {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             writer.write_packet(&PcapPacket::new(now, frame.len() as u32, frame)?).map(drop)

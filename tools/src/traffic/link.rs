@@ -19,7 +19,7 @@ const MODEL_V6: [Ipv6Addr; 2] = [
     Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2),
 ];
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Port")]
 pub struct PortArgs {
     /// A PCI address, xdp:IFACE[,udp=PORTS], or model[:PROFILE][,tap=NAME][,fault=KIND@TIME][,pps=N]
@@ -29,7 +29,7 @@ pub struct PortArgs {
     /// The port's own address; may be repeated [default: the interface's, or as `enara bind`
     /// recorded; on a model, 192.0.2.1/24 and 2001:db8::1/64]
     #[arg(long, value_name = "IP/LEN", value_delimiter = ',')]
-    address: Vec<Address>,
+    pub address: Vec<Address>,
 
     /// The router for other subnets; one for each family [default: as recorded]
     #[arg(long, value_name = "IP", value_delimiter = ',')]
@@ -37,15 +37,15 @@ pub struct PortArgs {
 
     /// The largest frame without its Ethernet header and FCS [default: as recorded, or 1500]
     #[arg(long, value_name = "BYTES", value_parser = units::count::<usize>)]
-    mtu: Option<usize>,
+    pub mtu: Option<usize>,
 
     /// Pin a polling thread to each of these CPUs, such as 2,4-7 [default: the one it starts on]
     #[arg(long, value_name = "LIST", value_parser = units::cores)]
-    cores: Option<Cores>,
+    pub cores: Option<Cores>,
 
     /// The number of queues, shared out among the cores [default: one for each]
     #[arg(long, value_name = "N", value_parser = units::count::<usize>)]
-    queues: Option<usize>,
+    pub queues: Option<usize>,
 
     /// The depth of each Rx ring [default: 1024]
     #[arg(long, value_name = "N", value_parser = units::count::<usize>)]
@@ -125,21 +125,31 @@ impl PortArgs {
 
     /// Brings the port up, which needs no address.
     pub fn open_port(&self) -> Result<Port, Failure> {
-        let (defaults, cores) = (self.defaults()?, self.cores());
+        Port::open(&self.device, self.port_config()?.queues(self.queue_count()?)).map_err(blame)
+    }
+
+    fn queue_count(&self) -> Result<usize, Failure> {
+        let cores = self.cores();
         let queues = self.queues.unwrap_or(cores.len());
         if queues < cores.len() {
             return Err(Failure::usage(
                 "each core needs a queue: raise --queues or list fewer --cores",
             ));
         }
+        Ok(queues)
+    }
+
+    /// All the port's settings but its queues, if it is safe to open.
+    pub fn port_config(&self) -> Result<Config, Failure> {
+        let defaults = self.defaults()?;
         if !self.force {
             check_xdp(&self.device)?;
         }
-        Port::open(&self.device, self.config(&defaults).queues(queues)).map_err(blame)
+        Ok(self.config(&defaults))
     }
 
     /// A run is worth more than the means to watch it.
-    fn monitor(&self, port: &Port) -> Option<Monitor> {
+    pub fn monitor(&self, port: &Port) -> Option<Monitor> {
         let monitor = (!self.no_monitor).then(|| Monitor::start(port))?;
         monitor.inspect_err(|error| tracing::warn!("`enara stats` will not work: {error}")).ok()
     }
@@ -180,8 +190,14 @@ impl PortArgs {
         self.lpc_size.into_iter().fold(config, Config::lpc_size)
     }
 
-    /// The port's addresses and gateways.
+    /// What answers for the port's addresses.
     pub fn host(&self, port: &Port) -> Result<Host, Failure> {
+        let (addresses, gateways) = self.network()?;
+        Host::new(port, addresses, gateways).map_err(blame)
+    }
+
+    /// The port's addresses and gateways.
+    pub fn network(&self) -> Result<(Vec<Address>, Vec<IpAddr>), Failure> {
         let defaults = self.defaults()?;
         let usual = defaults.addresses.iter().map(|&(ip, prefix)| Address::new(ip, prefix));
         let usual = usual.collect::<Result<Vec<_>, _>>()?;
@@ -197,8 +213,7 @@ impl PortArgs {
                 "the port's address is not on record: give --address IP/LEN",
             ));
         }
-        let gateways = self.gateway.iter().copied().chain(defaults.gateways);
-        Host::new(port, addresses, gateways).map_err(blame)
+        Ok((addresses, self.gateway.iter().copied().chain(defaults.gateways).collect()))
     }
 }
 
@@ -236,7 +251,7 @@ impl Link {
 }
 
 /// What the library calls invalid input came from the command line.
-fn blame(error: enara::Error) -> Failure {
+pub fn blame(error: enara::Error) -> Failure {
     match error.kind() {
         ErrorKind::InvalidInput => Failure::usage(error),
         _ => Failure::new(error),

@@ -20,4 +20,4 @@ pub mod stream;
 pub mod tally;
 pub mod watch;
 
-pub use link::{Link, PortArgs};
+pub use link::{Link, PortArgs, blame};

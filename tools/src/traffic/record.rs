@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 use std::{env, fmt, fs};
 
-use enara::{Carrier, Fencing, Stats};
+use enara::{Carrier, Fencing, Port, Stats};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -70,10 +70,14 @@ struct QueueRecord {
 impl Record {
     /// Begins the record of a run on `link`, and says what carries it.
     pub fn begin(link: &Link) -> Self {
-        let info = link.port.info();
+        Self::begin_on_port(&link.port, link.cores.clone())
+    }
+
+    pub fn begin_on_port(port: &Port, cores: Vec<usize>) -> Self {
+        let info = port.info();
         let record = Self {
             device: info.name,
-            carrier: link.port.carrier().to_string(),
+            carrier: port.carrier().to_string(),
             llq: info.llq.map_or("off".into(), |llq| llq.mapping.to_string()),
             port: Some(Settings {
                 mtu: info.mtu,
@@ -85,7 +89,7 @@ impl Record {
                     .llq
                     .map(|llq| if llq.fencing == Fencing::PerEntry { "entry" } else { "doorbell" }),
             }),
-            ..Self::begin_on_kernel(link.cores.clone())
+            ..Self::begin_on_kernel(cores)
         };
         progress(record.headline());
         record
@@ -114,10 +118,14 @@ impl Record {
 
     /// Reads the port's counters and closes it, as shutting down can break a rule too.
     pub fn close(&mut self, link: &Link) {
-        self.count(&link.port.stats());
-        std::iter::from_fn(|| link.port.next_event()).for_each(progress);
-        self.fail(link.port.close().err().map(Failure::from));
-        self.violations = link.port.model().map(|model| model.violations()).unwrap_or_default();
+        self.close_port(&link.port);
+    }
+
+    pub fn close_port(&mut self, port: &Port) {
+        self.count(&port.stats());
+        std::iter::from_fn(|| port.next_event()).for_each(progress);
+        self.fail(port.close().err().map(Failure::from));
+        self.violations = port.model().map(|model| model.violations()).unwrap_or_default();
         self.fail(self.violations.first().map(|first| {
             Failure::new(format!("the driver broke a rule of the model, which is a bug: {first}"))
         }));
@@ -154,7 +162,8 @@ impl Record {
 
     /// The machine and the cores that polled.
     pub fn place(&self) -> String {
-        format!("{}; cores {}", self.machine, list(&self.cores))
+        let cores = if self.cores.is_empty() { "unpinned".into() } else { list(&self.cores) };
+        format!("{}; cores {cores}", self.machine)
     }
 
     /// The lines that end a summary.

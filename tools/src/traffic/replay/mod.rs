@@ -1,8 +1,8 @@
 //! `pktgen --replay`: sends the frames of a capture file.
 
-mod frame;
+pub mod frame;
 mod player;
-mod reader;
+pub mod reader;
 mod rewrite;
 mod source;
 

@@ -1,0 +1,208 @@
+//! `enara rdma bw` and `enara rdma lat`
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, panic, thread};
+
+use enara_rdma::Endpoint;
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::output::{Report, table};
+use crate::rdma::client::{self, Measured, Plan};
+use crate::rdma::order::{DEEPEST, LARGEST, Op, Order};
+use crate::rdma::server::{Limits, Server};
+use crate::rdma::station::{Carried, Role, Station, StationArgs, USUAL_PORT};
+use crate::rdma::totals::Totals;
+use crate::stop::Stop;
+use crate::traffic::capture::Capture;
+use crate::traffic::histogram::Percentiles;
+use crate::units::{self, Peer};
+
+const USUAL_DURATION: Duration = Duration::from_secs(2);
+const USUAL_DEPTH: usize = 64;
+/// The usual depth is cut so that no more bytes than this are under way, but for one large message.
+const USUAL_BYTES: usize = 8 << 20;
+const WORD: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An `enara rdma serve`; the port defaults to 7471 [default: on a model, its far end]
+    #[arg(long, value_name = "IP:PORT", value_parser = units::peer)]
+    to: Option<Peer>,
+
+    /// The operation [default: write for bw, send for lat]
+    #[arg(long, ignore_case = true)]
+    op: Option<Op>,
+
+    /// Of each message, from 0 to 2GiB; atomics have 8 [default: 64KiB for bw, 64 for lat]
+    #[arg(long, value_name = "BYTES", value_parser = size)]
+    size: Option<usize>,
+
+    /// Stop after this many operations
+    #[arg(short = 'n', long, value_name = "N", value_parser = units::count::<u64>)]
+    count: Option<u64>,
+
+    /// Start no operation after this long [default: 2s, unless there is a --count]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    duration: Option<Duration>,
+
+    /// Check every byte and every atomic's result. Sends are echoed and writes read back, which
+    /// takes time
+    #[arg(long)]
+    verify: bool,
+
+    /// Write every frame that is sent or received to this pcap file. Payloads are then copied
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+
+    #[command(flatten)]
+    station: StationArgs,
+}
+
+#[derive(clap::Args)]
+pub struct BwArgs {
+    /// The most operations under way at once, up to 1024 [default: 64, or as many as make 8MiB]
+    #[arg(long, value_name = "N", value_parser = depth)]
+    depth: Option<usize>,
+
+    #[command(flatten)]
+    run: Args,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let size = if parse_size::parse_size(text.trim()) == Ok(0) { 0 } else { units::count(text)? };
+    (size <= LARGEST).then_some(size).ok_or_else(|| "a message can have at most 2GiB".into())
+}
+
+fn depth(text: &str) -> Result<usize, String> {
+    let depth = units::count(text)?;
+    (depth <= DEEPEST).then_some(depth).ok_or_else(|| format!("expected at most {DEEPEST}"))
+}
+
+pub fn bandwidth(BwArgs { depth, run: args }: &BwArgs) -> Result<Run, Failure> {
+    let (op, size) = args.operation(Op::Write, 64 << 10);
+    let depth = depth.unwrap_or((USUAL_BYTES / size.max(1)).clamp(1, USUAL_DEPTH));
+    let run = args.run(Order { op, size, depth, echo: op == Op::Send && args.verify })?;
+    Ok(Run { round_trips: None, ..run })
+}
+
+pub fn latency(args: &Args) -> Result<Run, Failure> {
+    let (op, size) = args.operation(Op::Send, 64);
+    args.run(Order { op, size, depth: 1, echo: op == Op::Send })
+}
+
+impl Args {
+    fn operation(&self, usual_op: Op, usual_size: usize) -> (Op, usize) {
+        let op = self.op.unwrap_or(usual_op);
+        if op.is_atomic() && self.size.is_some_and(|size| size != WORD) {
+            tracing::warn!("an atomic always has {WORD} bytes, so --size does not apply");
+        }
+        (op, if op.is_atomic() { WORD } else { self.size.unwrap_or(usual_size) })
+    }
+
+    fn run(&self, order: Order) -> Result<Run, Failure> {
+        self.station.check()?;
+        let peer = self.station.port.peer(self.to)?;
+        let without_count = if self.count.is_some() { Duration::MAX } else { USUAL_DURATION };
+        let plan = Plan {
+            to: SocketAddr::new(peer.ip, peer.port.unwrap_or(USUAL_PORT)),
+            order,
+            verify: self.verify,
+            count: self.count.unwrap_or(u64::MAX),
+            duration: self.duration.unwrap_or(without_count),
+            timeout: self.station.timeout,
+        };
+        let stop = Stop::on_signals()?;
+        if !self.station.is_lone_model() {
+            return self.measure(self.station.open(Role::Client(peer.ip))?, &plan, &stop);
+        }
+        let (station, mut far) = self.station.open_pair(peer.ip)?;
+        far.listen(plan.to)?;
+        let done = Stop::default();
+        thread::scope(|scope| {
+            let server = scope.spawn(|| self.serve(far, &done));
+            // The scope would wait for the server for ever if a panic got past here.
+            let measured = panic::catch_unwind(panic::AssertUnwindSafe(|| {
+                self.measure(station, &plan, &stop)
+            }));
+            done.request();
+            let served = server.join();
+            served
+                .and_then(|served| Ok(served.and(measured?)))
+                .unwrap_or_else(|it| panic::resume_unwind(it))
+        })
+    }
+
+    /// The far end of a pair of models.
+    fn serve(&self, mut endpoint: Endpoint, done: &Stop) -> Result<(), Failure> {
+        self.station.pin(1)?;
+        let limits = Limits { max_clients: 1, max_memory: usize::MAX };
+        Server::new(&mut endpoint, limits, self.station.timeout, |line| tracing::info!("{line}"))
+            .serve_until(|| done.requested())
+    }
+
+    fn measure(&self, mut station: Station, plan: &Plan, stop: &Stop) -> Result<Run, Failure> {
+        self.station.pin(0)?;
+        let capture = self.capture.as_deref().map(Capture::of_finished_frames).transpose()?;
+        if let Some(capture) = capture.clone() {
+            station.endpoint.observe(move |frame| capture.write(frame));
+        }
+        let mut measured = Measured::default();
+        let ended = client::run(&mut station.endpoint, plan, stop, &mut measured);
+        // With nothing measured, there is nothing to report but the cause.
+        station.record.fail(if measured.time.is_zero() {
+            ended.map(|()| None)?
+        } else {
+            ended.err()
+        });
+        let mut carried = station.close(stop);
+        carried.record.fail(capture.and_then(|capture| capture.finish().err()));
+        let Order { op, size, depth, .. } = plan.order;
+        Ok(Run {
+            op,
+            size,
+            depth,
+            verified: self.verify && carried.record.passed(),
+            totals: Totals::new(measured.completed, size, measured.time),
+            round_trips: Some(measured.round_trips.percentiles()),
+            carried,
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub struct Run {
+    op: Op,
+    size: usize,
+    depth: usize,
+    verified: bool,
+    #[serde(flatten)]
+    totals: Totals,
+    #[serde(flatten)]
+    round_trips: Option<Percentiles>,
+    #[serde(flatten)]
+    carried: Carried,
+}
+
+impl Report for Run {
+    fn passed(&self) -> bool {
+        self.carried.record.passed()
+    }
+}
+
+impl fmt::Display for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { size, depth, totals, .. } = self;
+        let (count, operations) = (totals.completed, self.op.plural());
+        let verified = if self.verified { ", all verified" } else { "" };
+        let completed =
+            format!("{count} {operations} of {size} bytes, {depth} at a time{verified}");
+        let timed = ["timed".into(), "full round trips, from posting to the peer's answer".into()];
+        let times =
+            self.round_trips.iter().flat_map(|it| [timed.clone()].into_iter().chain(it.rows()));
+        let rows = [["completed".into(), completed], ["rate".into(), totals.rate()]];
+        table(f, rows.into_iter().chain(times).chain(self.carried.rows()))
+    }
+}

@@ -1,0 +1,107 @@
+//! What a client asks of a server. It travels as the connection's private data.
+
+use serde::Serialize;
+
+const MAGIC: [u8; 5] = *b"enara";
+const VERSION: u8 = 1;
+
+pub const LARGEST: usize = 1 << 31;
+pub const DEEPEST: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Op {
+    Send,
+    Write,
+    Read,
+    FetchAdd,
+    CmpSwap,
+}
+
+impl Op {
+    const ALL: [Self; 5] = [Self::Send, Self::Write, Self::Read, Self::FetchAdd, Self::CmpSwap];
+
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CmpSwap)
+    }
+
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Send => "sends",
+            Self::Write => "writes",
+            Self::Read => "reads",
+            Self::FetchAdd => "fetch-and-adds",
+            Self::CmpSwap => "compare-and-swaps",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Order {
+    pub op: Op,
+    /// Whether the server sends each message back.
+    pub echo: bool,
+    pub size: usize,
+    /// The most operations at once. Each has a slot of `size` bytes in the server's region.
+    pub depth: usize,
+}
+
+impl Order {
+    /// The magic, the version, the operation and the echo flag; then size and depth, big-endian.
+    pub fn to_bytes(self) -> Vec<u8> {
+        let [size, depth] = [self.size, self.depth].map(|field| (field as u32).to_be_bytes());
+        [&MAGIC[..], &[VERSION, self.op as u8, self.echo.into()], &size, &depth].concat()
+    }
+
+    /// An error is for the client's user.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, &'static str> {
+        const FOREIGN: &str = "this server is for `enara rdma bw` and `lat`: use one of those";
+        let fields = bytes.strip_prefix(&MAGIC).and_then(|rest| rest.split_first_chunk());
+        let (&[version, op, echo], numbers) = fields.ok_or(FOREIGN)?;
+        if version != VERSION {
+            return Err("the two ends run different versions of enara: use the same on both");
+        }
+        let (&[size, depth, ..], Some(&op)) = (numbers.as_chunks().0, Op::ALL.get(usize::from(op)))
+        else {
+            return Err(FOREIGN);
+        };
+        let [size, depth] = [size, depth].map(|field| u32::from_be_bytes(field) as usize);
+        let order = Self { op, echo: echo != 0, size, depth };
+        (size <= LARGEST && (1..=DEEPEST).contains(&depth)).then_some(order).ok_or(FOREIGN)
+    }
+
+    /// The server's receives. An echo holds on to its buffer until it has been acknowledged.
+    pub fn receives(self) -> usize {
+        if self.op == Op::Send { self.depth * (1 + usize::from(self.echo)) } else { 0 }
+    }
+
+    /// The length of the server's region.
+    pub fn region(self) -> usize {
+        if self.op == Op::Send { 0 } else { self.depth * self.size }
+    }
+
+    /// All that it costs the server.
+    pub fn memory(self) -> usize {
+        self.region() + self.receives() * self.size
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn orders_survive_padding_and_nothing_else_is_one() {
+        for op in Op::ALL {
+            let order = Order { op, echo: op == Op::Send, size: LARGEST, depth: DEEPEST };
+            let bytes = order.to_bytes();
+            assert_eq!(Order::from_bytes(&[&bytes[..], &[0; 40]].concat()), Ok(order));
+            assert!((0..bytes.len()).all(|len| Order::from_bytes(&bytes[..len]).is_err()));
+            for wrong in [Order { size: LARGEST + 1, ..order }, Order { depth: 0, ..order }] {
+                assert!(Order::from_bytes(&wrong.to_bytes()).is_err());
+            }
+        }
+        assert!(Order::from_bytes(&[0; 56]).is_err());
+        assert!(Order::from_bytes(b"enara\x02\0\0").unwrap_err().contains("versions"));
+    }
+}

@@ -1,0 +1,261 @@
+//! An endpoint on the device that the command line names.
+
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use enara::monitor::Monitor;
+use enara::net::Address;
+use enara::{Moderation, Port};
+use enara_rdma::{Config, Endpoint, Event};
+use enara_rdma_proto::wire::PORT;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::output::progress;
+use crate::stop::Stop;
+use crate::traffic::record::Record;
+use crate::traffic::{PortArgs, blame};
+use crate::units;
+
+/// The connection manager's port, unless one is given.
+pub const USUAL_PORT: u16 = 7471;
+
+/// How long a thread goes on polling after the last packet, before it sleeps.
+const SPIN: Duration = Duration::from_micros(200);
+/// The longest that it goes without a look at signals and deadlines.
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Clone, clap::Args)]
+#[command(
+    mut_arg("device", |it| it.help(
+        "udp, a PCI address, xdp:IFACE, or model[:PROFILE][,tap=NAME][,fault=KIND@TIME]"
+    )),
+    mut_arg("cores", |it| it.help(
+        "Pin the polling thread to this CPU, and a model's far end to a second [default: unpinned]"
+    )),
+    mut_arg("queues", |it| it.hide(true))
+)]
+pub struct StationArgs {
+    /// The most payload in a packet: 256, 512, 1024, 2048 or 4096 [default: the most that fits]
+    #[arg(long, value_name = "BYTES", value_parser = units::count::<usize>)]
+    path_mtu: Option<usize>,
+
+    /// Use no wire extension. There is none, so every run is like this
+    #[arg(long)]
+    standard: bool,
+
+    /// Give up on a peer that has been silent for this long
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::duration)]
+    pub timeout: Duration,
+
+    #[command(flatten)]
+    pub port: PortArgs,
+}
+
+/// Which end a station is, and the server's address if it was given.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Server(Option<IpAddr>),
+    Client(IpAddr),
+}
+
+pub struct Station {
+    pub endpoint: Endpoint,
+    pub record: Record,
+    pub addresses: Vec<IpAddr>,
+    _monitor: Option<Monitor>,
+}
+
+impl StationArgs {
+    /// Whether the device is a model with no wire, which only a second model can talk to.
+    pub fn is_lone_model(&self) -> bool {
+        let mut keys = self.port.device.split([':', ',']).filter_map(|it| it.split_once('='));
+        self.port.is_model() && !keys.any(|(key, _)| key.trim() == "tap")
+    }
+
+    /// Refuses the kinds of device that are not RoCE of our own.
+    pub fn check(&self) -> Result<(), Failure> {
+        match &*self.kind() {
+            kind @ ("tcp" | "verbs" | "auto") => Err(Failure::usage(format!(
+                "this version has no `{kind}` device: use udp, xdp:IFACE, a PCI address or model"
+            ))),
+            _ if self.port.queues.is_some_and(|queues| queues > 1) => {
+                Err(Failure::usage("an RDMA endpoint has one queue: leave out --queues"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn open(&self, role: Role) -> Result<Station, Failure> {
+        let mut args = self.port.clone();
+        match &*self.kind() {
+            "udp" => return self.on_socket(role),
+            "xdp" => args.device += &format!(",udp={PORT}"),
+            _ => {}
+        }
+        self.on_port(&Port::open(&args.device, port_config(&args)?).map_err(blame)?)
+    }
+
+    /// A station on a model, and an endpoint at `to` on a second one, which is its gateway too.
+    pub fn open_pair(&self, to: IpAddr) -> Result<(Station, Endpoint), Failure> {
+        let config = port_config(&self.port)?;
+        let (near, far) = Port::open_model_pair(&self.port.device, config).map_err(blame)?;
+        let gateways = self.port.network()?.1.into_iter().filter(|&gateway| gateway != to);
+        let addresses = [to].into_iter().chain(gateways).map(|ip| Address::new(ip, 0));
+        let addresses = addresses.collect::<Result<Vec<_>, _>>().map_err(blame)?;
+        let far = Endpoint::on_port(&far, self.config(&addresses)).map_err(blame)?;
+        Ok((self.on_port(&near)?, far))
+    }
+
+    /// Pins this thread to the `nth` of --cores, if there is one.
+    pub fn pin(&self, nth: usize) -> Result<(), Failure> {
+        let Some(&core) = self.cores().get(nth) else { return Ok(()) };
+        let mut set = CpuSet::new();
+        set.set(core);
+        sched_setaffinity(None, &set).map_err(|error| {
+            Failure::usage(format!("cannot run on core {core} ({error}): choose other --cores"))
+        })
+    }
+
+    fn kind(&self) -> String {
+        self.port.device.split([':', ',']).next().unwrap_or_default().trim().to_lowercase()
+    }
+
+    fn cores(&self) -> Vec<usize> {
+        self.port.cores.clone().map(|cores| cores.0).unwrap_or_default()
+    }
+
+    fn config(&self, addresses: &[Address]) -> Config {
+        // A server bounds each client's memory itself.
+        let config = Config::new().max_memory(usize::MAX);
+        let config = self.port.mtu.into_iter().fold(config, Config::mtu);
+        let config = self.path_mtu.into_iter().fold(config, Config::path_mtu);
+        addresses.iter().copied().fold(config, Config::address)
+    }
+
+    fn on_port(&self, port: &Port) -> Result<Station, Failure> {
+        let (addresses, gateways) = self.port.network()?;
+        let config = gateways.into_iter().fold(self.config(&addresses), Config::gateway);
+        Ok(Station {
+            endpoint: Endpoint::on_port(port, config).map_err(blame)?,
+            record: Record::begin_on_port(port, self.cores()),
+            addresses: addresses.iter().map(|address| address.ip()).collect(),
+            _monitor: self.port.monitor(port),
+        })
+    }
+
+    fn on_socket(&self, role: Role) -> Result<Station, Failure> {
+        let addresses = match &self.port.address[..] {
+            [] => vec![Address::new(own_address(role)?, 0).map_err(blame)?],
+            given => given.to_vec(),
+        };
+        let endpoint = Endpoint::open(&self.port.device, self.config(&addresses)).map_err(blame)?;
+        let record = Record::begin_on_kernel(self.cores());
+        progress(record.headline());
+        Ok(Station { endpoint, record, addresses: vec![addresses[0].ip()], _monitor: None })
+    }
+}
+
+fn port_config(args: &PortArgs) -> Result<enara::Config, Failure> {
+    Ok(args.port_config()?.queues(1).interrupts(Moderation::Off))
+}
+
+/// RoCE's UDP port is fixed, so each local client takes a loopback address made from its pid.
+fn own_address(role: Role) -> Result<IpAddr, Failure> {
+    match role {
+        Role::Server(None) => Ok(Ipv4Addr::LOCALHOST.into()),
+        Role::Server(Some(ip)) if ip.is_unspecified() => Err(Failure::usage(
+            "RoCE on a UDP socket has one address: give --listen one of this machine's own",
+        )),
+        Role::Server(Some(ip)) => Ok(ip),
+        Role::Client(IpAddr::V4(to)) if to.is_loopback() => {
+            Ok(Ipv4Addr::from_bits(0x7f80_0000 | std::process::id()).into())
+        }
+        Role::Client(to) => source_towards(to).map_err(|error| {
+            Failure::new(format!("cannot reach {to} ({error}): check --to, or give --address"))
+        }),
+    }
+}
+
+/// Connecting a UDP socket sends nothing.
+fn source_towards(to: IpAddr) -> std::io::Result<IpAddr> {
+    let socket = UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+    socket.connect((to, PORT))?;
+    Ok(socket.local_addr()?.ip())
+}
+
+impl Station {
+    /// Tells the peers, shuts the device down, and sums up what went over the wire.
+    pub fn close(self, stop: &Stop) -> Carried {
+        let Self { endpoint, mut record, .. } = self;
+        let (stats, port) = (endpoint.stats(), endpoint.port().cloned());
+        drop(endpoint);
+        port.iter().for_each(|port| record.close_port(port));
+        Carried {
+            transport: "roce",
+            fallback: None,
+            tx_packets: stats.tx_packets,
+            tx_zero_copy: stats.tx_zero_copy,
+            rx_packets: stats.rx_packets,
+            retransmits: stats.retransmits,
+            rnr_naks: stats.rnr_naks,
+            bad_icrc: stats.bad_icrc,
+            record: record.end(stop),
+        }
+    }
+}
+
+/// The end of every report.
+#[derive(Serialize)]
+pub struct Carried {
+    transport: &'static str,
+    /// Why a slower transport was used than the one that was asked for.
+    fallback: Option<String>,
+    tx_packets: u64,
+    tx_zero_copy: u64,
+    rx_packets: u64,
+    retransmits: u64,
+    rnr_naks: u64,
+    bad_icrc: u64,
+    #[serde(flatten)]
+    pub record: Record,
+}
+
+impl Carried {
+    pub fn rows(&self) -> impl Iterator<Item = [String; 2]> {
+        let Self { tx_packets, tx_zero_copy, rx_packets, retransmits, bad_icrc, .. } = self;
+        let rows = [
+            (
+                "sent",
+                format!("{tx_packets} packets, {retransmits} again, {tx_zero_copy} with no copy"),
+            ),
+            ("received", format!("{rx_packets} packets, {bad_icrc} with a wrong ICRC")),
+            ("transport", "RoCEv2 in software".into()),
+        ];
+        rows.into_iter().map(|(name, value)| [name.into(), value]).chain(self.record.rows())
+    }
+}
+
+/// Polls while packets come, and sleeps when they stop. `None` is a chance to look at the time.
+pub fn next_event(endpoint: &mut Endpoint) -> Result<Option<Event>, Failure> {
+    if let Some(event) = endpoint.poll()? {
+        return Ok(Some(event));
+    }
+    let start = Instant::now();
+    let (mut heard, mut received) = (start, endpoint.stats().rx_packets);
+    loop {
+        let (event, now) = (endpoint.poll()?, Instant::now());
+        if event.is_some() || now - start >= TICK {
+            return Ok(event);
+        } else if std::mem::replace(&mut received, endpoint.stats().rx_packets) != received {
+            heard = now;
+        } else if now - heard >= SPIN && endpoint.arm()? {
+            // A signal ends the sleep too.
+            let _ =
+                poll(&mut [PollFd::new(endpoint, PollFlags::IN)], Some(&Timespec::try_from(TICK)?));
+            return Ok(None);
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! `enara rdma`, on pairs of models and on loopback sockets.
+
+mod common;
+
+use std::fs;
+use std::io::{BufRead, BufReader, Lines};
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use common::{enara, json};
+use enara_rdma::{Address, Config, Domain, Endpoint, Event, QpOptions, Rights};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+const OPS: [&str; 5] = ["send", "write", "read", "fetch-add", "cmp-swap"];
+
+/// A loopback address that no other test, in this process or another, has.
+fn new_address() -> Ipv4Addr {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    let nth = NEXT.fetch_add(1, Ordering::Relaxed);
+    Ipv4Addr::from_bits(0x7f40_0000 | (std::process::id() & 0x3_ffff) << 4 | nth)
+}
+
+struct Running {
+    child: Child,
+    lines: Lines<BufReader<ChildStderr>>,
+}
+
+impl Running {
+    fn start(arguments: &str) -> Self {
+        let mut command = enara(&format!("rdma {arguments} -d udp --json"));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        Self { lines: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+    }
+
+    fn server(options: &str) -> (Self, Ipv4Addr) {
+        let address = new_address();
+        let mut server = Self::start(&format!("serve --listen {address} --duration 3m {options}"));
+        server.wait_for("listening");
+        (server, address)
+    }
+
+    #[track_caller]
+    fn wait_for(&mut self, text: &str) {
+        assert!(self.lines.any(|line| line.unwrap().contains(text)), "{text:?} was never printed");
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    #[track_caller]
+    fn report(mut self, status: i32) -> Value {
+        let report = serde_json::from_reader(self.child.stdout.take().unwrap()).unwrap();
+        assert_eq!(self.child.wait().unwrap().code(), Some(status), "{report}");
+        report
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[track_caller]
+fn assert_fails(arguments: &str, status: i32, text: &str) {
+    let report = json(&mut enara(&format!("rdma {arguments}")), status);
+    assert!(report["error"].as_str().unwrap().contains(text), "{report}");
+}
+
+fn decode(file: &Path) -> Command {
+    let mut command = enara("rdma decode");
+    command.arg(file);
+    command
+}
+
+fn captures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../rdma/proto/tests/captures")
+}
+
+#[test]
+fn with_no_flags_both_end_by_themselves_and_say_that_it_was_a_model() {
+    for (command, text) in [("bw", "writes of 65536 bytes"), ("lat", "full round trips")] {
+        let output = enara(&format!("rdma {command}")).output().unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success(), "{output:?}");
+        assert!(printed.contains(text) && printed.contains("not a card"), "{printed}");
+    }
+}
+
+#[test]
+fn every_operation_is_verified_between_two_models() {
+    for op in OPS {
+        let arguments = format!("rdma bw --op {op} --size 5001 --count 150 --verify --standard");
+        let report = json(&mut enara(&arguments), 0);
+        let size = if op.contains('-') { 8 } else { 5001 };
+        let keys = ["transport", "fallback", "carrier", "completed", "bytes", "verified"];
+        let expected = json!(["roce", null, "model", 150, 150 * size, true]);
+        assert_eq!(json!(keys.map(|key| &report[key])), expected, "{op}");
+
+        let report = json(&mut enara(&format!("rdma lat --op {op} --size 0 -n 20 --verify")), 0);
+        assert!(report["p50_ns"].as_u64() > Some(0) && report["completed"] == 20, "{report}");
+    }
+}
+
+#[test]
+fn a_reset_costs_no_operation() {
+    let device = "model:nitro-v5,fault=bad-rx-id@300ms";
+    let arguments = format!("rdma bw -d {device} --to 2001:db8::2 --size 4k --verify");
+    let report = json(&mut enara(&arguments), 0);
+    assert!(report["verified"] == true && report["resets"] == 1, "{report}");
+}
+
+#[test]
+fn a_server_takes_several_clients_at_once_and_stops_at_a_signal() {
+    let (server, to) = Running::server("--path-mtu 512");
+    let start = |op| Running::start(&format!("bw --to {to} --op {op} --size 3k -n 300 --verify"));
+    for client in OPS.map(start) {
+        assert_eq!(client.report(0)["completed"], 300);
+    }
+    server.signal(Signal::TERM);
+    assert_eq!(server.report(0)["clients"], 5);
+}
+
+#[test]
+fn a_server_keeps_its_limits_and_forgets_a_client_that_was_killed() {
+    let (mut server, to) = Running::server("--max-clients 1 --max-memory 1MiB --timeout 3s");
+    assert_fails(&format!("bw -d udp --to {to} --size 2MiB"), 1, "--max-memory");
+    assert_fails(&format!("bw -d udp --to {to}:1"), 1, "nothing listens");
+    assert_fails(&format!("serve -d udp --listen {to}:1"), 1, "an address of its own");
+    let first = Running::start(&format!("lat --to {to} --duration 3m"));
+    server.wait_for("came for sends");
+    assert_fails(&format!("lat -d udp --to {to}"), 1, "--max-clients");
+    drop(first);
+    server.wait_for("was dropped");
+    json(&mut enara(&format!("rdma lat -d udp --to {to} --count 1")), 0);
+}
+
+#[test]
+fn a_run_ends_at_a_signal_and_when_its_server_dies() {
+    let (mut server, to) = Running::server("");
+    let interrupted = Running::start(&format!("lat --to {to} --duration 3m"));
+    server.wait_for("came for");
+    interrupted.signal(Signal::INT);
+    assert_eq!(interrupted.report(0)["interrupted"], true);
+
+    let bereft = Running::start(&format!("lat --to {to} --duration 3m --timeout 3s"));
+    server.wait_for("came for");
+    drop(server);
+    assert!(bereft.report(1)["error"].as_str().unwrap().contains("stopped answering"));
+}
+
+/// The server's memory is all ones, and not what a run expects.
+#[test]
+fn verify_catches_wrong_data_and_a_wrong_atomic() {
+    let to = new_address();
+    let config = Config::new().address(Address::new(to, 8).unwrap());
+    let mut server = Endpoint::open("udp", config).unwrap();
+    let memory = server.alloc_from(&[0xff; 64]).unwrap();
+    let region = server.register(Domain::default(), memory, Rights::all());
+    server.listen((to, 7471).into()).unwrap();
+    let clients = thread::spawn(move || {
+        let run = format!("lat -d udp --to {to} --verify");
+        assert_fails(&format!("{run} --op read"), 1, "byte 0 is wrong");
+        assert_fails(&format!("{run} --op cmp-swap"), 1, "it found 18446744073709551615, not 0");
+    });
+    while !clients.is_finished() {
+        if let Some(Event::Incoming(incoming)) = server.wait(Duration::from_millis(20)).unwrap() {
+            server.accept(incoming, &QpOptions::new(), &region.remote().to_bytes()).unwrap();
+        }
+    }
+    clients.join().unwrap();
+}
+
+#[test]
+fn mistakes_name_their_remedy() {
+    for device in ["tcp", "verbs:mlx5_0", "auto"] {
+        assert_fails(&format!("bw -d {device}"), 2, "use udp");
+    }
+    assert_fails("bw -d udp", 2, "--to");
+    assert_fails("bw --size 3GiB", 2, "2GiB");
+    assert_fails("bw --path-mtu 1000", 2, "choose 256");
+    assert_fails("lat --path-mtu 4096", 2, "raise that to 4192");
+    assert_fails("decode /dev/null", 1, "empty");
+}
+
+#[test]
+fn a_capture_of_our_own_decodes_and_a_changed_byte_shows() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    json(enara("rdma bw --size 2500 --count 1 --capture").arg(file.path()), 0);
+    let report = json(&mut decode(file.path()), 0);
+    let frames = report["frames"].as_array().unwrap();
+    for name in ["RC_WRITE_FIRST", "RC_WRITE_MIDDLE", "RC_WRITE_LAST", "RC_ACK"] {
+        assert!(frames.iter().any(|frame| frame["name"] == name), "{report}");
+    }
+    assert_eq!(frames[0]["detail"], "CM REQ");
+
+    let mut bytes = fs::read(file.path()).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(file.path(), &bytes).unwrap();
+    let spoilt = json(&mut decode(file.path()), 1);
+    assert!(spoilt["bad_icrc"] == 1 && spoilt["frames"][frames.len() - 1]["icrc_ok"] == false);
+
+    fs::write(file.path(), &bytes[..bytes.len() - 9]).unwrap();
+    let cut = json(&mut decode(file.path()), 1);
+    assert_eq!(cut["frames"].as_array().unwrap().len(), frames.len() - 1);
+    assert!(cut["error"].as_str().unwrap().contains("cut off"));
+}
+
+#[test]
+fn linuxs_captures_decode() {
+    let report = json(&mut decode(&captures().join("rc_all_ops_imm.pcap")), 0);
+    let frames = report["frames"].as_array().unwrap();
+    assert!(frames.len() == 38 && frames.iter().all(|frame| frame["icrc_ok"] == true));
+    assert!(frames[0]["opcode"] == 6 && frames[0]["psn"] == 0x100, "{report}");
+
+    let iwarp = json(&mut decode(&captures().join("iwarp_rping.pcap")), 0);
+    assert!(iwarp["frames"] == json!([]) && iwarp["skipped"] == 26, "{iwarp}");
+}
