@@ -31,7 +31,7 @@ pub fn draw(report: &Report, path: &Path) -> Result<()> {
     let page = SVGBackend::new(path, (920, 440)).into_drawing_area();
     page.fill(&WHITE)?;
     let title = "Driver CPU time per 64-byte packet on the device model, in TSC ticks";
-    let (left, right) = page.titled(title, font(22))?.split_horizontally(460);
+    let (left, right) = page.margin(12, 0, 0, 8).titled(title, font(22))?.split_horizontally(460);
     panel(&left, "Warm caches", &warm, longest)?;
     panel(&right, "What the device wrote flushed from cache", &cold, longest)?;
     page.present().with_context(|| format!("cannot write {}", path.display()))

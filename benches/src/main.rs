@@ -39,6 +39,10 @@ enum Suite {
     Driver,
     /// enara against DPDK, side by side.
     Dpdk(suites::dpdk::Arguments),
+    /// Instructions per packet on aarch64, under an emulator.
+    Aarch64(suites::aarch64::Arguments),
+    #[command(hide = true)]
+    Emulated,
     /// What the UDP layer adds to a packet. It fails if that is above its gate.
     Udp,
     /// Building and sending pktgen's frames, against DPDK's bare transmit.
@@ -59,6 +63,8 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
     let report: Report = match arguments.suite {
         Suite::Driver => suites::driver::run(),
         Suite::Dpdk(own) => suites::dpdk::run(&own, arguments.json),
+        Suite::Aarch64(own) => suites::aarch64::run(&own),
+        Suite::Emulated => suites::aarch64::emulated(),
         Suite::Udp => suites::udp::run(),
         Suite::Pktgen => suites::udp::pktgen(),
         Suite::Scaling => suites::scaling::run(),

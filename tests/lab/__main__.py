@@ -7,7 +7,14 @@ from lab import UnavailableError, parts
 
 PARTS = {
     part.__name__: part
-    for part in (parts.aarch64, parts.dpdk, parts.qemu, parts.tshark, parts.userland)
+    for part in (
+        parts.aarch64,
+        parts.dpdk,
+        parts.minimum_rust,
+        parts.qemu,
+        parts.tshark,
+        parts.userland,
+    )
 }
 
 

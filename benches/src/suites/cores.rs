@@ -81,7 +81,10 @@ fn poll(mut queue: Queue, model: &Model, line: &StartingLine) -> Result<Samples>
     cpu::pin(own)?;
     let job = Job::new(&Frames::new(TX.len.into(), 1024)?, TX, ROUND, 0)?;
     let (mut batch, mut samples) = (Batch::new(), Samples::default());
-    for turn in (0..=BOTH).cycle().take(ROUNDS) {
+    // Both threads draw the same turns. In a fixed order, each kind would find its own cache state.
+    let mut turns = fastrand::Rng::with_seed(1);
+    for _ in 0..ROUNDS {
+        let turn = turns.usize(..=BOTH);
         line.wait();
         if turn == own || turn == BOTH {
             let send = &mut || ours::transmit::<false>(&mut queue, &mut batch, &job).unwrap_or(0);

@@ -1,5 +1,6 @@
 //! The benchmarks that `benches/run` names.
 
+pub mod aarch64;
 pub mod control;
 pub mod cores;
 pub mod dpdk;
