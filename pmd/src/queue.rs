@@ -266,6 +266,11 @@ impl Queue {
         }
     }
 
+    /// The ticket of the latest splice, unless the device is known to have finished with it.
+    pub fn newest_splice(&self) -> Option<u64> {
+        if let Backend::Ena(queue) = &self.backend { queue.newest_splice() } else { None }
+    }
+
     /// The ticket of the oldest splice that the device may still read, as of [`Queue::poll_sent`].
     pub fn oldest_splice(&mut self) -> Option<u64> {
         if let Backend::Ena(queue) = &mut self.backend { queue.oldest_splice() } else { None }

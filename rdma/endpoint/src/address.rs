@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use enara_rdma_proto::wire::gid;
 
-use crate::{Error, invalid};
+use crate::{Error, invalid, out_of_range};
 
 /// The first byte of both encodings.
 const VERSION: u8 = 1;
@@ -51,10 +51,7 @@ impl RemoteRegion {
     #[inline]
     pub fn slice(self, range: Range<u64>) -> Result<Self, Error> {
         if range.start > range.end || range.end > self.len {
-            return Err(invalid(format!(
-                "bytes {range:?} are not within a region of {}: ask for less",
-                self.len
-            )));
+            return Err(out_of_range(range, self.len));
         }
         Ok(Self {
             address: self.address.wrapping_add(range.start),

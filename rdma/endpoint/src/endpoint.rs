@@ -223,7 +223,7 @@ impl Endpoint {
     }
 
     /// Queues a request. It leaves at the next [`Endpoint::poll`] or [`Endpoint::flush`].
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, qp: Qp, request: Request) -> Result<RequestId, Refused> {
         self.engine.post(qp, request)
     }

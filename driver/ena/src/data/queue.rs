@@ -143,6 +143,10 @@ impl Queue {
         Ok(Sent::new(offered - batch.len(), refusal, &self.link.counters))
     }
 
+    pub fn newest_splice(&self) -> Option<u64> {
+        self.rings.tx.newest_splice()
+    }
+
     pub fn oldest_splice(&mut self) -> Option<u64> {
         self.rings.tx.oldest_splice()
     }

@@ -11,7 +11,7 @@ use crossbeam_queue::ArrayQueue;
 use enara::internal::Area;
 
 use super::Span;
-use crate::{Error, invalid};
+use crate::{Error, invalid, out_of_range};
 
 /// An area cut into equal blocks, each of which is free or is one [`Buffer`].
 pub(crate) struct Slab {
@@ -142,12 +142,10 @@ pub struct Frozen {
 
 impl Frozen {
     /// A share of part of it.
+    #[inline]
     pub fn slice(&self, range: Range<usize>) -> Result<Self, Error> {
-        if self.get(range.clone()).is_none() {
-            return Err(invalid(format!(
-                "bytes {range:?} are not within {}: ask for less",
-                self.len()
-            )));
+        if range.start > range.end || range.end > self.range.len() {
+            return Err(out_of_range(range.start as u64..range.end as u64, self.len() as u64));
         }
         Ok(Self {
             buffer: self.buffer.clone(),

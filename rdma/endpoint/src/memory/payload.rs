@@ -1,6 +1,6 @@
 //! The memory of one request: none, one piece, or a list.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use enara::internal::Area;
 
@@ -44,14 +44,17 @@ impl Span<'_> {
 }
 
 impl Payload {
-    pub(crate) const MAX_PIECES: usize = 32;
+    const MAX_PIECES: usize = 32;
 
     /// The length in bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         match self {
+            Self::None => 0,
             Self::Buffer(buffer) => buffer.len(),
-            _ => self.spans().fold(0, |len, span| len.saturating_add(span.bytes.len())),
+            Self::Frozen(frozen) => frozen.len(),
+            Self::Buffers(buffers) => total(buffers),
+            Self::Shares(shares) => total(shares),
         }
     }
 
@@ -65,10 +68,14 @@ impl Payload {
         if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
     }
 
-    #[inline]
-    pub(crate) fn pieces(&self) -> usize {
-        let (buffers, shares) = self.lists();
-        buffers.len() + shares.len()
+    /// The length, unless there are too many pieces.
+    #[inline(always)]
+    pub(crate) fn checked_len(&self) -> Option<usize> {
+        match self {
+            Self::Buffers(buffers) if buffers.len() > Self::MAX_PIECES => None,
+            Self::Shares(shares) if shares.len() > Self::MAX_PIECES => None,
+            _ => Some(self.len()),
+        }
     }
 
     /// The bytes of `range`, if they are all in one piece.
@@ -130,6 +137,10 @@ impl Payload {
             Self::Shares(shares) => (&[], shares),
         }
     }
+}
+
+fn total(pieces: &[impl Deref<Target = [u8]>]) -> usize {
+    pieces.iter().fold(0, |len, piece| len.saturating_add(piece.len()))
 }
 
 macro_rules! conversions {

@@ -25,7 +25,7 @@ impl Words {
         self.0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.0.raw().1
     }
@@ -54,28 +54,35 @@ impl Words {
 
     /// Copies in, and says whether the range was inside. A reader that sees any of it sees every
     /// earlier write.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> bool {
+        fence(Release);
+        let (whole, ragged) = bytes.as_chunks();
+        if !ragged.is_empty() || !offset.is_multiple_of(WORD) {
+            return self.write_ragged(offset, bytes);
+        }
+        let words = self.words().get(offset / WORD..).filter(|_| self.holds(offset, bytes.len()));
+        words.and_then(|words| words.get(..whole.len())).map(|words| store(words, whole)).is_some()
+    }
+
+    #[inline(never)]
+    fn write_ragged(&self, offset: usize, bytes: &[u8]) -> bool {
         let Some((head, middle, tail)) = self.cut(offset, bytes.len()) else { return false };
         let (start, rest) = bytes.split_at(head.len);
         let (whole, end) = rest.as_chunks();
-        fence(Release);
         head.write(start);
-        middle
-            .iter()
-            .zip(whole)
-            .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
+        store(middle, whole);
         tail.write(end);
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn holds(&self, offset: usize, len: usize) -> bool {
         offset <= self.len() && len <= self.len() - offset
     }
 
     /// A range as the part of a word that it starts with, its whole words, and the part that it ends with.
-    #[inline]
+    #[inline(always)]
     fn cut(&self, offset: usize, len: usize) -> Option<(Edge<'_>, &[AtomicU64], Edge<'_>)> {
         let words = self.holds(offset, len).then(|| self.words())?;
         let head_len = (offset.wrapping_neg() % WORD).min(len);
@@ -85,12 +92,30 @@ impl Words {
         Some((head, words.get(first..first + count)?, tail))
     }
 
-    #[inline]
+    #[inline(always)]
     fn words(&self) -> &[AtomicU64] {
         let (start, len) = self.0.raw();
         // SAFETY: blocks are aligned and whole words long, and this is the only view of ours.
         unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), len.div_ceil(WORD)) }
     }
+}
+
+/// A cache line at a time, as the compiler will not unroll a loop of atomic stores by itself.
+#[inline(always)]
+fn store(words: &[AtomicU64], sources: &[[u8; WORD]]) {
+    let each = |words: &[AtomicU64], sources: &[[u8; WORD]]| {
+        words
+            .iter()
+            .zip(sources)
+            .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
+    };
+    let ((lines, last), (whole, rest)) = (words.as_chunks::<8>(), sources.as_chunks::<8>());
+    for (line, source) in lines.iter().zip(whole) {
+        // The next packet of a long write lands this far on.
+        enara_hal::prefetch(line.as_ptr().wrapping_add(words.len()).cast());
+        each(line, source);
+    }
+    each(last, rest);
 }
 
 /// Some bytes of one word.
@@ -107,9 +132,11 @@ impl Edge<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, bytes: &[u8]) {
-        if let Some(word) = self.word.filter(|_| self.len > 0) {
+        if self.len > 0
+            && let Some(word) = self.word
+        {
             let _ = word.fetch_update(Relaxed, Relaxed, |old| {
                 let mut merged = old.to_ne_bytes();
                 merged[self.at..][..self.len].copy_from_slice(bytes);

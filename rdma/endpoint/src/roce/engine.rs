@@ -119,22 +119,23 @@ impl Engine {
         }
     }
 
-    #[inline]
+    /// The request is taken apart first, so that its fields stay in registers.
+    #[inline(always)]
     pub fn post(&mut self, qp: Qp, request: Request) -> Result<RequestId, Refused> {
-        let pair = live(&mut self.pairs, qp).filter(|_| !self.commons.outbox.is_full());
-        match pair.map(|pair| (pair.admit(&request), pair)) {
-            Some((Ok(work), pair)) => {
-                self.last_request += 1;
-                pair.post(RequestId(self.last_request), work, request);
-                self.agenda.mark_ready(qp.number, &mut pair.booking);
-                Ok(RequestId(self.last_request))
+        let Request { mut work, payload, limit, to } = request;
+        let Some(pair) = live(&mut self.pairs, qp) else {
+            return Err(Refused { reason: Refusal::Closed, payload });
+        };
+        work.len = match pair.admit(&work, payload.checked_len(), limit, to.is_some()) {
+            Ok(len) if !self.commons.outbox.is_full() => len,
+            outcome => {
+                return Err(Refused { reason: outcome.err().unwrap_or(Refusal::Full), payload });
             }
-            Some((Err(reason), _)) => Err(Refused { reason, payload: request.payload }),
-            None if self.commons.outbox.is_full() => {
-                Err(Refused { reason: Refusal::Full, payload: request.payload })
-            }
-            None => Err(Refused { reason: Refusal::Closed, payload: request.payload }),
-        }
+        };
+        self.last_request += 1;
+        self.agenda.mark_ready(qp.number, &mut pair.booking);
+        pair.post(RequestId(self.last_request), work, payload, to);
+        Ok(RequestId(self.last_request))
     }
 
     #[inline]
@@ -528,7 +529,7 @@ fn enqueue(
     payload: Payload,
     last_request: &mut u64,
 ) -> Result<RequestId, Refused> {
-    let fits = if payload.pieces() > Payload::MAX_PIECES { Err(Refusal::TooLong) } else { Ok(()) };
+    let fits = payload.checked_len().ok_or(Refusal::TooLong);
     match fits.and(receives).and_then(|receives| receives.check_room().map(|()| receives)) {
         Ok(receives) => {
             *last_request += 1;

@@ -1,5 +1,6 @@
 //! One queue pair: a requester, a responder, and their memory.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use enara_rdma_proto::transport::{
@@ -10,13 +11,14 @@ use enara_rdma_proto::wire::{Extra, Kind, Opened, PathMtu, Psn, Route};
 
 use super::agenda::Booking;
 use super::inbox::{Commons, Inbox, Landing};
+use super::outbox::Outbox;
 use super::peer::{NoPath, Peer};
 use crate::event::Detail;
 use crate::memory::Memory;
 use crate::wire::{Cargo, NO_TICKET, Path, Ticket, Wire};
 use crate::{
-    Completion, Event, Failure, Operation, Payload, Qp, QpAddress, QpOptions, Refusal, Request,
-    RequestId, Rights, Service,
+    Completion, Event, Failure, Operation, Payload, Qp, QpAddress, QpOptions, Refusal, RequestId,
+    Rights, Service, Stats,
 };
 
 /// The packets that a queue pair sends before the next one has a turn.
@@ -28,10 +30,8 @@ pub(super) struct Token {
     payload: Payload,
     /// The last packet for which the NIC read the payload in place.
     ticket: Ticket,
-    detail: Detail,
-    /// A datagram's destination.
-    to: Option<QpAddress>,
-    unreachable: bool,
+    /// What an atomic found.
+    found: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,6 +62,8 @@ pub(super) struct Pair {
     pub queue_key: u32,
     requester: Requester<Token>,
     responder: Option<Responder>,
+    /// Where each datagram that is waiting goes.
+    destinations: VecDeque<QpAddress>,
     options: ResponderOptions,
     mtu: PathMtu,
     /// When to look for the next hop again.
@@ -81,6 +83,7 @@ impl Pair {
             queue_key,
             requester: Requester::new(options.requester),
             responder: None,
+            destinations: VecDeque::new(),
             options: options.responder(),
             mtu,
             search_at: None,
@@ -94,6 +97,7 @@ impl Pair {
                 mtu,
                 reads: 0,
             });
+            pair.destinations.reserve(options.requester.depth);
             pair.state = State::Open;
         }
         pair
@@ -123,11 +127,18 @@ impl Pair {
             (Some(Responder::new(self.options, &agreement)), agreement.mtu);
     }
 
-    /// The request's work with its length, if this queue pair can take it now.
-    #[inline]
-    pub fn admit(&self, request: &Request) -> Result<Work, Refusal> {
+    /// The length of the message, if this queue pair can take it now. `len` is that of its payload,
+    /// `limit` that of the remote range, and `addressed` whether it names a destination.
+    #[inline(always)]
+    pub fn admit(
+        &self,
+        work: &Work,
+        len: Option<usize>,
+        limit: u64,
+        addressed: bool,
+    ) -> Result<u32, Refusal> {
         use transport::Operation::{CompareSwap, FetchAdd, Read, Send, Write};
-        let Work { operation, address, extra: (extra, _), .. } = request.work;
+        let Work { operation, address, extra: (extra, _), .. } = *work;
         let (service, is_atomic) =
             (self.service(), matches!(operation, CompareSwap { .. } | FetchAdd { .. }));
         let supported = match (operation, extra) {
@@ -141,30 +152,27 @@ impl Pair {
         };
         if !supported {
             return Err(Refusal::Unsupported);
-        } else if request.payload.pieces() > Payload::MAX_PIECES {
-            return Err(Refusal::TooLong);
         }
-        let len = if is_atomic { 8 } else { request.payload.len() };
+        let len = if is_atomic { 8 } else { len.ok_or(Refusal::TooLong)? };
         if len > if service == Service::Datagram { self.mtu.bytes() } else { MAX_MESSAGE } {
             Err(Refusal::TooLong)
-        } else if len as u64 > request.limit || (is_atomic && !address.is_multiple_of(8)) {
+        } else if len as u64 > limit || (is_atomic && !address.is_multiple_of(8)) {
             Err(Refusal::OutOfBounds)
-        } else if request.to.is_some() != (service == Service::Datagram) {
+        } else if addressed != (service == Service::Datagram) {
             Err(Refusal::BadDestination)
         } else if !self.requester.has_room() {
             Err(Refusal::Full)
         } else {
-            Ok(Work { len: len as u32, ..request.work })
+            Ok(len as u32)
         }
     }
 
-    #[inline]
-    pub fn post(&mut self, id: RequestId, work: Work, request: Request) {
-        let Request { payload, to, .. } = request;
-        self.requester.post(
-            work,
-            Token { id, payload, ticket: NO_TICKET, detail: Detail::None, to, unreachable: false },
-        );
+    #[inline(always)]
+    pub fn post(&mut self, id: RequestId, work: Work, payload: Payload, to: Option<QpAddress>) {
+        if let Some(to) = to {
+            self.destinations.push_back(to);
+        }
+        self.requester.post(work, Token { id, payload, ticket: NO_TICKET, found: 0 });
     }
 
     /// Takes a packet that is addressed to this queue pair, and says whether it was the peer's.
@@ -198,7 +206,7 @@ impl Pair {
                 payload,
                 &mut commons.requester_stats,
                 |token, offset, bytes| match is_atomic {
-                    true => token.detail = Detail::Found(header.operand),
+                    true => token.found = header.operand,
                     false => token.payload.scatter(offset, bytes),
                 },
             );
@@ -295,12 +303,14 @@ impl Pair {
                 responder.poll_transmit(now, &mut Landing { inbox: &mut self.inbox, commons })
             {
                 stage_reply(wire, path, &reply, &self.inbox, commons);
-            } else if self.state == State::Open
-                && let Some(segment) =
-                    self.requester.poll_transmit(now, &mut commons.requester_stats)
+            } else if self.state != State::Open
+                || !self.requester.poll_transmit(
+                    now,
+                    &mut commons.requester_stats,
+                    #[inline(always)]
+                    |segment| stage_segment(wire, path, segment, &mut commons.stats),
+                )
             {
-                stage_segment(wire, path, segment, commons);
-            } else {
                 return Turn::Idle;
             }
         }
@@ -315,7 +325,7 @@ impl Pair {
     ) -> Turn {
         let source_qp = self.qp().number;
         for _ in 0..TURN {
-            let Some(to) = self.requester.peek().and_then(|token| token.to) else {
+            let Some(&to) = self.destinations.front().filter(|_| self.state == State::Open) else {
                 return Turn::Idle;
             };
             if self.peer.as_ref().is_none_or(|peer| peer.remote != to.ip) {
@@ -332,15 +342,17 @@ impl Pair {
             if !wire.reserve() {
                 break;
             }
-            let Some(mut segment) = self.requester.poll_transmit(now, &mut commons.requester_stats)
-            else {
-                return Turn::Idle;
-            };
-            (segment.header.qp, segment.header.queue_key, segment.header.source_qp) =
-                (to.number, to.queue_key, source_qp);
-            match path {
-                Some(path) => stage_segment(wire, path, segment, commons),
-                None => segment.token.unreachable = true,
+            self.destinations.pop_front();
+            let stats = &mut commons.stats;
+            self.requester.poll_transmit(now, &mut commons.requester_stats, |mut segment| {
+                (segment.header.qp, segment.header.source_qp) = (to.number, source_qp);
+                segment.header.queue_key = to.queue_key;
+                path.inspect(|path| stage_segment(wire, path, segment, stats));
+            });
+            // A datagram is finished as soon as it is sent, and its failure is its own.
+            let sent = path.map(drop).ok_or(Failure::Unreachable);
+            if let Some((work, token, _)) = self.requester.poll_finished() {
+                finish(self.qp(), &work, token, sent, &mut commons.outbox);
             }
         }
         Turn::Cut
@@ -377,39 +389,33 @@ impl Pair {
     #[inline]
     fn finish_requests(&mut self, commons: &mut Commons) {
         while let Some((work, token, outcome)) = self.requester.poll_finished() {
-            let Token { id, payload, ticket, detail, unreachable, .. } = token;
-            let outcome = if unreachable { Err(Failure::Unreachable) } else { outcome };
-            if outcome.is_ok() && !work.signalled {
-                commons.outbox.drop_after(ticket, payload);
-                continue;
-            }
-            let operation = match work.operation {
-                transport::Operation::Send => Operation::Send,
-                transport::Operation::Write => Operation::Write,
-                transport::Operation::Read => Operation::Read,
-                _ => Operation::Atomic,
-            };
-            let completion = Completion {
-                id,
-                qp: Some(self.qp()),
-                operation,
-                outcome,
-                len: work.len,
-                extra: (Extra::None, 0),
-                detail,
-                payload,
-            };
-            commons.outbox.push_after(ticket, Event::Completed(completion));
+            finish(self.qp(), &work, token, outcome, &mut commons.outbox);
         }
     }
 }
 
-#[inline]
-fn stage_segment(wire: &mut Wire, path: &Path, segment: Segment<'_, Token>, commons: &mut Commons) {
+#[inline(always)]
+fn finish(qp: Qp, work: &Work, token: Token, outcome: Result<(), Failure>, outbox: &mut Outbox) {
+    let Token { id, payload, ticket, found } = token;
+    let (operation, detail) = match work.operation {
+        _ if outcome.is_ok() && !work.signalled => return outbox.drop_after(ticket, payload),
+        transport::Operation::Send => (Operation::Send, Detail::None),
+        transport::Operation::Write => (Operation::Write, Detail::None),
+        transport::Operation::Read => (Operation::Read, Detail::None),
+        _ => (Operation::Atomic, outcome.map_or(Detail::None, |()| Detail::Found(found))),
+    };
+    let (qp, len, extra) = (Some(qp), work.len, (Extra::None, 0));
+    let completion = Completion { id, qp, operation, outcome, len, extra, detail, payload };
+    outbox.push_after(ticket, Event::Completed(completion));
+}
+
+#[inline(always)]
+fn stage_segment(wire: &mut Wire, path: &Path, segment: Segment<'_, Token>, stats: &mut Stats) {
     let Segment { header, token, payload: range } = segment;
-    let copy = |into: &mut [u8]| token.payload.gather(range.start, into);
-    let cargo = Cargo { len: range.len(), span: token.payload.span(range.clone()), copy };
-    token.ticket = token.ticket.max(wire.stage(path, &header, cargo, &mut commons.stats));
+    let (payload, start) = (&token.payload, range.start);
+    let copy = move |into: &mut [u8]| payload.gather(start, into);
+    let cargo = Cargo { len: range.len(), span: payload.span(range), copy };
+    token.ticket = token.ticket.max(wire.stage(path, &header, cargo, stats));
 }
 
 /// Live memory is copied, so that the ICRC is of the bytes that leave.

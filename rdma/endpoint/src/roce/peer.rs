@@ -8,7 +8,7 @@ use crate::wire::{Path, Wire};
 /// How soon an unanswered search is looked at again.
 const RETRY: Duration = Duration::from_millis(1);
 
-/// How long a search goes on.
+/// How long a search goes on, and how long its answer is used without another look.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(super) struct Peer {
     path: Option<Path>,
     /// When the search for a first path began, or `None` if there is no search.
     searching_since: Option<Duration>,
-    doubted: bool,
+    next_look: Duration,
 }
 
 /// Why there is no path.
@@ -38,7 +38,7 @@ impl Peer {
             source_port: Self::source_port(flow),
             path: None,
             searching_since: None,
-            doubted: false,
+            next_look: Duration::ZERO,
         }
     }
 
@@ -54,28 +54,29 @@ impl Peer {
 
     /// Nothing is getting through, so look whether the next hop has changed.
     pub fn doubt(&mut self) {
-        self.doubted = true;
+        self.next_look = Duration::ZERO;
     }
 
     #[inline]
     pub fn path(&mut self, now: Duration, wire: &mut Wire) -> Result<&Path, NoPath> {
-        if self.path.is_none() || self.doubted {
-            self.search(wire);
+        if self.path.is_none() || now >= self.next_look {
+            self.search(now, wire);
         }
         self.path.as_ref().ok_or_else(|| {
             let since = *self.searching_since.get_or_insert(now);
             if now - since < PATIENCE {
                 NoPath::Until(now + RETRY.max((now - since) / 4))
             } else {
+                self.searching_since = None;
                 NoPath::Unreachable
             }
         })
     }
 
     #[cold]
-    fn search(&mut self, wire: &mut Wire) {
+    fn search(&mut self, now: Duration, wire: &mut Wire) {
         self.path = wire.resolve(self.local, self.remote, self.source_port).or(self.path.take());
-        self.doubted = false;
+        self.next_look = now + PATIENCE;
     }
 
     fn with(self, path: Option<Path>) -> Self {

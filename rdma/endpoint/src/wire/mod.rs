@@ -17,7 +17,7 @@ use crate::{Error, Stats};
 /// Sees each frame that is sent or received.
 pub(crate) type Observer = Box<dyn FnMut(&[u8]) + Send>;
 
-/// A packet whose payload the NIC reads in place gets a ticket, counting from 1. Its memory must be
+/// A packet whose payload the NIC reads in place gets a ticket, counting upwards. Its memory must be
 /// left alone until that ticket is [released](Wire::released_below).
 pub(crate) type Ticket = u64;
 
@@ -48,7 +48,7 @@ pub(crate) struct Cargo<'a, F: FnOnce(&mut [u8])> {
 
 impl<F: FnOnce(&mut [u8])> Cargo<'_, F> {
     /// Copies as much of the start as `into` holds, which is all of it unless there is a span.
-    #[inline]
+    #[inline(always)]
     fn load(self, into: &mut [u8]) {
         match self.span.and_then(|span| span.bytes.get(..into.len())) {
             Some(bytes) => into.copy_from_slice(bytes),
@@ -121,13 +121,13 @@ impl Wire {
     }
 
     /// Whether one more packet can be staged.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self) -> bool {
         carrier!(&mut self.carrier, wire => wire.reserve())
     }
 
     /// Builds a packet, after [`Wire::reserve`]. It leaves by the next [`Wire::flush`].
-    #[inline]
+    #[inline(always)]
     pub fn stage(
         &mut self,
         path: &Path,
@@ -136,7 +136,11 @@ impl Wire {
         stats: &mut Stats,
     ) -> Ticket {
         stats.tx_packets += 1;
-        let ticket = carrier!(&mut self.carrier, wire => wire.stage(path, header, cargo, &mut self.observer));
+        let ticket = match &mut self.carrier {
+            Carrier::Port(wire) => wire.stage(path, header, cargo, &mut self.observer),
+            // It gets a copy, or the header would have to be in memory for the port too.
+            Carrier::Udp(wire) => wire.stage(path, *header, cargo, &mut self.observer),
+        };
         stats.tx_zero_copy += u64::from(ticket != NO_TICKET);
         ticket
     }

@@ -33,13 +33,14 @@ pub(crate) struct PortWire {
 impl PortWire {
     pub fn new(queue: Queue, host: Host) -> Self {
         Self {
+            // An earlier endpoint on this queue may have left splices behind.
+            last_ticket: queue.newest_splice().unwrap_or(NO_TICKET),
             queue,
             host,
             received: Batch::with_capacity(BURST),
             spare: Batch::new(),
             staged: Batch::with_capacity(BURST),
             splices: Vec::with_capacity(BURST),
-            last_ticket: NO_TICKET,
             released_below: NO_TICKET + 1,
             unbuilt: 0,
         }
@@ -87,13 +88,13 @@ impl PortWire {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve(&mut self) -> bool {
         self.staged.room() > 0
             && (!self.spare.is_empty() || self.queue.alloc_batch(&mut self.spare, BURST) > 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn stage(
         &mut self,
         path: &Path,
@@ -111,13 +112,17 @@ impl PortWire {
             });
         let spliced = splice.map_or(&[][..], |(_, rest)| rest);
         let copied = len - spliced.len();
-        let built = self.spare.pop().and_then(|mut packet| {
-            let frame = packet.append_stale(headers + copied + Envelope::trailer_size(len)).ok()?;
-            cargo.load(frame.get_mut(headers..headers + copied)?);
-            path.envelope.seal(header, len, frame, spliced)?;
-            observer.iter_mut().for_each(|observe| observe(frame));
-            self.staged.push(packet).ok()
-        });
+        let built = self.spare.pop().and_then(
+            #[inline(always)]
+            |mut packet| {
+                let frame =
+                    packet.append_stale(headers + copied + Envelope::trailer_size(len)).ok()?;
+                cargo.load(frame.get_mut(headers..headers + copied)?);
+                path.envelope.seal(header, len, frame, spliced)?;
+                observer.iter_mut().for_each(|observe| observe(frame));
+                self.staged.push(packet).ok()
+            },
+        );
         self.unbuilt += u64::from(built.is_none());
         let Some((splice, _)) = splice.filter(|_| built.is_some()) else { return NO_TICKET };
         self.splices.resize(self.staged.len() - 1, None);

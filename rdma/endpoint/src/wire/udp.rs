@@ -134,17 +134,18 @@ impl UdpWire {
         true
     }
 
+    #[inline(never)]
     pub(super) fn stage(
         &mut self,
         path: &Path,
-        header: &Header,
+        header: Header,
         cargo: Cargo<'_, impl FnOnce(&mut [u8])>,
         observer: &mut Option<Observer>,
     ) -> Ticket {
         let (headers, len) = (path.envelope.size() + header.size(), cargo.len);
         self.frame.resize(headers + len + Envelope::trailer_size(len), 0);
         cargo.load(&mut self.frame[headers..headers + len]);
-        path.envelope.seal(header, len, &mut self.frame, &[]);
+        path.envelope.seal(&header, len, &mut self.frame, &[]);
         observer.iter_mut().for_each(|observe| observe(&self.frame));
         self.blocked = Some((path.route.to, path.envelope.size()));
         NO_TICKET

@@ -125,29 +125,43 @@ impl<T> Requester<T> {
     }
 
     /// Queues a request that suits the service. The caller has checked [`Requester::has_room`].
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, work: Work, token: T) {
         let first = self.queue.back().map_or(self.next, |last| last.packets.end);
         let mtu = self.agreement.map_or(PathMtu::MAX, |agreement| agreement.mtu);
         self.queue.push_back(Entry { work, packets: first..first + mtu.packets(work.len), token });
     }
 
-    /// The token of the request that would be sent from next.
-    pub fn peek(&self) -> Option<&T> {
-        self.queue.get(self.cursor).map(|entry| &entry.token)
-    }
-
-    /// The next packet, if the window allows one.
-    #[inline]
+    /// Gives `send` the next packet, and says whether the window allowed one.
+    #[inline(always)]
     pub fn poll_transmit(
         &mut self,
         now: Duration,
         stats: &mut RequesterStats,
-    ) -> Option<Segment<'_, T>> {
+        send: impl FnOnce(Segment<'_, T>),
+    ) -> bool {
+        // Each of the two busy operations gets its own copy of the path, with the others compiled out.
+        match self.queue.get(self.cursor).map(|entry| entry.work.operation) {
+            Some(Operation::Write) => self.send_next(Operation::Write, now, stats, send),
+            Some(Operation::Send) => self.send_next(Operation::Send, now, stats, send),
+            Some(other) => self.send_next(other, now, stats, send),
+            None => None,
+        }
+        .is_some()
+    }
+
+    #[inline(always)]
+    fn send_next(
+        &mut self,
+        operation: Operation,
+        now: Duration,
+        stats: &mut RequesterStats,
+        send: impl FnOnce(Segment<'_, T>),
+    ) -> Option<()> {
         let agreement =
             self.agreement.filter(|_| self.paused_until.is_none() && self.failure.is_none())?;
         let Entry { work, packets, .. } = self.queue.get(self.cursor)?;
-        let (work, packets, count) = (*work, packets.clone(), self.next);
+        let (work, packets, count) = (Work { operation, ..*work }, packets.clone(), self.next);
         let index = count - packets.start;
         let span = match work.operation {
             Operation::Read => (READ_CHUNK - index % READ_CHUNK).min(packets.end - count),
@@ -180,7 +194,8 @@ impl<T> Requester<T> {
         self.sent = self.sent.max(self.next);
         let payload = if work.operation.needs_response() { 0..0 } else { offset..offset + len };
         let token = &mut self.queue.get_mut(self.cursor - usize::from(last))?.token;
-        Some(Segment { header, token, payload })
+        send(Segment { header, token, payload });
+        Some(())
     }
 
     /// Takes an acknowledgement or a response. `place` gets a read's bytes with their offset, or the
@@ -279,7 +294,7 @@ impl<T> Requester<T> {
         self.queue.pop_front().map(|entry| (entry.work, entry.token, outcome))
     }
 
-    #[inline]
+    #[inline(always)]
     fn may_send(&self, work: &Work, index: u64, span: u64, peer_reads: u8) -> bool {
         let in_flight = self.next - self.unacked;
         // A peer that takes no reads is sent one all the same, so that it can refuse it.
@@ -290,7 +305,7 @@ impl<T> Requester<T> {
     }
 
     /// Asks for an acknowledgement when someone is waiting, and often enough to keep the window open.
-    #[inline]
+    #[inline(always)]
     fn wants_ack(&mut self, work: &Work, last: bool) -> bool {
         self.since_ack_request += 1;
         let wanted = (last && (work.signalled || self.cursor == self.queue.len()))
@@ -303,7 +318,7 @@ impl<T> Requester<T> {
         wanted
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&self, work: &Work, psn: Psn, qp: u32, bytes: Range<usize>) -> Header {
         let mut opcode = Opcode::only(self.options.service, work.operation.kind());
         let mut remote = Remote { address: work.address, key: work.key, len: work.len };

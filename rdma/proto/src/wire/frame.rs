@@ -1,9 +1,10 @@
 //! Whole frames: the headers around a transport packet, and the ICRC over both.
 //!
 //! The ICRC covers eight bytes of ones and then everything from the IP header on, with the fields
-//! that routers change set to ones. Both directions put those ones into the frame itself, so that
-//! the CRC is one pass over contiguous bytes.
+//! that routers change set to ones. A receiver puts those ones into the frame itself, so that the
+//! CRC is one pass. A sender keeps the CRC of its outer headers, which depends only on their length.
 
+use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crc32fast::Hasher;
@@ -54,6 +55,8 @@ pub struct Envelope {
     ipv6: bool,
     /// The IPv4 header's sum without its length.
     partial_sum: u32,
+    /// The length of the last frame, and the CRC up to its transport headers.
+    last: Cell<(usize, u32)>,
 }
 
 impl Envelope {
@@ -89,6 +92,7 @@ impl Envelope {
         let words = bytes[ETHERNET..IPV4_END].as_chunks().0;
         Self {
             partial_sum: words.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum(),
+            last: Cell::new((0, 0)),
             bytes,
             ipv6,
         }
@@ -110,7 +114,7 @@ impl Envelope {
     ///
     /// `frame` has room for the envelope, `header`, the start of the payload, which is in place, and
     /// the trailer. `spliced` is the rest of the payload, which the device will put before the trailer.
-    #[inline]
+    #[inline(always)]
     pub fn seal(
         &self,
         header: &Header,
@@ -119,24 +123,39 @@ impl Envelope {
         spliced: &[u8],
     ) -> Option<()> {
         let (total, padding) = (frame.len() + spliced.len(), Self::trailer_size(len) - ICRC);
-        let (body, icrc) = frame.split_last_chunk_mut::<ICRC>()?;
-        let (head, zeros) = body.split_at_mut_checked(body.len().checked_sub(padding)?)?;
-        zeros.iter_mut().for_each(|byte| *byte = 0);
-        header.emit(padding, head.get_mut(self.size()..)?)?;
-        self.enclose(head, total)?;
-        let unmasked = mask(head, self.ipv6)?;
-        let mut crc = Hasher::new();
-        if spliced.is_empty() {
-            crc.update(body.get(COVERED..)?);
-        } else {
-            crc.update(head.get(COVERED..)?);
+        self.enclose(frame, total)?;
+        let packet = frame.get_mut(self.size()..)?;
+        let (head, trailer) =
+            packet.split_at_mut_checked(packet.len().checked_sub(padding + ICRC)?)?;
+        header.emit(padding, head)?;
+        let variant = std::mem::replace(head.get_mut(VARIANT)?, 0xff);
+        let mut crc = Hasher::new_with_initial(self.outer_crc(total));
+        crc.update(head);
+        head[VARIANT] = variant;
+        if !spliced.is_empty() {
             crc.update(spliced);
-            crc.update(zeros);
         }
-        *icrc = crc.finalize().to_le_bytes();
-        self.enclose(body, total)?;
-        *body.get_mut(self.size() + VARIANT)? = unmasked;
+        if padding > 0 {
+            *trailer.first_chunk_mut()? = [0; ICRC];
+            crc.update(&trailer[..padding]);
+        }
+        *trailer.last_chunk_mut()? = crc.finalize().to_le_bytes();
         Some(())
+    }
+
+    #[inline(always)]
+    fn outer_crc(&self, total: usize) -> u32 {
+        if self.last.get().0 != total {
+            self.resize(total);
+        }
+        self.last.get().1
+    }
+
+    #[inline(never)]
+    fn resize(&self, total: usize) {
+        let mut start = [0; Self::MAX_SIZE + BASE];
+        self.enclose(&mut start, total).and_then(|()| mask(&mut start, self.ipv6));
+        self.last.set((total, crc32fast::hash(&start[COVERED..self.size()])));
     }
 
     /// Writes the envelope at the start of a frame that is `total` bytes long in all.
@@ -236,20 +255,25 @@ impl Opener {
     }
 
     /// Opens a frame, spoiling its headers.
-    #[inline]
+    #[inline(always)]
     pub fn open<'a>(&mut self, frame: &'a mut [u8]) -> Result<Opened<'a>, Invalid> {
-        let (opened, difference, len) = take_apart(frame)?;
-        let mut by_another_id = || {
-            let rewinder = self
-                .unknown_id
-                .as_mut()
-                .filter(|_| opened.as_ref().is_some_and(|opened| opened.route.to.is_ipv4()))?;
-            Some(rewinder.explain(difference, len - (ETHERNET + 4))[2..] == [0, 0])
-        };
-        if difference != 0 && by_another_id() != Some(true) {
+        let checked = Checked::new(frame)?;
+        if checked.difference != 0
+            && !self.fits_another_id(checked.route.to, checked.difference, checked.packet.len())
+        {
             return Err(Invalid::BadIcrc);
         }
-        opened.ok_or(Invalid::Malformed)
+        checked.parse()
+    }
+
+    #[cold]
+    fn fits_another_id(&mut self, to: IpAddr, difference: u32, packet_len: usize) -> bool {
+        /// From the IPv4 id, which the flags follow, to the transport headers.
+        const FROM_ID: usize = 16 + UDP;
+        let rewinder = self.unknown_id.as_mut().filter(|_| to.is_ipv4());
+        rewinder.is_some_and(|rewinder| {
+            rewinder.explain(difference, FROM_ID + packet_len)[2..] == [0, 0]
+        })
     }
 }
 
@@ -260,31 +284,44 @@ pub fn open_captured(frame: &mut [u8]) -> Result<(Opened<'_>, bool), Invalid> {
         frame.copy_within(start..start + 12, start + 4);
         start += 4;
     }
-    let (opened, difference, _) = take_apart(&mut frame[start..])?;
-    Ok((opened.ok_or(Invalid::Malformed)?, difference == 0))
+    let checked = Checked::new(&mut frame[start..])?;
+    let icrc_ok = checked.difference == 0;
+    checked.parse().map(|opened| (opened, icrc_ok))
 }
 
-/// Returns the frame if its headers parse, how its ICRC differs from the right one, and where that is.
-#[inline(always)]
-fn take_apart(frame: &mut [u8]) -> Result<(Option<Opened<'_>>, u32, usize), Invalid> {
-    let (route, ecn, end) = read_envelope(frame).ok_or(Invalid::NotRoce)?;
-    let ipv6 = route.to.is_ipv6();
-    let start = UDP + if ipv6 { IPV6_END } else { IPV4_END };
-    let (body, icrc) = frame
-        .get_mut(..end)
-        .and_then(<[u8]>::split_last_chunk_mut::<ICRC>)
-        .ok_or(Invalid::Malformed)?;
-    let variant = mask(body, ipv6).ok_or(Invalid::Malformed)?;
-    let difference = crc32fast::hash(&body[COVERED..]) ^ u32::from_le_bytes(*icrc);
-    body[start + VARIANT] = variant;
-    let len = body.len();
-    let opened = Header::parse(&body[start..]).map(|(header, payload)| Opened {
-        route,
-        congested: ecn == ECN_CONGESTED,
-        header,
-        payload,
-    });
-    Ok((opened, difference, len))
+/// A frame whose ICRC has been taken.
+struct Checked<'a> {
+    route: Route,
+    ecn: u8,
+    /// From the transport headers up to the ICRC.
+    packet: &'a [u8],
+    /// How its ICRC differs from the right one.
+    difference: u32,
+}
+
+impl<'a> Checked<'a> {
+    #[inline(always)]
+    fn new(frame: &'a mut [u8]) -> Result<Self, Invalid> {
+        let (route, ecn, end) = read_envelope(frame).ok_or(Invalid::NotRoce)?;
+        let ipv6 = route.to.is_ipv6();
+        let start = UDP + if ipv6 { IPV6_END } else { IPV4_END };
+        let (body, icrc) = frame
+            .get_mut(..end)
+            .and_then(<[u8]>::split_last_chunk_mut::<ICRC>)
+            .ok_or(Invalid::Malformed)?;
+        let variant = mask(body, ipv6).ok_or(Invalid::Malformed)?;
+        let difference = crc32fast::hash(&body[COVERED..]) ^ u32::from_le_bytes(*icrc);
+        body[start + VARIANT] = variant;
+        Ok(Self { route, ecn, packet: &body[start..], difference })
+    }
+
+    #[inline(always)]
+    fn parse(self) -> Result<Opened<'a>, Invalid> {
+        let Some((header, payload)) = Header::parse(self.packet) else {
+            return Err(Invalid::Malformed);
+        };
+        Ok(Opened { route: self.route, congested: self.ecn == ECN_CONGESTED, header, payload })
+    }
 }
 
 /// The route, the ECN bits, and where the IP packet ends.

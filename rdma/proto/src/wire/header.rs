@@ -56,38 +56,49 @@ pub struct Header {
     pub source_qp: u32,
 }
 
-/// Which extended headers an opcode has. They come in the order of the fields.
+/// The extended headers between the base header and any immediate or key.
 #[derive(Clone, Copy)]
-struct Layout {
-    datagram: bool,
-    remote: bool,
-    atomic: bool,
-    ack: bool,
-    found: bool,
-    extra: bool,
-    /// A CNP has 16 reserved bytes.
-    reserved: bool,
+enum Extension {
+    None,
+    Datagram,
+    Remote,
+    Atomic,
+    Ack,
+    AtomicAck,
+    /// A CNP's 16 bytes.
+    Reserved,
 }
 
-impl Layout {
+impl Extension {
     #[inline(always)]
     fn of(opcode: Opcode) -> Self {
-        let kind = opcode.kind;
-        Self {
-            datagram: opcode.service == Service::Datagram,
-            remote: matches!(kind, Kind::Write | Kind::ReadRequest) && opcode.first,
-            atomic: matches!(kind, Kind::CompareSwap | Kind::FetchAdd),
-            ack: opcode.is_response() && (opcode.first || opcode.last),
-            found: kind == Kind::AtomicAck,
-            extra: opcode.extra != Extra::None,
-            reserved: kind == Kind::Cnp,
+        match opcode.kind {
+            Kind::Send if opcode.service == Service::Datagram => Self::Datagram,
+            Kind::Write | Kind::ReadRequest if opcode.first => Self::Remote,
+            Kind::CompareSwap | Kind::FetchAdd => Self::Atomic,
+            Kind::Ack | Kind::ReadResponse if opcode.first || opcode.last => Self::Ack,
+            Kind::AtomicAck => Self::AtomicAck,
+            Kind::Cnp => Self::Reserved,
+            _ => Self::None,
+        }
+    }
+
+    #[inline(always)]
+    fn size(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Ack => 4,
+            Self::Datagram => 8,
+            Self::AtomicAck => 12,
+            Self::Remote | Self::Reserved => 16,
+            Self::Atomic => 28,
         }
     }
 }
 
 impl Header {
     /// A header with no flags and no extended fields yet.
-    #[inline]
+    #[inline(always)]
     pub fn new(opcode: Opcode, qp: u32, psn: Psn) -> Self {
         Self {
             opcode,
@@ -108,17 +119,14 @@ impl Header {
     }
 
     /// The length on the wire.
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> usize {
-        let Layout { datagram, remote, atomic, ack, found, extra, reserved } =
-            Layout::of(self.opcode);
-        let parts =
-            [(datagram | found, 8), (remote | reserved, 16), (atomic, 28), (ack, 4), (extra, 4)];
-        parts.into_iter().fold(BASE, |size, (present, len)| size + usize::from(present) * len)
+        BASE + Extension::of(self.opcode).size()
+            + if self.opcode.extra == Extra::None { 0 } else { 4 }
     }
 
     /// Splits a packet without its ICRC into headers and payload, with the padding removed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
         let mut bytes = Reader(packet);
         let [opcode, flags, partition @ ..] = bytes.take::<4>()?;
@@ -130,30 +138,27 @@ impl Header {
         header.solicited = flags & SOLICITED != 0;
         header.congestion_echo = qp & BACKWARD_CONGESTION != 0;
         header.ack_request = psn & ACK_REQUEST != 0;
-        let layout = Layout::of(opcode);
-        if layout.datagram {
-            (header.queue_key, header.source_qp) = (bytes.u32()?, bytes.u32()? & LOW_24);
+        match Extension::of(opcode) {
+            Extension::None => {}
+            Extension::Datagram => {
+                (header.queue_key, header.source_qp) = (bytes.u32()?, bytes.u32()? & LOW_24)
+            }
+            Extension::Remote => {
+                header.remote =
+                    Remote { address: bytes.u64()?, key: bytes.u32()?, len: bytes.u32()? }
+            }
+            Extension::Atomic => {
+                header.remote = Remote { address: bytes.u64()?, key: bytes.u32()?, len: 8 };
+                (header.operand, header.compare) = (bytes.u64()?, bytes.u64()?);
+            }
+            Extension::Ack => (header.syndrome, header.msn) = bytes.ack()?,
+            Extension::AtomicAck => {
+                ((header.syndrome, header.msn), header.operand) = (bytes.ack()?, bytes.u64()?)
+            }
+            Extension::Reserved => _ = bytes.take::<16>()?,
         }
-        if layout.remote {
-            header.remote = Remote { address: bytes.u64()?, key: bytes.u32()?, len: bytes.u32()? };
-        }
-        if layout.atomic {
-            header.remote = Remote { address: bytes.u64()?, key: bytes.u32()?, len: 8 };
-            (header.operand, header.compare) = (bytes.u64()?, bytes.u64()?);
-        }
-        if layout.ack {
-            let word = bytes.u32()?;
-            (header.syndrome, header.msn) =
-                (Syndrome::from_byte((word >> 24) as u8)?, word & LOW_24);
-        }
-        if layout.found {
-            header.operand = bytes.u64()?;
-        }
-        if layout.extra {
+        if opcode.extra != Extra::None {
             header.extra = bytes.u32()?;
-        }
-        if layout.reserved {
-            bytes.take::<16>()?;
         }
         let payload = bytes.0.get(..bytes.0.len().checked_sub(usize::from(flags >> 4 & 3))?)?;
         let may_have_payload = matches!(opcode.kind, Kind::Send | Kind::Write | Kind::ReadResponse);
@@ -162,7 +167,7 @@ impl Header {
     }
 
     /// Writes the headers at the start of `packet`, for a payload with `padding` bytes behind it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, padding: usize, packet: &mut [u8]) -> Option<()> {
         let mut bytes = Writer(packet);
         let flags = if self.solicited { SOLICITED } else { 0 } | (padding as u8) << 4;
@@ -174,32 +179,31 @@ impl Header {
         )?;
         bytes
             .put((self.psn.get() | if self.ack_request { ACK_REQUEST } else { 0 }).to_be_bytes())?;
-        let layout = Layout::of(self.opcode);
-        if layout.datagram {
-            bytes.put(self.queue_key.to_be_bytes())?;
-            bytes.put((self.source_qp & LOW_24).to_be_bytes())?;
+        let ack = || (u32::from(self.syndrome.byte()) << 24 | self.msn & LOW_24).to_be_bytes();
+        let (address, key) = (self.remote.address.to_be_bytes(), self.remote.key.to_be_bytes());
+        match Extension::of(self.opcode) {
+            Extension::None => {}
+            Extension::Datagram => {
+                _ = bytes
+                    .put(self.queue_key.to_be_bytes())?
+                    .put((self.source_qp & LOW_24).to_be_bytes())?
+            }
+            Extension::Remote => {
+                _ = bytes.put(address)?.put(key)?.put(self.remote.len.to_be_bytes())?
+            }
+            Extension::Atomic => {
+                _ = bytes
+                    .put(address)?
+                    .put(key)?
+                    .put(self.operand.to_be_bytes())?
+                    .put(self.compare.to_be_bytes())?
+            }
+            Extension::Ack => _ = bytes.put(ack())?,
+            Extension::AtomicAck => _ = bytes.put(ack())?.put(self.operand.to_be_bytes())?,
+            Extension::Reserved => _ = bytes.put([0; 16])?,
         }
-        if layout.remote || layout.atomic {
-            bytes.put(self.remote.address.to_be_bytes())?;
-            bytes.put(self.remote.key.to_be_bytes())?;
-        }
-        if layout.remote {
-            bytes.put(self.remote.len.to_be_bytes())?;
-        }
-        if layout.ack {
-            bytes.put((u32::from(self.syndrome.byte()) << 24 | self.msn & LOW_24).to_be_bytes())?;
-        }
-        if layout.atomic || layout.found {
-            bytes.put(self.operand.to_be_bytes())?;
-        }
-        if layout.atomic {
-            bytes.put(self.compare.to_be_bytes())?;
-        }
-        if layout.extra {
+        if self.opcode.extra != Extra::None {
             bytes.put(self.extra.to_be_bytes())?;
-        }
-        if layout.reserved {
-            bytes.put([0; 16])?;
         }
         Some(())
     }
@@ -224,15 +228,21 @@ impl Reader<'_> {
     fn u64(&mut self) -> Option<u64> {
         self.take().map(u64::from_be_bytes)
     }
+
+    #[inline(always)]
+    fn ack(&mut self) -> Option<(Syndrome, u32)> {
+        let word = self.u32()?;
+        Some((Syndrome::from_byte((word >> 24) as u8)?, word & LOW_24))
+    }
 }
 
 struct Writer<'a>(&'a mut [u8]);
 
 impl Writer<'_> {
     #[inline(always)]
-    fn put<const N: usize>(&mut self, value: [u8; N]) -> Option<()> {
+    fn put<const N: usize>(&mut self, value: [u8; N]) -> Option<&mut Self> {
         let (field, rest) = std::mem::take(&mut self.0).split_first_chunk_mut()?;
         (*field, self.0) = (value, rest);
-        Some(())
+        Some(self)
     }
 }

@@ -71,19 +71,19 @@ static OPCODES: [Option<Opcode>; 256] = {
 
 impl Opcode {
     /// A packet that is a whole message.
-    #[inline]
+    #[inline(always)]
     pub const fn only(service: Service, kind: Kind) -> Self {
         Self { service, kind, first: true, last: true, extra: Extra::None }
     }
 
     /// `None` for the opcodes of services and operations that we do not speak.
-    #[inline]
+    #[inline(always)]
     pub fn from_byte(byte: u8) -> Option<Self> {
         OPCODES[usize::from(byte)]
     }
 
     /// The opcode as on the wire.
-    #[inline]
+    #[inline(always)]
     pub fn byte(self) -> u8 {
         let (first, immediate) = (u8::from(self.first), u8::from(self.extra == Extra::Immediate));
         let place = if self.last { 2 + 2 * first + immediate } else { 1 - first };
@@ -107,7 +107,7 @@ impl Opcode {
     }
 
     /// Whether the packet answers a request.
-    #[inline]
+    #[inline(always)]
     pub fn is_response(self) -> bool {
         matches!(self.kind, Kind::ReadResponse | Kind::Ack | Kind::AtomicAck)
     }

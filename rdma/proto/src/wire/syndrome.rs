@@ -22,6 +22,7 @@ pub enum Syndrome {
 
 impl Syndrome {
     /// `None` for the reserved kind.
+    #[inline]
     pub(super) fn from_byte(byte: u8) -> Option<Self> {
         Some(match (byte >> 5 & 3, byte & 0x1f) {
             (0, _) => Self::Ack,
@@ -34,6 +35,7 @@ impl Syndrome {
         })
     }
 
+    #[inline]
     pub(super) fn byte(self) -> u8 {
         match self {
             Self::Ack => 0x1f, // The credit count that means "none are given".

@@ -73,7 +73,7 @@ impl Descriptors {
 impl TxRing {
     /// Writes the frame made of `segments` to the ring. A refused frame keeps its contents, though
     /// its bytes may have moved between segments and its checksum fields may have changed.
-    /// A `splice` goes with a single segment that asks for no checksums.
+    /// A `splice` goes with a single segment that asks for no checksums and whose headers fit.
     pub(super) fn post(
         &mut self,
         segments: &mut [Packet],
@@ -98,7 +98,10 @@ impl TxRing {
         if !rest.is_empty() && first.len() < len && Headers::may_outrun(first) {
             return Err(Refusal::HeadersTooLong);
         }
-        let offload = self.plan_offload(first, rest, mss, counters)?;
+        let offload = match splice {
+            Some(_) => Offload::default(),
+            None => self.plan_offload(first, rest, mss, counters)?,
+        };
         let unbroken = first.len().min(splice.map_or(usize::MAX, |splice| splice.at));
         let inline = self.shape.llq.map_or(0, |llq| llq.inline_bytes().min(unbroken));
         let id = self.flight.next_id().ok_or(Refusal::RingFull)?;

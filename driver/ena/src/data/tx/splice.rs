@@ -85,6 +85,10 @@ impl TxRing {
         self.splices.front().map(|&(_, ticket)| ticket)
     }
 
+    pub(in crate::data) fn newest_splice(&self) -> Option<u64> {
+        self.splices.back().map(|&(_, ticket)| ticket)
+    }
+
     /// Where a splice must start for the LLQ entry to be full.
     pub(in crate::data) fn splice_point(&self) -> Option<usize> {
         (self.shape.max_segments >= Splice::SEGMENTS)
