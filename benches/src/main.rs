@@ -57,6 +57,8 @@ enum Suite {
     Control,
     /// UDP round trips on a veth pair, over AF_XDP and over spinning sockets. It needs root.
     Veth,
+    /// What an RDMA write costs each end, beside a bound from the same run.
+    Rdma(suites::rdma::Arguments),
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -72,6 +74,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),
+        Suite::Rdma(arguments) => suites::rdma::run(&arguments),
     }?;
     report.print(arguments.json)?;
     report.check_gates()

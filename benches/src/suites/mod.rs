@@ -6,6 +6,7 @@ pub mod cores;
 pub mod dpdk;
 pub mod driver;
 pub mod latency;
+pub mod rdma;
 pub mod scaling;
 pub mod udp;
 pub mod veth;

@@ -1,0 +1,212 @@
+//! What an RDMA write costs each end, on a joined pair of models that work between the timed calls.
+
+use std::cell::RefCell;
+use std::hint::black_box;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use enara::Port;
+use enara_model::Model;
+use enara_rdma::{
+    Config, Domain, Endpoint, Event, Frozen, Qp, QpOptions, Region, RemoteRegion, Request, Rights,
+};
+
+use crate::case::{Case, Work};
+use crate::report::{Figure, Report};
+use crate::trial::{Meter, Mode, Trial};
+use crate::{callgrind, dpdk, rig, timing};
+
+const IDLE_PAIRS: usize = 10_000;
+const ENDS: [&str; 2] = ["enara-client", "enara-server"];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// How often each subject is timed in each case.
+    #[arg(long, default_value_t = 41, value_parser = clap::value_parser!(u16).range(1..))]
+    turns: u16,
+}
+
+#[derive(Clone, Copy)]
+struct Load {
+    name: &'static str,
+    len: usize,
+    /// The writes of a round, which are all outstanding at once.
+    writes: usize,
+    /// A power of two.
+    signal_every: usize,
+    /// The rounds in which the rings go round.
+    lap: usize,
+}
+
+const SMALL: Load = Load { name: "write-64", len: 64, writes: 64, signal_every: 16, lap: 16 };
+const LARGE: Load = Load { name: "write-1m", len: 1 << 20, writes: 1, signal_every: 1, lap: 2 };
+
+pub fn run(arguments: &Arguments) -> Result<Report> {
+    let mut figures = callgrind::instructions(trials)?;
+    let ticks = timing::ticks(&mut trials()?, &[Mode::Warm], arguments.turns.into())?;
+    figures.extend(ticks.into_iter().map(|figure| Figure { metric: "ticks".into(), ..figure }));
+    let mut report = Report::default();
+    for ends in figures.windows(2).filter(|pair| pair[0].subject == ENDS[0]) {
+        report.add([Figure::new(
+            &ends[0].case,
+            "enara",
+            &ends[0].metric,
+            ends[0].value.max(ends[1].value),
+        )]);
+    }
+    report.add(figures);
+    Ok(report)
+}
+
+fn trials() -> Result<Vec<Trial>> {
+    let mut trials = vec![copy_and_crc()];
+    for (suffix, idle) in [("", 0), ("-idle", IDLE_PAIRS)] {
+        let link = Rc::new(RefCell::new(Link::new(idle)?));
+        for (load, (end, subject)) in [SMALL, LARGE]
+            .into_iter()
+            .flat_map(|load| ENDS.into_iter().enumerate().map(move |end| (load, end)))
+        {
+            let link = link.clone();
+            let round = move |meter: &mut Meter| link.borrow_mut().round(load, end, meter);
+            trials.push(Trial::new(format!("{}{suffix}", load.name), subject, load.lap, round));
+        }
+    }
+    // Last, as starting DPDK pins this thread, and so any that it starts later.
+    let forwarding = dpdk::rig()?.trials("bound", [Case::new(Work::Forward, 64, 32)]);
+    for mut trial in forwarding {
+        trial.case = SMALL.name.into();
+        trials.push(trial);
+    }
+    Ok(trials)
+}
+
+/// The least that a receiver can do: one copy and one CRC.
+fn copy_and_crc() -> Trial {
+    let (from, mut to) = (vec![1; LARGE.len], vec![0; LARGE.len]);
+    Trial::new(LARGE.name, "bound", LARGE.lap, move |meter| {
+        meter.measure(Vec::new, &mut || {
+            black_box(&mut to).copy_from_slice(black_box(&from));
+            black_box(crc32fast::hash(&from));
+            1
+        });
+        Ok(())
+    })
+}
+
+/// One busy connection, beside any number of idle ones.
+struct Link {
+    model: Model,
+    client: Endpoint,
+    server: Endpoint,
+    qp: Qp,
+    /// Two sets of bytes in turn, so that a write that did nothing is noticed.
+    sources: [Frozen; 2],
+    target: Region,
+    rounds: usize,
+}
+
+impl Link {
+    fn new(idle: usize) -> Result<Self> {
+        let (model, far) = rig::model().join(rig::model())?;
+        let open = |model: &Model, address: &str| -> Result<Endpoint> {
+            let port = Port::open_model(
+                &model.clone().into(),
+                enara::Config::new().mtu(4200).rx_ring(rig::RING),
+            )?;
+            Ok(Endpoint::on_port(&port, Config::new().address(address.parse()?).path_mtu(4096))?)
+        };
+        let (mut client, mut server) = (open(&model, "192.0.2.1/24")?, open(&far, "192.0.2.2/24")?);
+        // Nothing is lost here, and the other trials take their turns in between.
+        let options = QpOptions::new().ack_timeout(Duration::from_secs(3600));
+        let mut establish = |options: &QpOptions| -> Result<Qp> {
+            let (near, far) = (client.create(options)?, server.create(options)?);
+            client.establish(near, server.address(far)?)?;
+            server.establish(far, client.address(near)?)?;
+            Ok(near)
+        };
+        let qp = establish(&options)?;
+        (0..idle).try_for_each(|_| establish(&options).map(drop))?;
+        let mut source = |step: usize| {
+            let bytes: Vec<u8> = (0..LARGE.len).map(|at| (at * step % 251) as u8).collect();
+            client.alloc_from(&bytes).map(enara_rdma::Buffer::freeze)
+        };
+        let (sources, target) = ([source(1)?, source(2)?], server.alloc(LARGE.len)?);
+        let target = server.register(Domain::default(), target, Rights::WRITE);
+        Ok(Self { model, client, server, qp, sources, target, rounds: 0 })
+    }
+
+    /// From the first post to the last completion. Only the calls of end number `end` are measured.
+    fn round(&mut self, load: Load, end: usize, meter: &mut Meter) -> Result<()> {
+        self.rounds += 1;
+        let source = self.sources[self.rounds % 2].slice(0..load.len * load.writes)?;
+        let (qp, remote) = (self.qp, self.target.remote());
+        let mut call = |whose: usize, work: &mut dyn FnMut() -> Result<usize>| {
+            let mut outcome = Ok(0);
+            let mut keep = || {
+                outcome = work();
+                0
+            };
+            if whose == end {
+                meter.measure(Vec::new, &mut keep)
+            } else {
+                keep()
+            };
+            outcome
+        };
+        call(0, &mut || post(&mut self.client, qp, load, &source, remote))?;
+        let mut completions = 0;
+        while completions < load.writes / load.signal_every {
+            self.model.step();
+            call(1, &mut || drain(&mut self.server))?;
+            self.model.step();
+            completions += call(0, &mut || drain(&mut self.client))?;
+        }
+        meter.packets += load.writes;
+        self.check(&source, meter.mode)
+    }
+
+    /// Reading all of a large write back would warm the caches, so timed rounds check its ends.
+    fn check(&self, source: &[u8], mode: Mode) -> Result<()> {
+        let len = if mode == Mode::Warm { source.len().min(4096) } else { source.len() };
+        let mut landed = vec![0; len];
+        for at in [0, source.len() - len] {
+            self.target.read_at(at, &mut landed)?;
+            ensure!(landed == source[at..at + len], "the bytes written did not land");
+        }
+        ensure!(self.client.stats().retransmits == 0, "a packet was lost");
+        self.model.violations().first().map_or(Ok(()), |violation| bail!("{violation}"))
+    }
+}
+
+fn post(
+    client: &mut Endpoint,
+    qp: Qp,
+    load: Load,
+    source: &Frozen,
+    target: RemoteRegion,
+) -> Result<usize> {
+    for (index, at) in (0..load.writes).map(|index| (index, index * load.len)) {
+        let write = Request::write(
+            source.slice(at..at + load.len)?,
+            target.slice(at as u64..(at + load.len) as u64)?,
+        );
+        client.post(
+            qp,
+            if (index + 1) & (load.signal_every - 1) == 0 { write } else { write.unsignalled() },
+        )?;
+    }
+    client.flush()?;
+    Ok(0)
+}
+
+/// Polls once, and on for as long as that gives completions. Returns how many.
+fn drain(endpoint: &mut Endpoint) -> Result<usize> {
+    let mut count = 0;
+    while let Some(event) = endpoint.poll()? {
+        let Event::Completed(done) = event else { bail!("unexpected {event:?}") };
+        done.outcome().context("a write failed")?;
+        count += 1;
+    }
+    Ok(count)
+}
