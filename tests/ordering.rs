@@ -80,6 +80,15 @@ fn removing_any_one_kind_of_barrier_is_caught() {
 }
 
 #[test]
+fn no_entry_can_overtake_the_doorbell_that_ends_the_burst_before() {
+    let mut rig = Rig::new(Profile::nitro_v4(), Config::new());
+    let mut trace = trace::capture(|| rig.send(&frames::several(32, 64)));
+    assert_eq!(ordering::check(&trace), []);
+    trace.retain(|&access| access != Access::WriteBarrier);
+    assert_eq!(ordering::check(&trace)[0].rule.name(), "missing-llq-barrier");
+}
+
+#[test]
 fn there_is_one_fence_for_each_doorbell_or_for_each_entry_too() {
     for (fencing, fences) in [(Fencing::PerDoorbell, 4), (Fencing::PerEntry, 4 + 32)] {
         let mut rig = Rig::new(Profile::nitro_v4(), Config::new().fencing(fencing));

@@ -19,7 +19,7 @@ pub fn check(trace: &[Access]) -> Vec<Violation> {
     let mut log = Log::new(Level::Advice);
     // What has happened since the last barrier that covers it.
     let (mut host_store, mut llq_store, mut phase_load) = (false, false, false);
-    let mut entry_load = false;
+    let (mut entry_load, mut llq_doorbell) = (false, false);
     // The latest run of adjacent LLQ stores.
     let mut run = 0..0;
     for (step, access) in trace.iter().enumerate() {
@@ -28,6 +28,7 @@ pub fn check(trace: &[Access]) -> Vec<Violation> {
             Access::LlqStore { address, len } => {
                 let whole = len >= 8 && len.is_multiple_of(8) && address.is_multiple_of(8);
                 advise!(log, whole, LlqStoreWidth, "step {step}: {len} bytes at {address:#x}");
+                advise!(log, !llq_doorbell, MissingLlqBarrier, "step {step}: after a doorbell");
                 if address != run.end {
                     end_run(&mut log, step, &run);
                     run.start = address;
@@ -35,6 +36,7 @@ pub fn check(trace: &[Access]) -> Vec<Violation> {
                 (run.end, llq_store) = (address.wrapping_add(len), true);
             }
             Access::Doorbell => {
+                llq_doorbell |= !run.is_empty();
                 end_run(&mut log, step, &std::mem::take(&mut run));
                 advise!(log, !host_store, MissingWriteBarrier, "step {step}");
                 advise!(log, !llq_store, MissingLlqBarrier, "step {step}");
@@ -49,11 +51,14 @@ pub fn check(trace: &[Access]) -> Vec<Violation> {
                 advise!(log, !phase_load, MissingReadBarrier, "step {step}");
                 entry_load = true;
             }
-            Access::WriteBarrier => host_store = false,
-            Access::WriteCombinedBarrier => (host_store, llq_store) = (false, false),
+            Access::WriteBarrier => (host_store, llq_doorbell) = (false, false),
+            Access::WriteCombinedBarrier => {
+                (host_store, llq_store, llq_doorbell) = (false, false, false)
+            }
             Access::ReadBarrier => phase_load = false,
             Access::FullBarrier => {
-                (host_store, llq_store, phase_load, entry_load) = (false, false, false, false);
+                (host_store, llq_store, llq_doorbell) = (false, false, false);
+                (phase_load, entry_load) = (false, false);
             }
         }
     }

@@ -171,7 +171,7 @@ rules! {
     FreedWhileReachable = "freed-while-reachable", Advice;
     /// A doorbell followed stores to host memory with no write barrier between.
     MissingWriteBarrier = "missing-write-barrier", Advice;
-    /// A doorbell followed LLQ stores with no write-combining barrier between.
+    /// No barrier came between LLQ stores and their doorbell, or between that and the next stores.
     MissingLlqBarrier = "missing-llq-barrier", Advice;
     /// An entry was read after its phase with no read barrier between.
     MissingReadBarrier = "missing-read-barrier", Advice;

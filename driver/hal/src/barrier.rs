@@ -35,10 +35,18 @@ pub fn write_combined() {
     barrier!(x86_64: "sfence", aarch64: "dmb oshst");
 }
 
-/// Whether the CPU keeps volatile loads in order by itself, so that a loop may check each entry's
-/// phase as it goes. Elsewhere it should check them all and then pay for one [`read()`]. A traced
-/// build takes that way too, since its record is held to what the weakest host needs.
-pub const LOADS_ARE_ORDERED: bool = cfg!(all(target_arch = "x86_64", not(feature = "trace")));
+/// Whether the CPU by itself keeps volatile loads in order, and later stores behind a doorbell.
+/// A traced build says no, since its record is held to what the weakest host needs.
+pub const STRONGLY_ORDERED: bool = cfg!(all(target_arch = "x86_64", not(feature = "trace")));
+
+/// An earlier doorbell reaches the device before later stores to the LLQ window. If they overtook
+/// it, the device would count them against the burst that the doorbell ends.
+#[inline(always)]
+pub fn after_doorbell() {
+    if !STRONGLY_ORDERED {
+        write();
+    }
+}
 
 /// A phase bit or reply id that was just read vouches for what is read next.
 #[inline(always)]

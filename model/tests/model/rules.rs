@@ -296,6 +296,7 @@ const fn store(address: usize, len: usize) -> Access {
 const TRACES: &[(Rule, &[Access])] = &[
     (Rule::MissingWriteBarrier, &[WriteBarrier, HostStore, ReadBarrier, Doorbell]),
     (Rule::MissingLlqBarrier, &[WriteCombinedBarrier, store(256, 128), WriteBarrier, Doorbell]),
+    (Rule::MissingLlqBarrier, &[store(256, 128), WriteCombinedBarrier, Doorbell, store(384, 128)]),
     (Rule::MissingFullBarrier, &[EntryLoad, WriteBarrier, RegisterWrite(regs::AENQ_DOORBELL)]),
     (Rule::MissingWriteBarrier, &[HostStore, RegisterWrite(regs::ADMIN_DOORBELL)]),
     (Rule::MissingReadBarrier, &[ReadBarrier, PhaseLoad, WriteCombinedBarrier, EntryLoad]),

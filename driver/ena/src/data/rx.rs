@@ -168,14 +168,15 @@ impl RxRing {
         else {
             return 0;
         };
-        if !barrier::LOADS_ARE_ORDERED {
+        if !barrier::STRONGLY_ORDERED {
+            // Every phase is checked first, so that one barrier does for all.
             let ready = |next: &&Entry<16>| next.load_phase::<u32, STATUS>() & PHASE == phase;
             let ready = completions.iter().take(batch.room()).take_while(ready).count();
             completions = completions.get(..ready).unwrap_or_default();
             barrier::read();
         }
         let (count, bytes) = self.sieve.take_run(completions, ids, phase, &mut self.loans, batch);
-        if barrier::LOADS_ARE_ORDERED {
+        if barrier::STRONGLY_ORDERED {
             barrier::read(); // For the compiler, which must not read a frame before its completion.
         }
         self.head.advance(count);

@@ -133,6 +133,7 @@ impl Bell {
         self.rung = tail;
         counters.tx_doorbells.add(1);
         self.doorbell.ring(tail.doorbell());
+        barrier::after_doorbell();
     }
 }
 
