@@ -47,6 +47,18 @@ fn a_frame_too_long_for_one_packet_is_dropped_and_counted() {
 }
 
 #[test]
+fn a_frame_of_several_empty_buffers_is_dropped_and_counted() {
+    let device = model(Profile::nitro_v4()).quirks(Quirks::EMPTY_TAILS).quirk_odds(1);
+    let mut rig = Rig::on(device, Config::new());
+    let (frame, mut chain) = (frames::numbered(1, 100), Chain::new());
+    rig.model.deliver(&[]);
+    rig.model.deliver(&frame);
+    rig.settle();
+    assert!(rig.queues[0].recv_chain(&mut chain).unwrap());
+    assert_eq!((bytes(&chain), rig.queues[0].stats().rx_length_errors), (frame, 1));
+}
+
+#[test]
 fn a_refused_chain_keeps_its_frame() {
     let mut rig = Rig::new(Profile::nitro_v4(), Config::new().tx_mode(TxMode::Llq128));
     let long_headers =

@@ -251,8 +251,9 @@ impl RxRing {
         counters: &QueueCounters,
     ) -> Result<bool, ResetCause> {
         while self.assemble(cache)? {
-            if self.partial.is_empty() {
+            if self.partial.iter().all(|segment| segment.is_empty()) {
                 counters.rx_length_errors.add(1);
+                cache.recycle(&mut self.partial);
                 continue;
             }
             chain.segments.fill(self.partial.drain(), Some);
