@@ -82,9 +82,9 @@ impl TxRing {
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Result<Posted, Refusal> {
-        let len = segments.iter().map(|segment| segment.len()).sum::<usize>()
-            + splice.map_or(0, Splice::len);
-        if len < ETHERNET_HEADER {
+        let own = segments.iter().map(|segment| segment.len()).sum::<usize>();
+        let len = own + splice.map_or(0, Splice::len);
+        if len < ETHERNET_HEADER || splice.is_some_and(|splice| splice.at >= own) {
             return Err(Refusal::TooShort);
         } else if mss == 0 && len > self.shape.max_frame {
             return Err(Refusal::TooLong);
