@@ -25,7 +25,7 @@ impl Figure {
 #[derive(Default)]
 pub struct Report {
     figures: Vec<Figure>,
-    /// A sentence for each gate that was passed.
+    /// A sentence for each gate that was exceeded.
     breaches: Vec<String>,
 }
 

@@ -305,7 +305,7 @@ impl RxRing {
         cache.recycle(&mut self.partial);
         cache.with_returns(|returns| {
             for loan in (0..self.shape.depth as u16).filter_map(|id| self.loans.remove(id)) {
-                returns.put(filled(loan, 0, 0, Marks::empty(), 0));
+                returns.put(filled(loan, 0, 0));
             }
         });
     }
@@ -363,7 +363,7 @@ impl RxRing {
         }
         self.head.advance(1);
 
-        let segment = filled(loan, offset, len, Marks::empty(), 0);
+        let segment = filled(loan, offset, len);
         let last = status & rx_done::LAST != 0;
         if last && len == 0 {
             cache.put(segment); // Some devices end a frame with an empty buffer.
@@ -371,7 +371,8 @@ impl RxRing {
             drop(self.partial.push(segment));
         }
         if last && let Some(packet) = self.partial.first_mut() {
-            packet.describe(marks(status, self.trusted_marks), hash);
+            let marks = Marks::from_bits_retain((status >> MARKS_SHIFT) as u16);
+            packet.describe(marks & self.trusted_marks, hash);
             stamp(packet, self.shape.stamping, nanoseconds);
         }
         Ok(last)
@@ -486,11 +487,6 @@ fn post(
     })
 }
 
-#[inline(always)]
-fn marks(status: u32, trusted: Marks) -> Marks {
-    Marks::from_bits_retain((status >> MARKS_SHIFT) as u16) & trusted
-}
-
 /// A device that leaves the time at zero did not take it.
 fn stamp(packet: &mut Packet, stamping: Stamping, nanoseconds: Option<u64>) {
     match nanoseconds {
@@ -505,9 +501,9 @@ fn stamp(packet: &mut Packet, stamping: Stamping, nanoseconds: Option<u64>) {
 
 #[inline(always)]
 #[expect(unsafe_code, reason = "reclaims a lent buffer")]
-fn filled(loan: Loan, offset: u8, len: u16, marks: Marks, hash: u32) -> Packet {
+fn filled(loan: Loan, offset: u8, len: u16) -> Packet {
     // SAFETY: each caller removed the loan for a completion that names it, or for a ring that is
     // confirmed dead, and checked `offset + len` against `room`. A ring is only ever filled from
-    // the pool whose room that is. Trusted marks never include `MOVED`.
-    unsafe { loan.reclaim_frame(offset, len, marks, hash) }
+    // the pool whose room that is.
+    unsafe { loan.reclaim_frame(offset, len) }
 }

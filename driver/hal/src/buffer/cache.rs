@@ -502,5 +502,5 @@ fn send_away(packet: Packet, mapped: &MappedPool, counters: &Arc<CacheCounters>)
 #[inline(always)]
 unsafe fn empty(buffer: Buffer) -> Packet {
     // SAFETY: an empty frame at the buffer's address keeps the packet's invariant.
-    unsafe { Packet::from_parts(buffer.0, 0, Marks::empty(), 0) }
+    unsafe { Packet::from_parts(buffer.0, 0, Marks::empty()) }
 }

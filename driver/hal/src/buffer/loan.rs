@@ -1,6 +1,6 @@
 //! Buffers that a device holds.
 
-use super::{Buffer, Marks, NEAR, Packet, PacketInternals};
+use super::{Buffer, Marks, NEAR, Packet};
 
 /// A buffer that a device may be reading or writing. Dropping a loan leaks the buffer, which is
 /// the only safe thing to do until the device says that it is done.
@@ -21,27 +21,24 @@ impl Loan {
     #[inline(always)]
     pub unsafe fn reclaim(self) -> Packet {
         // SAFETY: a loan is unique, and the caller vouches for the device.
-        unsafe { Packet::from_parts(self.0.0, 0, Marks::empty(), 0) }
+        unsafe { Packet::from_parts(self.0.0, 0, Marks::empty()) }
     }
 
     /// Takes the buffer back with the frame that the device wrote at `offset`.
     ///
     /// # Safety
-    /// The device has finished with the buffer, `offset + len` is within the buffer's room, and
-    /// `marks` lacks [`Marks::MOVED`].
+    /// The device has finished with the buffer, and `offset + len` is within the buffer's room.
     #[inline(always)]
-    pub unsafe fn reclaim_frame(self, offset: u8, len: u16, marks: Marks, hash: u32) -> Packet {
-        let marks = if usize::from(offset) < NEAR { marks } else { marks | Marks::MOVED };
+    pub unsafe fn reclaim_frame(self, offset: u8, len: u16) -> Packet {
+        let marks = if usize::from(offset) < NEAR { Marks::empty() } else { Marks::MOVED };
         // SAFETY: as the caller vouches.
-        let packet = unsafe { Packet::from_parts(self.0.0.add(offset.into()), len, marks, hash) };
-        debug_assert_eq!(packet.marks().contains(Marks::MOVED), usize::from(offset) >= NEAR);
-        packet
+        unsafe { Packet::from_parts(self.0.0.add(offset.into()), len, marks) }
     }
 
     /// As [`Loan::reclaim_frame`], from a word with the length, the marks and the hash, low to high.
     ///
     /// # Safety
-    /// As there, and `offset` is less than [`NEAR`].
+    /// As there; `offset` is less than [`NEAR`], and the marks lack [`Marks::MOVED`].
     #[inline(always)]
     pub unsafe fn reclaim_packed(self, offset: u8, word: u64) -> Packet {
         // SAFETY: as the caller vouches.

@@ -164,8 +164,8 @@ impl Packet {
     /// # Safety
     /// The caller owns the buffer that `data` points into, and the rest of the invariant holds.
     #[inline(always)]
-    pub(super) unsafe fn from_parts(data: NonNull<u8>, len: u16, marks: Marks, hash: u32) -> Self {
-        Self { data, word: u64::from(len) | u64::from(marks.bits()) << 16 | u64::from(hash) << 32 }
+    pub(super) unsafe fn from_parts(data: NonNull<u8>, len: u16, marks: Marks) -> Self {
+        Self { data, word: u64::from(len) | u64::from(marks.bits()) << 16 }
     }
 
     /// # Safety

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Interface;
 use super::ring::KernelRing;
 use crate::buffer::Spacing;
-use crate::{Cache, HUGE_PAGE, Loan, MappedPool, Marks, Packet, PacketInternals, PageKind, Pool};
+use crate::{Cache, HUGE_PAGE, Loan, MappedPool, Packet, PacketInternals, PageKind, Pool};
 
 /// The kernel works in chunks of at most a page, and no piece of a frame may cross one.
 const CHUNK: usize = 4096;
@@ -187,10 +187,7 @@ impl Socket {
             self.release(offset).filter(|_| usize::from(shift) + len as usize <= CHUNK_ROOM)?;
         self.posted -= 1;
         // SAFETY: the kernel has returned the buffer, and the frame lies in its first chunk.
-        Some((
-            unsafe { loan.reclaim_frame(shift, len as u16, Marks::empty(), 0) },
-            options & CONTINUED == 0,
-        ))
+        Some((unsafe { loan.reclaim_frame(shift, len as u16) }, options & CONTINUED == 0))
     }
 
     /// Whether the Tx ring has room for a packet of any size.

@@ -24,7 +24,7 @@ pub use refusal::{Refusal, Sent};
 pub use splice::Splice;
 
 use self::flight::Flight;
-use self::push::Kernel;
+use self::push::TightLoop;
 use self::splice::Splices;
 use super::Chain;
 use super::position::Position;
@@ -80,8 +80,8 @@ pub(crate) struct TxRing {
     submissions: Submissions,
     bell: Bell,
     /// The loop that pays for neither checksums nor a fence per entry, and the one that can do both.
-    plain: Kernel,
-    general: Kernel,
+    plain: TightLoop,
+    general: TightLoop,
     runway: Runway,
     flight: Flight,
     splices: Splices,
@@ -150,7 +150,7 @@ impl TxRing {
             rung: Position::default(),
             burst: shape.llq.and_then(|llq| llq.burst_entries).unwrap_or(shape.depth),
         };
-        let (plain, general) = (Kernel::plain(&shape), Kernel::general(&shape));
+        let (plain, general) = (TightLoop::plain(&shape), TightLoop::general(&shape));
         let flight = Flight::new(&shape, completions);
         let (runway, splices) = (Runway::default(), Splices::with_capacity(shape.depth));
         Self { shape, submissions, bell, plain, general, runway, flight, splices }

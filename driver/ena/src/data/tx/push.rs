@@ -27,13 +27,13 @@ type Loop<L> = fn(L, &mut TxRing, &mut Batch, &mut Cache, &QueueCounters) -> boo
 
 /// The copy of the loop that suits a ring and this CPU, chosen once.
 #[derive(Clone, Copy)]
-pub(super) enum Kernel {
+pub(super) enum TightLoop {
     Baseline(Loop<Baseline>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2, Loop<Avx2>),
 }
 
-impl Kernel {
+impl TightLoop {
     const IDLE: Self = Self::Baseline(|_, _, _, _, _| false);
 
     pub fn plain(shape: &TxShape) -> Self {
