@@ -9,7 +9,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use enara_hal::SharedMemory;
 use enara_model::{Level, Model};
 use libloading::os::unix::Library;
@@ -69,7 +69,18 @@ pub fn rig() -> Result<Rig> {
     };
     // DPDK's own threads may touch the BARs for as long as the process lives.
     std::mem::forget(model.clone());
+    check_rings(&model)?;
     Ok(Rig::new(model, driver))
+}
+
+/// DPDK picks its own LLQ entry size and may shrink a ring, which would spoil the comparison.
+fn check_rings(model: &Model) -> Result<()> {
+    const ENTRY_BYTES: usize = 256;
+    let rings = model.with_device(|device| [device.tx_queues(), device.rx_queues()].concat());
+    let shapes: Vec<_> = rings.iter().map(|it| (it.depth.into(), it.llq_entry_bytes)).collect();
+    let ours = [(RING, Some(ENTRY_BYTES)), (RING, None)];
+    ensure!(shapes == ours, "DPDK's depths and entry sizes are {shapes:?}, and ours {ours:?}");
+    Ok(())
 }
 
 impl Driver for Dpdk {
