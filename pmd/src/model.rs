@@ -92,11 +92,11 @@ impl Model {
                     faults.push(parse_fault(fault)?);
                     builder
                 }
-                Some(("pps", rate)) => builder.packet_allowance(rate.parse().map_err(|_| {
-                    invalid(format!("{rate:?} is not a packet allowance: give a whole number, such as pps=100000"))
-                })?),
+                Some(("pps", rate)) => builder.packet_allowance(parse_allowance(rate)?),
                 Some((key, _)) => {
-                    return Err(invalid(format!("a model has no option {key:?}: use tap=NAME, fault=KIND@TIME or pps=NUMBER")));
+                    return Err(invalid(format!(
+                        "a model has no option {key:?}: use tap=NAME, fault=KIND@TIME or pps=NUMBER"
+                    )));
                 }
             };
         }
@@ -192,6 +192,14 @@ impl Builder {
         let profile = self.profile.as_deref().map(str::parse).transpose().map_err(invalid)?;
         Ok(self.inner.profile(profile.unwrap_or_default()).allowances(self.allowances))
     }
+}
+
+fn parse_allowance(text: &str) -> Result<u64, Error> {
+    parse_size::parse_size(text.to_ascii_lowercase().trim_end_matches("pps")).map_err(|_| {
+        invalid(format!(
+            "{text:?} is not a packet allowance: give a whole number, such as pps=100k"
+        ))
+    })
 }
 
 fn parse_fault(text: &str) -> Result<(Fault, Duration), Error> {

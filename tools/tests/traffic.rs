@@ -129,7 +129,7 @@ fn a_rate_is_never_exceeded_and_bits_count_whole_frames() {
 
 #[test]
 fn losses_to_an_allowance_are_told_apart() {
-    let result = run("pktgen -d model,pps=1000 -n 20000");
+    let result = run("pktgen -d model,pps=1k -n 20000");
     let [lost, dropped, received] = numbers(&result, ["lost", "dropped_by_allowance", "received"]);
     assert!(lost > 0 && lost == dropped && lost + received == 20_000, "{result}");
 }
