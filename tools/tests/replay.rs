@@ -3,7 +3,7 @@
 mod common;
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 
 use common::{enara, json};
 use etherparse::{IpFragOffset, Ipv4Header, PacketBuilder, icmpv6};
@@ -59,12 +59,14 @@ fn pcap(link: u32, frames: &[Vec<u8>]) -> Vec<u8> {
     pcap_as(u32::to_le_bytes, MICROSECONDS, link, frames)
 }
 
-/// Each frame has an interface of its own, and is followed by a block of an unknown kind.
+/// Each frame has an interface of its own, and is followed by a block of an unknown kind. Every
+/// block has a comment in Latin-1.
 fn pcapng(order: Order, frames: &[(u32, Vec<u8>)]) -> Vec<u8> {
     let block = |kind, fields: &[u32], data: &[u8]| {
         let mut body: Vec<u8> =
             fields.iter().copied().flat_map(order).chain(data.to_vec()).collect();
         body.resize(body.len().next_multiple_of(4), 0);
+        body.extend([order(halves(order, 1, 4)), *b"caf\xe9", [0; 4]].concat());
         let len = order(body.len() as u32 + 12);
         [&order(kind)[..], &len, &body, &len].concat()
     };
@@ -199,7 +201,7 @@ fn a_bad_file_is_named_with_its_cause_and_frame() {
     let zipped = gzip(&whole);
     assert_stops(&zipped[..zipped.len() - 4], 4, &["cut off"]);
     let next = pcapng(ORDERS[0], &[(ETHERNET, udp(RECORDED, 9)), (WIRELESS, vec![0; 99])]);
-    assert_stops(&next[..next.len() - 40], 1, &["frame 2", "cut off"]);
+    assert_stops(&next[..next.len() - 60], 1, &["frame 2", "cut off"]);
     assert_stops(&next, 1, &["frame 2", "link type 105"]);
     assert_stops(b"", 0, &["empty"]);
     assert_stops(b"No.,Time,Source\n", 0, &["not pcap"]);
@@ -214,9 +216,20 @@ fn an_unfit_frame_stops_the_replay_or_is_skipped() {
     let runt = pcap(ETHERNET, &[good.clone(), good.clone(), vec![0; 13]]);
     assert_stops(&snapped, 0, &["frame 1", "snapped to 60 of its 200"]);
     assert_stops(&jumbo, 1, &["frame 2", "--mtu 1501"]);
+    let joined = pcap(ETHERNET, &[udp(RECORDED, 20_000)]);
+    assert_stops(&joined, 0, &["frame 1", "1500: capture with GRO and TSO off"]);
     assert_stops(&runt, 2, &["frame 3", "too short"]);
     assert_eq!(replay(&jumbo, "--mtu 1501", 0).1.len(), 3);
     assert_eq!(replay(&jumbo, "--skip-unfit", 0).1, [good.clone(), good]);
+}
+
+#[test]
+fn a_dash_is_standard_input_and_never_a_file() {
+    let (reader, mut writer) = io::pipe().unwrap();
+    writer.write_all(&pcap(ETHERNET, &samples())).unwrap();
+    drop(writer);
+    assert_eq!(json(enara("pktgen --replay - --linger 1ms").stdin(reader), 0)["sent"], 4);
+    json(&mut enara("pktgen --capture -"), 2);
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub struct Args {
     search: bool,
 
     /// Write the frames that are sent, and no others, to a pcap file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = capture_file)]
     capture: Option<PathBuf>,
 
     #[command(flatten)]
@@ -40,6 +40,13 @@ pub struct Args {
 
     #[command(flatten)]
     port: PortArgs,
+}
+
+fn capture_file(text: &str) -> Result<PathBuf, &'static str> {
+    match text {
+        "-" => Err("standard output has the summary: name a file, or pipe `enara capture`"),
+        _ => Ok(text.into()),
+    }
 }
 
 pub fn run(args: &Args) -> Result<Summary, Failure> {

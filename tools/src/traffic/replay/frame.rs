@@ -5,6 +5,7 @@ use enara_ena::frame::ETHERNET_HEADER;
 use pcap_file::DataLink;
 
 use super::reader::Recorded;
+use crate::traffic::sizes::LARGEST_MTU;
 
 /// Lower numbers in a cooked header are Linux's own, for what is not Ethernet II.
 const FIRST_ETHERTYPE: [u8; 2] = [0x06, 0x00];
@@ -13,10 +14,7 @@ const FIRST_ETHERTYPE: [u8; 2] = [0x06, 0x00];
 pub enum Unfit {
     #[error("it was snapped to {kept} of its {len} bytes: capture again with `tcpdump -s 0`")]
     Snapped { kept: usize, len: usize },
-    #[error(
-        "its {} bytes are over the MTU of {mtu}: give --mtu {needed}, or capture with GRO and TSO off",
-        needed + ETHERNET_HEADER
-    )]
+    #[error("its {} bytes are over the MTU of {mtu}: {}", needed + ETHERNET_HEADER, remedy(*needed))]
     OverMtu { needed: usize, mtu: usize },
     #[error(
         "its link type {} ({link:?}) is neither Ethernet nor Linux cooked: capture on an Ethernet \
@@ -28,6 +26,12 @@ pub enum Unfit {
     Short(usize),
     #[error(transparent)]
     Refused(Refusal),
+}
+
+/// A frame that no MTU would hold was joined from several by the capturing host.
+fn remedy(needed: usize) -> String {
+    let raise = if needed <= LARGEST_MTU { format!("give --mtu {needed}, or ") } else { "".into() };
+    raise + "capture with GRO and TSO off"
 }
 
 /// A frame in the three parts that every link type can give.

@@ -5,6 +5,7 @@ mod player;
 pub mod reader;
 mod rewrite;
 mod source;
+mod text;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -26,7 +27,8 @@ use crate::units::{self, Peer, Rate};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Replay")]
 pub struct ReplayArgs {
-    /// Send the frames of a pcap or pcapng file, which may be gzipped; --to readdresses them
+    /// Send the frames of a pcap or pcapng file, which may be gzipped, or - for standard input;
+    /// --to readdresses them
     #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "flows", "search"])]
     replay: Option<PathBuf>,
 
@@ -57,6 +59,7 @@ impl ReplayArgs {
     /// The file, if one was given. `output` is a file that the run is going to overwrite.
     pub fn open(&self, output: Option<&Path>) -> Result<Option<Recording<'_>>, Failure> {
         let Some(path) = self.replay.as_deref() else { return Ok(None) };
+        let path = if path == "-" { Path::new("/dev/stdin") } else { path };
         let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
         if output.and_then(identity).is_some_and(|output| Some(output) == identity(path)) {
             return Err(Failure::usage(

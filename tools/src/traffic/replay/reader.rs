@@ -12,6 +12,8 @@ use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionOption
 use pcap_file::pcapng::blocks::{ENHANCED_PACKET_BLOCK, PACKET_BLOCK, SIMPLE_PACKET_BLOCK};
 use pcap_file::pcapng::{Block, PcapNgReader, PcapNgState};
 
+use super::text::Mended;
+
 /// The library keeps every interface's description.
 const MOST_INTERFACES: usize = 1 << 16;
 
@@ -52,7 +54,7 @@ type Input = Box<dyn Read + Send>;
 
 pub enum Reader {
     Pcap(PcapReader<Input>),
-    PcapNg(Box<PcapNgReader<Input>>),
+    PcapNg(Box<PcapNgReader<Mended<Input>>>),
 }
 
 impl Reader {
@@ -66,7 +68,7 @@ impl Reader {
         match magic[..] {
             [] => Err(ReadError::Empty),
             [0x0a, 0x0d, 0x0d, 0x0a] => {
-                Ok(Self::PcapNg(PcapNgReader::new(input).map_err(explain)?.into()))
+                Ok(Self::PcapNg(PcapNgReader::new(Mended::new(input)).map_err(explain)?.into()))
             }
             [0xa1, 0xb2, _, _] | [_, _, 0xb2, 0xa1] => {
                 Ok(Self::Pcap(PcapReader::new(input).map_err(explain)?))
@@ -103,7 +105,10 @@ fn read_pcap(reader: &mut PcapReader<Input>, frame: &mut Recorded) -> Result<boo
     Ok(true)
 }
 
-fn read_pcapng(reader: &mut PcapNgReader<Input>, frame: &mut Recorded) -> Result<bool, ReadError> {
+fn read_pcapng(
+    reader: &mut PcapNgReader<Mended<Input>>,
+    frame: &mut Recorded,
+) -> Result<bool, ReadError> {
     while let Some((block, state)) = reader.next_raw_block().transpose().map_err(explain)? {
         if state.interfaces().len() > MOST_INTERFACES {
             return Err(ReadError::TooManyInterfaces);
