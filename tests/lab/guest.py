@@ -16,6 +16,7 @@ FIRST_NIC_SLOT = 16
 # What a kernel says when its emulator is kept waiting.
 STARVED = ("clocksource: ", "hpet: ", "hrtimer: ", "sched: ")
 READ_ONLY = "ro,cache=loose"
+PAT_LIST = "/sys/kernel/debug/x86/pat_memtype_list"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,13 @@ class Guest(Shell):
     def interface(self, device: str) -> str:
         """The name of the network interface of the PCI function at `device`."""
         return self.run(f"ls /sys/bus/pci/devices/{device}/net").stdout.strip()
+
+    def llq_memory_types(self, device: str) -> set[str]:
+        """How the kernel lists the mappings of an ENA's LLQ window, of which there must be one."""
+        bars = self.run(f"cat /sys/bus/pci/devices/{device}/resource").stdout.splitlines()
+        window = int(bars[2].split()[0], 16)
+        listed = self.run(f"grep 'mem {window:#018x}-' {PAT_LIST}").stdout.splitlines()
+        return {line.split()[-1] for line in listed}
 
     def load_no_iommu_vfio(self) -> None:
         """Loads a `vfio.ko` that has no-IOMMU mode, switched off, in place of Debian's."""

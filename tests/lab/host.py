@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lab.cache import UnavailableError, require
-from lab.shell import Shell
+from lab.shell import Shell, wait_until
 
 RUN_JOB = 'sh "$0.sh" >"$0.out" 2>"$0.err"; echo $? >"$0.status"'
 
@@ -49,6 +49,9 @@ class Namespace(Shell):
         self.run(f"ip tuntap add {name} mode tap; ip link set {name} mtu {mtu} up")
         if address:
             self.run(f"ip address add {address} dev {name}")
+
+    def await_carrier(self, name: str) -> None:
+        wait_until(lambda: "state UP" in self.run(f"ip link show {name}").stdout, f"{name} to link")
 
     def spawn(self, command: Sequence[str], seconds: float, log: Path) -> subprocess.Popen[bytes]:
         """Starts a process that ends with the namespace, or after `seconds` whatever happens."""

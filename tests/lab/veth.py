@@ -6,7 +6,6 @@ import socket
 from lab.cache import UnavailableError
 from lab.host import Namespace
 from lab.session import Lab
-from lab.shell import wait_until
 
 AF_XDP = 44
 
@@ -27,8 +26,8 @@ def join(ours: Namespace, name: str, peer: Namespace, options: str = "") -> None
     ours.run(f"ip link add {name} {options} type veth peer name eth0 {options} netns {peer.pid}")
     ours.run(f"ip link set {name} up")
     peer.run("ip link set eth0 up")
-    for shell, end in ((ours, name), (peer, "eth0")):
-        _await_carrier(shell, end)
+    ours.await_carrier(name)
+    peer.await_carrier("eth0")
 
 
 def pair(lab: Lab, options: str = "") -> tuple[Namespace, Namespace]:
@@ -39,7 +38,3 @@ def pair(lab: Lab, options: str = "") -> tuple[Namespace, Namespace]:
         shell.run(f"ip address add 192.0.2.{number}/24 dev eth0")
         shell.run(f"ip address add 2001:db8::{number}/64 dev eth0 nodad")
     return ours, peer
-
-
-def _await_carrier(shell: Namespace, name: str) -> None:
-    wait_until(lambda: "state UP" in shell.run(f"ip link show {name}").stdout, f"{name}'s carrier")

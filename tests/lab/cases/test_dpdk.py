@@ -29,6 +29,8 @@ def test_testpmd_forwards_in_both_directions(lab: Lab, profile: str) -> None:
         " -- --rxq=2 --txq=2 --total-num-mbufs=16384 --stats-period=3600"
     )
     testpmd.wait_for("io packet forwarding - ports=2")
+    if profile != "no-llq":
+        assert "write-combining" not in guest.llq_memory_types(guest.devices[0])
 
     ping(left, "192.0.2.2")
     ping(right, "192.0.2.1", size=1472)

@@ -1,41 +1,19 @@
 """pktgen, echo and latency, judged by tshark and by the kernel's own stack."""
 
-import shlex
 from collections import Counter
 
 import pytest
 
-from lab import PROFILES, Lab, parts, wait_until
+from lab import PROFILES, Lab, parts
+from lab.programs import peer
 
 GOOD = "1"
 COMPLAINTS = "_ws.malformed || _ws.expert.severity >= warning"
-REFLECTOR = """
-import socket
-s = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
-s.bind(("::", 7000))
-print("ready", flush=True)
-while True:
-    s.sendto(*s.recvfrom(65535))
-"""
-CLIENT = """
-import socket, sys
-s = socket.socket(socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET, socket.SOCK_DGRAM)
-s.settimeout(60)
-for port, size in enumerate([0, 1, 18, 1400, 8900], 1000):
-    payload = bytes(n % 251 for n in range(size))
-    s.sendto(payload, (sys.argv[1], port))
-    reply, sender = s.recvfrom(65535)
-    assert (reply, sender[:2]) == (payload, (sys.argv[1], port))
-"""
 
 
 def add_wire(lab: Lab) -> None:
     lab.host.add_tap("tap0", "192.0.2.2/24", mtu=9001)
     lab.host.run("ip address add 2001:db8::2/64 dev tap0 nodad")
-
-
-def wait_for_carrier(lab: Lab) -> None:
-    wait_until(lambda: "state UP" in lab.host.run("ip link show tap0").stdout, "the TAP's carrier")
 
 
 @pytest.mark.parametrize("profile", PROFILES)
@@ -58,20 +36,20 @@ def test_the_kernel_pings_echo_and_gets_udp_back(lab: Lab, profile: str) -> None
     add_wire(lab)
     echo = lab.host.start(f"enara echo -d model:{profile},tap=tap0 --mtu 9001 --queues 2 --json")
     echo.wait_for("listening")
-    wait_for_carrier(lab)
-    for address in ("192.0.2.1", "2001:db8::1"):
+    lab.host.await_carrier("tap0")
+    for address, port in (("192.0.2.1", 1000), ("2001:db8::1", 65535)):
         for size in (56, 8001):
             assert "wrong data" not in lab.host.run(f"ping -c1 -w60 -s{size} {address}").stdout
-        lab.host.run(shlex.join(["python3", "-c", CLIENT, address]))
+        lab.host.run(peer(lab, f"udp_client {address} {port} 0 1 18 1400 8900"))
     assert echo.stop().json()["datagrams"] == 10
 
 
-@pytest.mark.parametrize("to", ["192.0.2.2:7000", "[2001:db8::2]:7000", "198.51.100.1:7000"])
+@pytest.mark.parametrize("to", ["192.0.2.2", "[2001:db8::2]", "198.51.100.1"])
 def test_latency_finds_the_kernel_on_the_link_or_as_a_gateway(lab: Lab, to: str) -> None:
     add_wire(lab)
     lab.host.run("ip address add 198.51.100.1/32 dev lo")
-    lab.host.start(shlex.join(["python3", "-c", REFLECTOR])).wait_for("ready")
-    load = f"--to '{to}' --count 50 --rate 1k --linger 60s --timeout 60s --json"
+    lab.host.start(peer(lab, f"udp_server {to.strip('[]')} 7000")).wait_for("listening")
+    load = f"--to '{to}:7000' --count 50 --rate 1k --linger 60s --timeout 60s --json"
     for carrier in ("-d model,tap=tap0", "--kernel"):
         result = lab.host.run(f"enara latency {carrier} {load}").json()
         assert (result["samples"], result["lost"]) == (50, 0)

@@ -10,7 +10,6 @@ from lab.cases.instance import refusal
 
 PEER = "--address 192.0.2.1/24 --to 192.0.2.2:9000"
 AS_USER = "setpriv --reuid=1000 --regid=1000 --clear-groups"
-PAT_LIST = "/sys/kernel/debug/x86/pat_memtype_list"
 
 
 def pktgen(guest: Guest, prefix: str = "") -> Any:
@@ -31,12 +30,9 @@ def check_selftest(guest: Guest) -> None:
 def check_a_running_program(guest: Guest) -> None:
     """Its LLQ window is write-combining, its device is its own, and killing it does no harm."""
     device = guest.devices[0]
-    bars = guest.run(f"cat /sys/bus/pci/devices/{device}/resource").stdout.splitlines()
-    window = int(bars[2].split()[0], 16)
     job = guest.start(f"enara pktgen -d {device} {PEER} --rate 2000 --duration 10m")
     job.wait_for("received", times=2)
-    types = guest.run(f"grep 'mem {window:#018x}-' {PAT_LIST}").stdout.splitlines()
-    assert {line.split()[-1] for line in types} == {"write-combining"}
+    assert guest.llq_memory_types(device) == {"write-combining"}
     refusal(guest, f"enara info -d {device}", "in use by another program", "stop")
     assert job.stop(SIGKILL, check=False).status == 128 + SIGKILL
     assert pktgen(guest)["llq"] == "write-combined"
