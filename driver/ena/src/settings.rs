@@ -14,6 +14,9 @@ use crate::rss::{self, HashFunction};
 /// The most queues on a port.
 pub const MAX_QUEUES: usize = 32;
 
+/// The largest MTU of any port.
+pub const MAX_MTU: usize = 9216;
+
 /// The page cache is sized as Linux's is: in units of 1,024 buffers.
 const LPC_UNIT: usize = 1024;
 const DEFAULT_LPC_SIZE: usize = 2;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use enara_ena::frame::ETHERNET_HEADER;
-use enara_ena::settings::{MAX_QUEUES, check_range};
+use enara_ena::settings::{MAX_MTU, MAX_QUEUES, check_range};
 use enara_ena::{QueueCounters, Settings};
 use enara_hal::xdp::{self, CHUNK_ROOM, Filter, Interface, Monitor, Neighbours, Program, Socket};
 use enara_hal::{Cache, MappedPool, Pool};
@@ -175,7 +175,7 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
     let mut info = Info::default();
     info.name = format!("xdp:{name}");
     info.mac = interface.mac;
-    (info.mtu, info.max_mtu) = (settings.mtu, interface.mtu.min(9216));
+    (info.mtu, info.max_mtu) = (settings.mtu, interface.mtu.min(MAX_MTU));
     (info.queues, info.max_queues) = (settings.queues, interface.rx_queues.min(MAX_QUEUES));
     (info.rx_ring, info.max_rx_ring) = (settings.rx_ring.unwrap_or(DEFAULT_RING), MAX_RING);
     (info.tx_ring, info.max_tx_ring) = (settings.tx_ring.unwrap_or(DEFAULT_RING), MAX_RING);

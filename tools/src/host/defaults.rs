@@ -2,12 +2,11 @@
 
 use std::net::IpAddr;
 
+use enara_ena::settings::MAX_MTU;
+
 use super::net::Settings;
 use super::record::Record;
 use super::{Error, Host, xdp};
-
-/// The library's, which a veth or a loopback can exceed.
-const MAX_MTU: u32 = 9216;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Defaults {
@@ -40,7 +39,8 @@ impl From<Record> for Defaults {
             interface: interface.map(|it| it.name.clone()),
             addresses: interface.map(Settings::routable_addresses).unwrap_or_default(),
             gateways: interface.map(Settings::gateways).unwrap_or_default(),
-            mtu: interface.map(|it| it.mtu.min(MAX_MTU)),
+            // A veth or a loopback can exceed the library's limit.
+            mtu: interface.map(|it| it.mtu.min(MAX_MTU as u32)),
             allow_no_iommu: record.no_iommu,
         }
     }

@@ -3,18 +3,19 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
+use enara_ena::settings::MAX_MTU;
 use enara_generator::Stamp;
 
 use super::crew::{self, Progress, Task};
 use super::load::{Outcome, new_run};
 use super::schedule::{Plan, Schedule};
-use super::sizes::{LARGEST_MTU, Sizes};
+use super::sizes::Sizes;
 use super::tally::Tally;
 use super::watch::Watch;
 use crate::failure::Failure;
 
 /// The kernel fragments what its interface cannot carry, so only an ENA's own limit applies.
-pub const MTU: usize = LARGEST_MTU;
+pub const MTU: usize = MAX_MTU;
 const RECEIVED_AT_ONCE: usize = 256;
 
 /// Runs `plan` with one socket on each core.

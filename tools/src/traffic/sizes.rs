@@ -6,8 +6,6 @@ use enara_generator::{FCS, Stamp};
 use crate::failure::Failure;
 use crate::units;
 
-/// An ENA's.
-pub const LARGEST_MTU: usize = 9216;
 const SMALLEST_ETHERNET: u16 = 64;
 /// Seven small frames, four middling and one full, spread out.
 const IMIX: [u16; 12] = [64, 594, 64, 64, 594, 64, 1518, 64, 594, 64, 64, 594];

@@ -14,7 +14,7 @@ use super::spread::Spread;
 use crate::data::{Chain, LlqShape, MAX_TX_DEPTH, RxShape, Stamping, TxShape};
 use crate::error::fail;
 use crate::frame::ETHERNET_HEADER;
-use crate::settings::{MAX_QUEUES, Memory, check_range};
+use crate::settings::{MAX_MTU, MAX_QUEUES, Memory, check_range};
 use crate::{Error, Info, Llq, Moderation, Offloads, Settings, TxMode};
 
 /// Some devices stall or drop flows on a shallower Rx ring.
@@ -152,7 +152,7 @@ impl Limits {
         };
         let limits = Self {
             queues: counts.into_iter().fold(MAX_QUEUES, |least, count| least.min(count as usize)),
-            mtu: 128..=(offer.attributes.max_mtu as usize).min(9216),
+            mtu: 128..=(offer.attributes.max_mtu as usize).min(MAX_MTU),
             rx_ring: depth(device.rx_sq_depth, device.rx_cq_depth, MAX_RX_RING),
             tx_ring: depth(tx_sq_depth, device.tx_cq_depth, MAX_TX_DEPTH),
             // One descriptor is kept for the meta, and a whole packet must fit one burst.

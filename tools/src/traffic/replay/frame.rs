@@ -2,10 +2,10 @@
 
 use enara::Refusal;
 use enara_ena::frame::ETHERNET_HEADER;
+use enara_ena::settings::MAX_MTU;
 use pcap_file::DataLink;
 
 use super::reader::Recorded;
-use crate::traffic::sizes::LARGEST_MTU;
 
 /// Lower numbers in a cooked header are Linux's own, for what is not Ethernet II.
 const FIRST_ETHERTYPE: [u8; 2] = [0x06, 0x00];
@@ -30,7 +30,7 @@ pub enum Unfit {
 
 /// A frame that no MTU would hold was joined from several by the capturing host.
 fn remedy(needed: usize) -> String {
-    let raise = if needed <= LARGEST_MTU { format!("give --mtu {needed}, or ") } else { "".into() };
+    let raise = if needed <= MAX_MTU { format!("give --mtu {needed}, or ") } else { "".into() };
     raise + "capture with GRO and TSO off"
 }
 
