@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use enara_rdma::{Config, Domain, Endpoint, Failure, QpOptions, RemoteRegion, Request, Rights};
+use enara_rdma::{
+    Config, Domain, Endpoint, Failure, QpOptions, RemoteRegion, Request, Rights, Service,
+};
 use enara_rdma_proto::wire::{Header, Kind, Opcode, Psn, Remote, Route};
 use enara_tests::{for_each_seed, scaled};
 
@@ -123,6 +125,48 @@ fn a_stranger_who_knows_every_number_is_still_dropped_and_counted() {
     net.forge(SERVER, &route, &write, &[1; 4]);
     net.run_for(MS);
     assert_eq!(contents(&region), [1; 4], "the forgeries were good but for what was changed");
+}
+
+/// Asks for all of `region` in one request, as verbs peers do, and returns that request.
+fn read_whole(net: &mut Net, last: &Seen, region: RemoteRegion) -> Header {
+    let read = Header {
+        opcode: Opcode::only(Service::Reliable, Kind::ReadRequest),
+        psn: after(last.header.psn, 1),
+        remote: Remote { address: region.address(), key: region.key(), len: region.len() as u32 },
+        ..last.header
+    };
+    net.forge(SERVER, &last.route, &read, &[]);
+    read
+}
+
+#[test]
+fn a_peer_reads_nothing_more_once_its_queue_pair_is_closed() {
+    let (mut net, near, far) = connected(&QpOptions::new());
+    let region = net.region(&vec![0; 1 << 20]);
+    net.post(near, Request::write((), region.remote()));
+    net.done(CLIENT);
+    let last = net.seen(Kind::Write)[0].clone();
+    let earlier = net.ep(SERVER).stats().tx_packets;
+    read_whole(&mut net, &last, region.remote());
+    while net.seen(Kind::ReadResponse).is_empty() {
+        net.step();
+    }
+    let before = (net.ep(SERVER).stats().tx_packets - earlier) as usize;
+    net.ep(SERVER).close(far);
+    assert_eq!(net.closed(CLIENT), Some(Failure::Disconnected));
+    assert!(before < 1024 && net.seen(Kind::ReadResponse).len() == before);
+}
+
+#[test]
+fn a_good_read_is_answered_in_full_before_a_bad_request_ends_the_connection() {
+    let mut net = Setup::path_mtu(1024).build();
+    let (last, region) = (overheard(&mut net), net.region(&vec![0; 1 << 20]));
+    let good = read_whole(&mut net, &last, region.remote());
+    let remote = Remote { key: good.remote.key ^ 1, ..good.remote };
+    net.forge(SERVER, &last.route, &Header { psn: after(good.psn, 1024), remote, ..good }, &[]);
+    assert_eq!(net.closed(SERVER), Some(Failure::AccessDenied));
+    net.run_for(MS);
+    assert_eq!(net.seen(Kind::ReadResponse).len(), 1024);
 }
 
 #[test]

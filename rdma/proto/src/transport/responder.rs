@@ -224,14 +224,16 @@ impl Responder {
         self.ack_due
     }
 
-    /// What has ended the connection, if the responder has found anything.
+    /// What has ended the connection, once the requests before the bad one have been answered.
     #[inline]
     pub fn failure(&self) -> Option<Failure> {
-        self.failure.map(|(failure, _)| failure)
+        self.failure.filter(|_| self.answers.is_empty()).map(|(failure, _)| failure)
     }
 
-    /// Takes no more requests. What was done is still acknowledged, and without delay.
+    /// Takes no more requests, and reads no more memory. What was done is still acknowledged, and
+    /// without delay.
     pub fn abort(&mut self) {
+        self.answers.retain(|answer| matches!(answer.body, Body::Atomic { .. }));
         self.failure.get_or_insert((Failure::Flushed, None));
         self.ack_due = self.ack_due.map(|_| Duration::ZERO);
     }
