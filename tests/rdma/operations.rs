@@ -167,6 +167,16 @@ fn an_acknowledgement_that_was_not_asked_for_comes_late() {
 }
 
 #[test]
+fn a_read_that_waits_for_the_window_does_not_rely_on_an_acknowledgement_unasked() {
+    let (mut net, near, _) = connected(&QpOptions::new().window(16));
+    let (region, sink) = (net.region(&[0; 16 << 10]), net.ep(CLIENT).alloc(16 << 10).unwrap());
+    net.post(near, Request::write((), region.remote()).unsignalled());
+    net.post(near, Request::read(sink, region.remote()));
+    net.done(CLIENT);
+    assert!(net.seen(Kind::Write)[0].header.ack_request);
+}
+
+#[test]
 fn congestion_marks_bring_notices_that_slow_the_sender() {
     let times = [false, true].map(|marked| {
         let (mut net, near, _) = connected(&QpOptions::new());

@@ -308,7 +308,13 @@ impl<T> Requester<T> {
     #[inline(always)]
     fn wants_ack(&mut self, work: &Work, last: bool) -> bool {
         self.since_ack_request += 1;
-        let wanted = (last && (work.signalled || self.cursor == self.queue.len()))
+        // A read takes a chunk of the window at once, so it may have to wait for this packet.
+        let nothing_may_follow = || {
+            self.queue
+                .get(self.cursor)
+                .is_none_or(|next| matches!(next.work.operation, Operation::Read))
+        };
+        let wanted = (last && (work.signalled || nothing_may_follow()))
             || work.operation.needs_response()
             || 4 * self.since_ack_request >= self.window.size()
             || self.next - self.unacked >= self.window.size();
