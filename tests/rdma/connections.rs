@@ -144,6 +144,23 @@ fn a_request_that_nobody_decides_on_expires() {
 }
 
 #[test]
+fn a_client_that_gives_up_names_the_guid_of_its_request() {
+    let mut net = Setup::default().build();
+    let address = net.server_address();
+    net.ep(SERVER).listen(address).unwrap();
+    let near = net.ep(CLIENT).connect(address, &QpOptions::new(), b"").unwrap();
+    assert!(matches!(net.event(SERVER), Event::Incoming(_)));
+    net.ep(CLIENT).close(near);
+    net.run_for(MS);
+    let said: Vec<_> = net.log.iter().flatten().filter_map(|seen| seen.message.as_ref()).collect();
+    let [request, farewell] = said[..] else { panic!("{said:?}") };
+    // The request's GUID, and the length and start of the rejection's additional information.
+    let (request, farewell) = (request.emit(), farewell.emit());
+    assert_eq!((farewell[33] >> 1, &farewell[36..44]), (8, &request[40..48]));
+    assert_eq!(net.ep(SERVER).stats().half_open, 0);
+}
+
+#[test]
 fn the_budget_of_queue_pairs_is_kept_and_named() {
     let mut net = Setup {
         config: Box::new(|node, config| config.max_queue_pairs(2 - node)),

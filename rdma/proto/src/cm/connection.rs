@@ -96,7 +96,7 @@ impl Connection {
     /// Ends the connection, whatever stage it is at.
     pub fn close(&mut self, now: Duration) {
         match self.state {
-            State::Requesting => self.finish(Some(Body::reject(Reason::Timeout))),
+            State::Requesting => self.give_up(),
             State::Deciding => self.reject(now, Reason::Program, [0; _]),
             State::Accepting | State::Established => {
                 self.transaction = self.transaction.wrapping_add(1);
@@ -183,7 +183,7 @@ impl Connection {
                 None
             }
             State::Requesting | State::Accepting | State::Deciding => {
-                self.finish(Some(Body::reject(Reason::Timeout)));
+                self.give_up();
                 Some(Notice::Ended(Failure::TimedOut, Vec::new()))
             }
             _ => {
@@ -252,6 +252,17 @@ impl Connection {
         self.say(body);
         (self.state, self.interval, self.patience) = (state, FIRST_RETRY.min(patience), patience);
         self.deadline = Some(now + self.interval);
+    }
+
+    /// A timeout names the GUID that we offered, so a request that we never answered is refused.
+    fn give_up(&mut self) {
+        let reason = match &self.last {
+            Some(Body::Request(Request { offer, .. }) | Body::Accept(offer, _)) => {
+                Reason::Timeout(offer.guid)
+            }
+            _ => Reason::Program,
+        };
+        self.finish(Some(Body::reject(reason)));
     }
 
     fn finish(&mut self, farewell: Option<Body>) {

@@ -106,8 +106,8 @@ pub struct Request {
 pub enum Reason {
     /// The listener has no room.
     NoResources,
-    /// The sender gave up waiting.
-    Timeout,
+    /// The sender gave up waiting. Linux finds the connection by the [GUID](Offer::guid) given here.
+    Timeout(u64),
     /// There is no such connection.
     UnknownConnection,
     /// Nothing listens on the port.
@@ -126,7 +126,7 @@ impl Reason {
     fn code(self) -> u16 {
         match self {
             Self::NoResources => 3,
-            Self::Timeout => 4,
+            Self::Timeout(_) => 4,
             Self::UnknownConnection => 6,
             Self::NoListener => 8,
             Self::BadService => 9,
@@ -136,12 +136,19 @@ impl Reason {
         }
     }
 
-    fn from_code(code: u16, mtu: Option<PathMtu>) -> Self {
+    fn from_code(code: u16, mtu: Option<PathMtu>, guid: u64) -> Self {
         use Reason::{
             BadMtu, BadService, NoListener, NoResources, Program, Timeout, UnknownConnection,
         };
-        let known =
-            [NoResources, Timeout, UnknownConnection, NoListener, BadService, BadMtu(mtu), Program];
+        let known = [
+            NoResources,
+            Timeout(guid),
+            UnknownConnection,
+            NoListener,
+            BadService,
+            BadMtu(mtu),
+            Program,
+        ];
         known.into_iter().find(|reason| reason.code() == code).unwrap_or(Self::Other(code))
     }
 }
@@ -165,7 +172,8 @@ impl Message {
                 let reject: layout::Reject = transmute!(datagram.body);
                 let mtu = PathMtu::from_code(reject.detail[0] >> 4)
                     .filter(|_| reject.detail_len >> 1 > 0);
-                Body::Reject(Reason::from_code(reject.reason.get(), mtu), reject.data)
+                let guid = u64::from_be_bytes(*reject.detail.first_chunk()?);
+                Body::Reject(Reason::from_code(reject.reason.get(), mtu, guid), reject.data)
             }
             REP => {
                 let layout::Accept { qp, psn, reads_served, reads_made, guid, data, .. } =
@@ -207,7 +215,11 @@ impl Message {
                         (reject.detail_len, reject.detail[0]) = (1 << 1, mtu.code() << 4)
                     }
                     Reason::UnknownConnection => reject.about = 1 << 6, // An acceptance.
-                    Reason::Timeout => reject.about = 2 << 6,           // No message in particular.
+                    Reason::Timeout(guid) => {
+                        reject.about = 2 << 6; // No message in particular.
+                        reject.detail_len = 8 << 1;
+                        reject.detail[..8].copy_from_slice(&guid.to_be_bytes());
+                    }
                     _ => {}
                 }
                 (REJ, transmute!(reject))
