@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use enara_rdma::{
-    Config, Domain, Endpoint, Failure, QpOptions, RemoteRegion, Request, Rights, Service,
+    Config, Domain, Endpoint, Event, Failure, QpOptions, RemoteRegion, Request, Rights, Service,
 };
+use enara_rdma_proto::cm::{Body, Message, Reason};
 use enara_rdma_proto::wire::{Header, Kind, Opcode, Psn, Remote, Route};
 use enara_tests::{for_each_seed, scaled};
 
@@ -210,6 +211,94 @@ fn a_flood_of_requests_holds_bounded_memory_and_leaves_room_for_others() {
     net.connect(CLIENT, &QpOptions::new());
     net.run_for(Duration::from_secs(31));
     assert_eq!(net.ep(SERVER).stats().half_open, 0);
+}
+
+/// The messages of a whole connection, from its request to its end.
+fn handshake(net: &mut Net) -> Vec<Seen> {
+    let (address, options) = (net.server_address(), QpOptions::new());
+    net.ep(SERVER).listen(address).unwrap();
+    let near = net.ep(CLIENT).connect(address, &options, b"").unwrap();
+    let Event::Incoming(incoming) = net.event(SERVER) else { panic!() };
+    net.ep(SERVER).accept(incoming, &options, b"").unwrap();
+    net.run_for(MS);
+    net.ep(CLIENT).close(near);
+    net.run_for(MS);
+    net.nodes.iter_mut().for_each(|node| node.events.clear());
+    net.log.take().unwrap()
+}
+
+#[test]
+fn requests_that_are_withdrawn_at_once_leave_nothing_behind() {
+    let mut net = Setup::default().build();
+    let Seen { route, header, message, .. } = handshake(&mut net).remove(0);
+    let request = message.unwrap();
+    let withdrawal = Message { body: Body::reject(Reason::Timeout(0)), ..request.clone() };
+    let mut churn = |ids: std::ops::Range<u32>| {
+        let (count, mut raised) = (ids.len(), 0);
+        for sender_id in ids {
+            for message in [&request, &withdrawal] {
+                net.forge(
+                    SERVER,
+                    &route,
+                    &header,
+                    &Message { sender_id, ..message.clone() }.emit(),
+                );
+            }
+            net.step();
+            raised += net.nodes[SERVER].events.drain(..).count();
+        }
+        assert!(raised + 100 > count);
+    };
+    churn(1..2000);
+    let heap = allocation_counter::measure(|| churn(2000..12_000));
+    assert!(heap.bytes_current < 50_000, "{heap:?}");
+}
+
+/// Each message has a few bytes changed, and often names a connection that is under way.
+#[test]
+fn mangled_connection_messages_leave_the_listener_serving_and_nothing_half_open() {
+    for_each_seed(scaled(2, 40), |seed| {
+        let (mut net, mut random) =
+            (Setup { seed, ..Setup::default() }.build(), fastrand::Rng::with_seed(seed));
+        let (corpus, mut accepted) = (handshake(&mut net), Vec::new());
+        let Seen { route, header, .. } = corpus[0];
+        let mut ids = (1, 0);
+        net.log = Some(Vec::new());
+        net.fate = Box::new(|_| Fate::Drop);
+        for _ in 0..2000 {
+            let mut message = random.choice(&corpus).unwrap().message.clone().unwrap();
+            (message.sender_id, message.receiver_id) =
+                if random.bool() { ids } else { (random.u32(..), 0) };
+            let mut bytes = message.emit();
+            if random.bool() {
+                bytes[17] = random.u8(0x10..0x18); // The kind of message.
+            }
+            (0..random.u8(..3)).for_each(|_| bytes[random.usize(..200)] = random.u8(..));
+            net.forge(SERVER, &route, &header, &bytes);
+            net.step();
+            if let Some(answer) = net.log.as_mut().unwrap().drain(..).find_map(|seen| seen.message)
+            {
+                ids = (answer.receiver_id, answer.sender_id);
+            }
+            while let Some(event) = net.nodes[SERVER].events.pop_front() {
+                match event {
+                    Event::Incoming(incoming) if random.bool() => {
+                        accepted.extend(net.ep(SERVER).accept(incoming, &QpOptions::new(), b""))
+                    }
+                    Event::Incoming(incoming) => net.ep(SERVER).reject(incoming, b"").unwrap(),
+                    _ => {}
+                }
+            }
+        }
+        assert!(accepted.len() > 10, "{}", accepted.len());
+        accepted.into_iter().for_each(|qp| net.ep(SERVER).close(qp));
+        net.run_for(Duration::from_secs(31));
+        let stats = net.ep(SERVER).stats();
+        assert_eq!((stats.half_open, stats.queue_pairs), (0, 0));
+        net.nodes[SERVER].events.clear();
+        net.fate = Box::new(|_| Fate::Pass);
+        net.connect(CLIENT, &QpOptions::new());
+    });
 }
 
 /// The peer knows one key and the next PSN, and sends anything at all with a good ICRC.

@@ -4,6 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
+/// The timers that no longer count which are borne with, beyond one for each id.
+const STALE_TIMERS: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Agenda {
     ready: VecDeque<u32>,
@@ -44,6 +47,16 @@ impl Agenda {
         {
             booking.wake_at = Some(deadline);
             self.timers.push(Reverse((deadline, id)));
+        }
+    }
+
+    /// Forgets timers that were replaced or whose ids have gone, once there are many. A peer can
+    /// make those far faster than they fire.
+    pub fn prune<'a>(&mut self, live: impl ExactSizeIterator<Item = (u32, &'a Booking)>) {
+        if self.timers.len() > 2 * live.len() + STALE_TIMERS {
+            self.timers.clear();
+            self.timers
+                .extend(live.filter_map(|(id, booking)| Some(Reverse((booking.wake_at?, id)))));
         }
     }
 

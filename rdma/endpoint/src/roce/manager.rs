@@ -351,7 +351,11 @@ impl Manager {
         if let Some((_, client_id, route)) = link.incoming {
             self.by_client.remove(&(route.from, client_id));
         }
+        if link.half_open {
+            self.count_half_open(link.peer.remote, -1);
+        }
         self.orders.extend(link.pair.map(Order::Release));
+        self.agenda.prune(self.links.iter().map(|(&id, link)| (id, &link.booking)));
     }
 
     fn notify(&mut self, id: u32, step: impl FnOnce(&mut Connection) -> Option<Notice>) {
@@ -365,19 +369,23 @@ impl Manager {
         let result = change(link);
         self.agenda.mark_ready(id, &mut link.booking);
         self.agenda.wake(id, &mut link.booking, link.connection.deadline());
-        let half_open = link.connection.is_half_open();
+        // A request that is withdrawn counts for as long as it takes up memory.
+        let half_open =
+            link.connection.is_half_open() || (link.half_open && link.connection.is_finished());
         if std::mem::replace(&mut link.half_open, half_open) != half_open {
-            let (step, count) = (
-                if half_open { 1 } else { -1 },
-                self.half_open.entry(link.peer.remote).or_default(),
-            );
-            (*count, self.half_open_total) =
-                (count.wrapping_add_signed(step), self.half_open_total.wrapping_add_signed(step));
-            if *count == 0 {
-                self.half_open.remove(&link.peer.remote);
-            }
+            let peer = link.peer.remote;
+            self.count_half_open(peer, if half_open { 1 } else { -1 });
         }
         Some(result)
+    }
+
+    fn count_half_open(&mut self, peer: IpAddr, step: isize) {
+        self.half_open_total = self.half_open_total.wrapping_add_signed(step);
+        let count = self.half_open.entry(peer).or_default();
+        *count = count.wrapping_add_signed(step);
+        if *count == 0 {
+            self.half_open.remove(&peer);
+        }
     }
 }
 
