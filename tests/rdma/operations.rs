@@ -314,6 +314,36 @@ fn an_acknowledged_buffer_stays_until_the_nic_has_finished_with_it() {
 }
 
 #[test]
+fn behind_a_full_device_the_endpoint_sleeps_and_requests_still_time_out() {
+    let (mut net, near, far) = connected(&QpOptions::new().give_up_after(200 * MS));
+    let there = net.ep(SERVER).address(far).unwrap();
+    net.lose(usize::MAX, |_| true);
+    net.nodes[CLIENT].model.inject(Fault::LostTxCompletions);
+    net.send(near, b"x");
+    let start = net.now;
+    let options = QpOptions::new().service(Service::Datagram).send_depth(4096);
+    let flood = net.ep(CLIENT).create(&options).unwrap();
+    (0..4096).for_each(|_| _ = net.post(flood, Request::send(()).to(there).unsignalled()));
+    net.run_for(50 * MS);
+    assert!(net.ep(CLIENT).stats().tx_packets < 4096);
+    assert!(net.ep(CLIENT).poll().unwrap().is_none() && net.ep(CLIENT).arm().unwrap());
+    assert_eq!(net.completion(CLIENT).outcome(), Err(Failure::TimedOut));
+    assert!(net.now - start < 500 * MS);
+}
+
+#[test]
+fn the_endpoint_does_not_sleep_on_work_that_the_device_has_room_for() {
+    let (mut net, near, _) = connected(&QpOptions::new());
+    let (region, buffer) = (net.region(&[0; 1024]), net.buffer(CLIENT, &[1; 1024]));
+    net.nodes[CLIENT].model.inject(Fault::LostTxCompletions);
+    net.post(near, Request::write(buffer, region.remote()));
+    net.run_for(20 * MS);
+    assert!(net.ep(CLIENT).poll().unwrap().is_none() && net.ep(CLIENT).arm().unwrap());
+    net.post(near, Request::write((), region.remote()));
+    assert!(!net.ep(CLIENT).arm().unwrap());
+}
+
+#[test]
 fn a_device_that_is_gone_returns_every_buffer_before_the_error() {
     let (mut net, near, _) = connected(&QpOptions::new().give_up_after(Duration::from_secs(3600)));
     net.nodes[CLIENT].model.inject(Fault::Gone);

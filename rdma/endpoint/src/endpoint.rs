@@ -279,13 +279,14 @@ impl Endpoint {
     pub fn arm(&mut self) -> Result<bool, Error> {
         if self.lost.is_some()
             || self.engine.has_event(self.released_below())
-            || (self.engine.has_work() && !self.device_busy)
+            || (self.engine.has_work() && self.wire.reserve())
         {
             return Ok(false);
         }
+        let held_up = self.device_busy || self.engine.has_work();
         let timer =
             self.engine.deadline().map(|deadline| deadline.saturating_sub(self.clock.elapsed()));
-        let delay = timer.into_iter().chain(self.device_busy.then_some(DEVICE_POLL)).min();
+        let delay = timer.into_iter().chain(held_up.then_some(DEVICE_POLL)).min();
         if delay == Some(Duration::ZERO) {
             return Ok(false);
         }

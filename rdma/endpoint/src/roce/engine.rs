@@ -335,9 +335,7 @@ impl Engine {
         }
         wire.receive(|opened| self.handle(now, opened))?;
         while let Some((time, number)) = self.agenda.next_due(now) {
-            if self.pairs.get_mut(&number).is_some_and(|pair| pair.booking.fire(time)) {
-                self.with_pair(number, |pair, commons| pair.handle_timeout(now, commons));
-            }
+            self.fire_timer(now, time, number);
         }
         self.manager.fire_timers(now);
         self.follow_orders();
@@ -365,6 +363,21 @@ impl Engine {
             self.transmit_management(now, wire);
         }
         wire.flush(&mut self.commons.stats)
+    }
+
+    fn fire_timer(&mut self, now: Duration, time: Duration, number: u32) {
+        /// How soon a queue pair that is overdue for a turn is looked at again.
+        const OVERDUE: Duration = Duration::from_millis(1);
+        if let Some(pair) = self.pairs.get_mut(&number)
+            && pair.booking.fire(time)
+        {
+            pair.handle_timeout(now, &mut self.commons);
+            settle(pair, &mut self.agenda, &mut self.commons);
+            // A wire that stays full gives no turns, and the queue pair must still time out.
+            let deadline = pair.deadline().map(|due| if due > now { due } else { now + OVERDUE });
+            self.agenda.wake(number, &mut pair.booking, deadline);
+        }
+        self.agenda.prune(self.pairs.iter().map(|(&number, pair)| (number, &pair.booking)));
     }
 
     #[cold]
