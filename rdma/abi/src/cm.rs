@@ -1,0 +1,139 @@
+//! The connection manager.
+
+use std::ffi::{c_int, c_void};
+
+use libc::sockaddr_storage;
+
+use crate::{ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_pd, ibv_qp, ibv_srq};
+
+declare! {
+    constants {
+        u32 {
+            RDMA_CM_EVENT_ADDR_RESOLVED = 0,
+            RDMA_CM_EVENT_ADDR_ERROR = 1,
+            RDMA_CM_EVENT_ROUTE_RESOLVED = 2,
+            RDMA_CM_EVENT_ROUTE_ERROR = 3,
+            RDMA_CM_EVENT_CONNECT_REQUEST = 4,
+            RDMA_CM_EVENT_CONNECT_RESPONSE = 5,
+            RDMA_CM_EVENT_CONNECT_ERROR = 6,
+            RDMA_CM_EVENT_UNREACHABLE = 7,
+            RDMA_CM_EVENT_REJECTED = 8,
+            RDMA_CM_EVENT_ESTABLISHED = 9,
+            RDMA_CM_EVENT_DISCONNECTED = 10,
+            RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+            RDMA_CM_EVENT_ADDR_CHANGE = 14,
+            RDMA_CM_EVENT_TIMEWAIT_EXIT = 15,
+        }
+        u32 {
+            RDMA_PS_TCP = 0x106,
+            RDMA_PS_UDP = 0x111,
+        }
+        u32 {
+            RDMA_UDP_QKEY = 0x0123_4567,
+        }
+        c_int {
+            RDMA_OPTION_ID = 0,
+            RDMA_OPTION_ID_TOS = 0,
+            RDMA_OPTION_ID_REUSEADDR = 1,
+            RDMA_OPTION_ID_AFONLY = 2,
+            RDMA_OPTION_ID_ACK_TIMEOUT = 3,
+        }
+    }
+
+    records {
+        struct rdma_event_channel {
+            fd: c_int,
+        }
+
+        struct rdma_ib_addr {
+            sgid: ibv_gid,
+            dgid: ibv_gid,
+            pkey: u16,
+        }
+
+        struct rdma_addr {
+            src_storage: sockaddr_storage,
+            dst_storage: sockaddr_storage,
+            addr: rdma_ib_addr,
+        }
+
+        struct ibv_sa_path_rec {
+            dgid: ibv_gid,
+            sgid: ibv_gid,
+            dlid: u16,
+            slid: u16,
+            raw_traffic: c_int,
+            flow_label: u32,
+            hop_limit: u8,
+            traffic_class: u8,
+            reversible: c_int,
+            numb_path: u8,
+            pkey: u16,
+            sl: u8,
+            mtu_selector: u8,
+            mtu: u8,
+            rate_selector: u8,
+            rate: u8,
+            packet_life_time_selector: u8,
+            packet_life_time: u8,
+            preference: u8,
+        }
+
+        struct rdma_route {
+            addr: rdma_addr,
+            path_rec: *mut ibv_sa_path_rec,
+            num_paths: c_int,
+        }
+
+        struct rdma_cm_id {
+            verbs: *mut ibv_context,
+            channel: *mut rdma_event_channel,
+            context: *mut c_void,
+            qp: *mut ibv_qp,
+            route: rdma_route,
+            ps: u32,
+            port_num: u8,
+            event: *mut rdma_cm_event,
+            send_cq_channel: *mut ibv_comp_channel,
+            send_cq: *mut ibv_cq,
+            recv_cq_channel: *mut ibv_comp_channel,
+            recv_cq: *mut ibv_cq,
+            srq: *mut ibv_srq,
+            pd: *mut ibv_pd,
+            qp_type: u32,
+        }
+
+        struct rdma_conn_param {
+            private_data: *const c_void,
+            private_data_len: u8,
+            responder_resources: u8,
+            initiator_depth: u8,
+            flow_control: u8,
+            retry_count: u8,
+            rnr_retry_count: u8,
+            srq: u8,
+            qp_num: u32,
+        }
+
+        struct rdma_ud_param {
+            private_data: *const c_void,
+            private_data_len: u8,
+            ah_attr: ibv_ah_attr,
+            qp_num: u32,
+            qkey: u32,
+        }
+
+        union rdma_event_param in "struct rdma_cm_event" => "param" {
+            conn: rdma_conn_param,
+            ud: rdma_ud_param,
+        }
+
+        struct rdma_cm_event {
+            id: *mut rdma_cm_id,
+            listen_id: *mut rdma_cm_id,
+            event: u32,
+            status: c_int,
+            param: rdma_event_param,
+        }
+    }
+}
