@@ -56,7 +56,7 @@ fn the_aenq_exists_before_the_first_command_even_with_no_events_on_offer() {
     let profile = Profile { event_groups: Default::default(), ..Profile::no_llq() };
     let mut rig = Rig::new(profile, Config::new());
     rig.run(10 * SECOND);
-    assert_eq!(reasons(&rig), []);
+    assert_eq!(reasons(&rig), [0u8; 0]);
 }
 
 /// #76, #368.

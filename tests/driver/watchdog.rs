@@ -77,7 +77,7 @@ fn a_healthy_device_is_never_reset() {
         }
         rig.model.advance(600 * SECOND); // The whole process was stopped.
         rig.run(10 * SECOND);
-        assert_eq!(reasons(&rig), []);
+        assert_eq!(reasons(&rig), [0u8; 0]);
     }
 }
 

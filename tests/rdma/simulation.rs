@@ -69,7 +69,8 @@ impl Side {
             }
         };
         self.posted += 1;
-        if matches!(expected, Expected::Nothing) && self.posted % 8 != 0 && random.bool() {
+        if matches!(expected, Expected::Nothing) && !self.posted.is_multiple_of(8) && random.bool()
+        {
             ep.post(self.qp, request.unsignalled()).unwrap();
         } else {
             self.outstanding.push_back((ep.post(self.qp, request).unwrap(), expected));
