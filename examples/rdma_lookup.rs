@@ -55,7 +55,7 @@ fn publish(mut server: Endpoint) -> Outcome {
         let entry = format!("{key}={value}");
         table[free..][..entry.len()].copy_from_slice(entry.as_bytes());
     }
-    let table = server.expose(Domain::default(), table.freeze());
+    let table = server.expose(Domain::default(), table.freeze())?;
     loop {
         match next(&mut server)? {
             Event::Incoming(incoming) => {

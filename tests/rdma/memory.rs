@@ -78,7 +78,7 @@ fn memory_outlives_its_endpoint_and_works_on_another() {
     assert_eq!((net.received(), net.ep(CLIENT).stats().tx_zero_copy), (pattern(5000, 1), 0));
 
     let buffer = net.buffer(SERVER, b"mine");
-    let region = net.ep(SERVER).register(Domain::default(), buffer, Rights::READ);
+    let region = net.ep(SERVER).register(Domain::default(), buffer, Rights::READ).unwrap();
     let region = net.ep(CLIENT).revoke(region).unwrap_err();
     assert_eq!(*net.ep(SERVER).revoke(region).unwrap(), *b"mine");
 }

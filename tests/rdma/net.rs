@@ -185,7 +185,7 @@ impl Net {
     /// Memory of the server's that the default domain may do anything to.
     pub fn region(&mut self, bytes: &[u8]) -> Region {
         let buffer = self.buffer(SERVER, bytes);
-        self.ep(SERVER).register(Domain::default(), buffer, Rights::all())
+        self.ep(SERVER).register(Domain::default(), buffer, Rights::all()).unwrap()
     }
 
     pub fn post(&mut self, qp: Qp, request: Request) -> RequestId {

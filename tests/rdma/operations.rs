@@ -273,7 +273,7 @@ fn datagrams_go_to_any_peer_and_fail_alone() {
 fn exposed_memory_is_read_with_no_copy_until_its_key_is_dropped() {
     let (mut net, near, _) = connected(&QpOptions::new());
     let frozen = net.buffer(SERVER, &pattern(50_000, 3)).freeze();
-    let exposure = net.ep(SERVER).expose(Domain::default(), frozen.clone());
+    let exposure = net.ep(SERVER).expose(Domain::default(), frozen.clone()).unwrap();
     let (remote, sink) = (exposure.remote(), net.ep(CLIENT).alloc(50_000).unwrap());
     net.post(near, Request::read(sink, remote));
     let sink = net.done(CLIENT).into_buffer().unwrap();

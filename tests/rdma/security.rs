@@ -43,7 +43,7 @@ fn every_access_is_checked_for_key_domain_rights_and_bounds() {
             let domain = if what == "domain" { Domain::new() } else { Domain::default() };
             let rights = if what == "rights" { Rights::all() - needed } else { Rights::all() };
             let buffer = net.buffer(SERVER, &[5; 60]);
-            let region = net.ep(SERVER).register(domain, buffer, rights);
+            let region = net.ep(SERVER).register(domain, buffer, rights).unwrap();
             let remote = twist(region.remote());
             let kept = if what == "revoked" {
                 Err(net.ep(SERVER).revoke(region).unwrap())
@@ -79,7 +79,7 @@ fn every_access_is_checked_for_key_domain_rights_and_bounds() {
 fn a_key_is_killed_only_by_a_peer_with_the_right() {
     let (mut net, near, far) = connected(&QpOptions::new());
     let buffer = net.buffer(SERVER, &[0; 8]);
-    let region = net.ep(SERVER).register(Domain::default(), buffer, Rights::READ);
+    let region = net.ep(SERVER).register(Domain::default(), buffer, Rights::READ).unwrap();
     net.offer(far, 0);
     net.post(near, Request::send(()).invalidate(region.remote()));
     assert_eq!(net.completion(CLIENT).outcome(), Err(Failure::AccessDenied));
@@ -180,7 +180,7 @@ fn keys_numbers_and_psns_differ_from_run_to_run() {
         let (qp, buffer) = (ep.create(&QpOptions::new()).unwrap(), ep.alloc(8).unwrap());
         let (address, remote) = (
             ep.address(qp).unwrap(),
-            ep.register(Domain::default(), buffer, Rights::READ).remote(),
+            ep.register(Domain::default(), buffer, Rights::READ).unwrap().remote(),
         );
         seen.extend(
             [address.number, address.first_psn, address.queue_key, remote.key()]

@@ -130,7 +130,7 @@ fn simulate(seed: u64) -> [u64; 5] {
     let (near, far) = net.connect(CLIENT, &options);
     let mut sides = [(CLIENT, near), (SERVER, far)].map(|(node, qp)| {
         let buffer = net.ep(node).alloc(8 + LONGEST).unwrap();
-        let region = net.ep(node).register(Domain::default(), buffer, Rights::all());
+        let region = net.ep(node).register(Domain::default(), buffer, Rights::all()).unwrap();
         Side {
             qp,
             shadow: contents(&region),

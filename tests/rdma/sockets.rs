@@ -30,7 +30,8 @@ fn sleeping_endpoints_write_read_and_hear_of_each_others_end() {
     let address = server.listen((ip, 0).into()).unwrap();
     let serving = thread::spawn(move || {
         let buffer = server.alloc(3 << 20).unwrap();
-        let region = server.register(Domain::default(), buffer, Rights::READ | Rights::WRITE);
+        let region =
+            server.register(Domain::default(), buffer, Rights::READ | Rights::WRITE).unwrap();
         loop {
             match server.wait(PATIENCE).unwrap().unwrap() {
                 Event::Incoming(incoming) => {

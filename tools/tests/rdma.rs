@@ -163,7 +163,7 @@ fn verify_catches_wrong_data_and_a_wrong_atomic() {
     let config = Config::new().address(Address::new(to, 8).unwrap());
     let mut server = Endpoint::open("udp", config).unwrap();
     let memory = server.alloc_from(&[0xff; 64]).unwrap();
-    let region = server.register(Domain::default(), memory, Rights::all());
+    let region = server.register(Domain::default(), memory, Rights::all()).unwrap();
     server.listen((to, 7471).into()).unwrap();
     let clients = thread::spawn(move || {
         let run = format!("lat -d udp --to {to} --verify");

@@ -132,7 +132,7 @@ impl Link {
             client.alloc_from(&bytes).map(enara_rdma::Buffer::freeze)
         };
         let (sources, target) = ([source(1)?, source(2)?], server.alloc(LARGE.len)?);
-        let target = server.register(Domain::default(), target, Rights::WRITE);
+        let target = server.register(Domain::default(), target, Rights::WRITE)?;
         Ok(Self { model, client, server, qp, sources, target, rounds: 0 })
     }
 

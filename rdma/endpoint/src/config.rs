@@ -14,6 +14,22 @@ pub(crate) const MAX_DEPTH: usize = 1 << 16;
 /// Longer times are taken as this, which is as good as for ever.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
 
+/// Keeps random queue pair numbers sparse, and so hard to guess and quick to find.
+const MAX_QUEUE_PAIRS: usize = 1 << 20;
+
+/// Whether connections may, or must, run on TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// Only the RDMA device is used, and its failures are the program's.
+    RequireRdma,
+    /// Listeners take TCP clients too. A connection that cannot be made over RDMA is made over TCP,
+    /// and [says why](crate::Connection::fallback).
+    PreferRdma,
+    /// Only TCP is used, whatever the device.
+    Tcp,
+}
+
 /// The settings of an [`Endpoint`](crate::Endpoint).
 #[derive(Clone, Debug)]
 #[must_use]
@@ -26,6 +42,8 @@ pub struct Config {
     pub(crate) max_queue_pairs: usize,
     pub(crate) max_memory: usize,
     pub(crate) seed: Option<u64>,
+    pub(crate) policy: Option<Policy>,
+    pub(crate) fall_back_after: Duration,
 }
 
 impl Config {
@@ -40,6 +58,8 @@ impl Config {
             max_queue_pairs: 16_384,
             max_memory: 16 << 30,
             seed: None,
+            policy: None,
+            fall_back_after: Duration::from_millis(500),
         }
     }
 
@@ -73,7 +93,19 @@ impl Config {
         Self { port, ..self }
     }
 
-    /// The budget of queue pairs, including those still saying goodbye. The default is 16,384.
+    /// Whether to use TCP. The default is to prefer RDMA on `auto`, and to require it on a device
+    /// that is named.
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy: Some(policy), ..self }
+    }
+
+    /// How long a connection that prefers RDMA waits for it. The default is 500 ms.
+    pub fn fall_back_after(self, time: Duration) -> Self {
+        Self { fall_back_after: time.min(LONGEST), ..self }
+    }
+
+    /// The budget of queue pairs on each transport, including those still saying goodbye. The
+    /// default is 16,384.
     pub fn max_queue_pairs(self, count: usize) -> Self {
         Self { max_queue_pairs: count, ..self }
     }
@@ -86,6 +118,16 @@ impl Config {
     /// Makes keys, queue pair numbers and PSNs repeatable, and so **guessable**. For simulations.
     pub fn insecure_seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.max_queue_pairs > MAX_QUEUE_PAIRS {
+            return Err(invalid(format!(
+                "an endpoint cannot have {} queue pairs: choose at most {MAX_QUEUE_PAIRS}",
+                self.max_queue_pairs
+            )));
+        }
+        Ok(())
     }
 
     pub(crate) fn choose_path_mtu(&self, link_mtu: usize) -> Result<PathMtu, Error> {

@@ -1,30 +1,31 @@
 //! The one object that a program holds.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
+use enara::Port;
 use enara::internal::Stopwatch;
-use enara::net::Host;
-use enara::{Moderation, Port, Protocol};
-use enara_rdma_proto::wire::PORT;
+use enara_rdma_proto::cm::{ACCEPT_DATA, REJECT_DATA, REQUEST_DATA};
+use enara_rdma_proto::transport::RequesterStats;
 use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::SeedableRng;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::backend::{Dial, closed};
+use crate::commons::{Commons, Receive, Receives};
 use crate::config::check_depth;
+use crate::ids::serial;
 use crate::memory::Pool;
-use crate::roce::Engine;
+use crate::roce::Roce;
+use crate::router::{Rdma, Router};
 use crate::sleep::Alarm;
-use crate::wire::{PortWire, Ticket, UdpWire, Wire};
 use crate::{
-    Buffer, Config, Domain, Error, Event, Exposure, Failure, Frozen, Incoming, Qp, QpAddress,
-    QpOptions, ReceiveQueue, Refused, Region, Request, RequestId, Rights, Sink, Stats, invalid,
+    Buffer, Capabilities, Config, Connection, Domain, Error, ErrorKind, Event, Exposure, Frozen,
+    Incoming, Policy, Qp, QpAddress, QpOptions, ReceiveQueue, Refusal, Refused, Region, Request,
+    RequestId, Rights, Service, Sink, Stats, device, invalid,
 };
-
-/// How soon a sleeping endpoint looks again while the device still has its packets.
-const DEVICE_POLL: Duration = Duration::from_micros(100);
 
 /// The most bursts that dropping an endpoint sends, to tell its peers.
 const FAREWELL_BURSTS: usize = 1024;
@@ -35,85 +36,89 @@ const FAREWELL_BURSTS: usize = 1024;
 /// often, and poll even if peers only read and write your memory. Dropping an endpoint disconnects
 /// its peers without waiting for them.
 pub struct Endpoint {
-    engine: Engine,
-    wire: Wire,
+    router: Router,
+    commons: Commons,
     pool: Pool,
     port: Option<Port>,
     clock: Stopwatch,
     alarm: Alarm,
-    path_mtu: usize,
-    /// Whether the device had unsent or uncompleted packets of ours at the last look.
-    device_busy: bool,
-    /// Why the device can no longer be used.
-    lost: Option<Error>,
+    /// Those of the preferred back end.
+    capabilities: Capabilities,
+    last_request: u64,
+    /// Whether a device was lost, which may still be reading our memory.
+    lost_device: bool,
 }
 
 impl Endpoint {
-    /// Opens `udp`, which is RoCE on an ordinary socket and needs no privileges, or any device that
-    /// [`Port::open`] takes. Of an `xdp:` interface it takes RoCE and leaves the rest to the kernel.
+    /// Opens a device by name.
+    ///
+    /// | Device | What it is |
+    /// |---|---|
+    /// | `auto` | The one named by `ENARA_DEVICE`, or else `verbs`, with TCP [behind it](Policy) |
+    /// | `verbs`, `verbs:NAME` | A card of the system's libibverbs |
+    /// | `tcp` | iWARP on the kernel's TCP |
+    /// | `udp` | RoCE on an ordinary socket, with no privileges |
+    /// | Whatever [`Port::open`] takes | RoCE on that port. An `xdp:` interface keeps its other traffic |
+    ///
+    /// `,address=IP/LEN`, `,gateway=IP` and `,mtu=N` may follow, and do as [`Config`]'s methods do.
     pub fn open(device: &str, config: Config) -> Result<Self, Error> {
-        let device = device.trim();
-        if device.eq_ignore_ascii_case("udp") {
-            let address = match config.addresses[..] {
-                [] => Ipv4Addr::LOCALHOST.into(),
-                [only] => only.ip().to_canonical(),
-                _ => {
-                    return Err(invalid(
-                        "RoCE on a UDP socket has one address: open an endpoint for each",
-                    ));
-                }
-            };
-            let mtu = config.mtu.unwrap_or(if address.is_loopback() { 9001 } else { 1500 });
-            return Self::new(Wire::udp(UdpWire::open(address)?), None, mtu, &config);
-        }
-        let is_xdp = device.get(..4).is_some_and(|kind| kind.eq_ignore_ascii_case("xdp:"));
-        let device = if is_xdp { format!("{device},udp={PORT}") } else { device.to_owned() };
-        let port = config.port.clone().queues(1).interrupts(Moderation::Off);
-        let port = config.mtu.into_iter().fold(port, enara::Config::mtu);
-        Self::on_port(&Port::open(&device, port)?, config)
+        config.check()?;
+        Self::new(device::open(device, config.clone())?, &config)
     }
 
-    /// Runs on queue 0 of a port that is already open, where all RoCE must arrive. To
+    /// Runs RoCE on queue 0 of a port that is already open, where all of it must arrive. To
     /// [sleep](Endpoint::arm), the port needs interrupts.
     pub fn on_port(port: &Port, config: Config) -> Result<Self, Error> {
-        if config.addresses.is_empty() {
-            return Err(invalid(
-                "an endpoint on a port needs an address: give one such as 192.0.2.1/24",
-            ));
-        } else if !port.takes(Protocol::Udp, PORT) {
-            return Err(invalid(format!(
-                "the port leaves RoCE to the kernel: add udp={PORT} to its device string"
-            )));
-        }
-        let host = Host::new(port, config.addresses.clone(), config.gateways.clone())?;
-        let mtu = port.info().mtu.min(config.mtu.unwrap_or(usize::MAX));
-        Self::new(
-            Wire::port(PortWire::new(port.take_queue(0)?, host)),
-            Some(port.clone()),
-            mtu,
-            &config,
-        )
+        config.check()?;
+        let roce = Roce::on_port(port, &config).map(Rdma::software);
+        let policy = config.policy.unwrap_or(Policy::RequireRdma);
+        Self::new(device::combine(roce, policy, &config)?, &config)
     }
 
-    /// The port underneath, unless the endpoint is on a UDP socket.
+    /// The port underneath, if there is one.
     pub fn port(&self) -> Option<&Port> {
         self.port.as_ref()
     }
 
-    /// The largest path MTU that the endpoint offers, which is also its longest datagram.
-    pub fn path_mtu(&self) -> usize {
-        self.path_mtu
+    /// What the device offers. A connection that falls back to TCP has [its own](Endpoint::connection).
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// Why the endpoint has only TCP, although RDMA was preferred.
+    pub fn fallback(&self) -> Option<&Error> {
+        self.router.missing().filter(|_| self.router.check().is_ok())
+    }
+
+    /// What a queue pair is connected to and by, which is settled once [`Event::Connected`] is
+    /// raised. A closed or datagram queue pair has none.
+    pub fn connection(&self, qp: Qp) -> Option<Connection> {
+        self.router.all().find_map(|backend| backend.connection(qp))
     }
 
     /// Every counter.
     pub fn stats(&self) -> Stats {
-        Stats { memory: self.pool.size(), ..self.engine.stats() }
+        let RequesterStats { retransmits, timeouts, sequence_errors, rnr_naks } =
+            self.commons.resends;
+        Stats {
+            retransmits,
+            timeouts,
+            sequence_errors,
+            rnr_naks,
+            queue_pairs: self.router.all().map(|backend| backend.queue_pairs()).sum(),
+            half_open: self.router.all().map(|backend| backend.half_open()).sum(),
+            memory: self.pool.size(),
+            ..self.commons.stats
+        }
     }
 
-    /// Shows `observer` each Ethernet frame that is sent or received. Payloads are then copied. On
-    /// a UDP socket the outer headers are rebuilt, with an IPv4 id of 0.
-    pub fn observe(&mut self, observer: impl FnMut(&[u8]) + Send + 'static) {
-        self.wire.observer = Some(Box::new(observer));
+    /// Shows `observer` each Ethernet frame of software RoCE that is sent or received. Payloads are
+    /// then copied. On a UDP socket the outer headers are rebuilt, with an IPv4 id of 0.
+    pub fn observe(&mut self, observer: impl FnMut(&[u8]) + Send + 'static) -> Result<(), Error> {
+        let message = "only software RoCE shows its frames: capture this device with tcpdump";
+        let roce =
+            self.router.software_mut().ok_or_else(|| Error::new(ErrorKind::Unsupported, message));
+        roce.map(|roce| roce.observe(Box::new(observer)))
     }
 
     /// `len` zero bytes of registered memory. The pool grows when it must, which takes system calls.
@@ -132,30 +137,35 @@ impl Endpoint {
     }
 
     /// Opens `buffer` to the peers of `domain` that are given its [key](Region::remote).
-    pub fn register(&mut self, domain: Domain, buffer: Buffer, rights: Rights) -> Region {
-        self.engine.register(domain, buffer, rights)
+    pub fn register(
+        &mut self,
+        domain: Domain,
+        buffer: Buffer,
+        rights: Rights,
+    ) -> Result<Region, Refused> {
+        Ok(self.commons.keys.register(&mut self.commons.random, domain, buffer, rights))
     }
 
     /// Lets the peers of `domain` that are given the [key](Exposure::remote) read `frozen`.
-    pub fn expose(&mut self, domain: Domain, frozen: Frozen) -> Exposure {
-        self.engine.expose(domain, frozen)
+    pub fn expose(&mut self, domain: Domain, frozen: Frozen) -> Result<Exposure, Refused> {
+        Ok(self.commons.keys.expose(&mut self.commons.random, domain, frozen))
     }
 
     /// Kills a region's key and returns its buffer, which no peer can touch from then on. An access
     /// that was under way fails. A region of another endpoint is handed back.
     pub fn revoke(&mut self, region: Region) -> Result<Buffer, Region> {
-        self.engine.revoke(region)
+        self.commons.keys.revoke(region)
     }
 
     /// Raises [`Event::Incoming`] for clients of `address`, and returns the address. Its IP may be
-    /// unspecified and its port 0. These ports are RDMA's own, not TCP's or UDP's.
+    /// unspecified and its port 0. Where TCP is allowed, it takes the same port.
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        self.engine.listen(address)
+        self.router.listen(canonical(address))
     }
 
     /// Stops listening on an address that [`Endpoint::listen`] returned. Connections stay.
     pub fn stop_listening(&mut self, address: SocketAddr) {
-        self.engine.stop_listening(address);
+        self.router.all_mut().for_each(|backend| backend.stop_listening(address));
     }
 
     /// Starts connecting, with up to 56 bytes of private data. [`Event::Connected`] or
@@ -166,72 +176,98 @@ impl Endpoint {
         options: &QpOptions,
         data: &[u8],
     ) -> Result<Qp, Error> {
-        self.check_device()?;
-        self.engine.connect(self.clock.elapsed(), to, options, data, &self.wire)
+        check_private_data(data, REQUEST_DATA)?;
+        if options.requester.service == Service::Datagram {
+            return Err(invalid(
+                "a datagram queue pair does not connect: create it, and address each send",
+            ));
+        }
+        let (to, options, data) = (canonical(to), options.clone(), data.to_vec());
+        let dial = Dial { to, options, data, patience: None, name: None, fallback: None };
+        self.router.connect(self.clock.elapsed(), dial, &mut self.commons)
     }
 
     /// Accepts a client, with up to 196 bytes of private data. Post receives before the next poll,
-    /// so that the client finds them. On an error the client is rejected.
+    /// so that the client finds them. On an error the client is turned down.
     pub fn accept(
         &mut self,
         incoming: Incoming,
         options: &QpOptions,
         data: &[u8],
     ) -> Result<Qp, Error> {
-        self.check_device()?;
-        self.engine.accept(self.clock.elapsed(), &incoming, options, data, &self.wire)
+        self.router.check()?;
+        if let Err(error) = check_private_data(data, ACCEPT_DATA) {
+            return self.reject(incoming, b"").and(Err(error));
+        }
+        let backend = self.router.by_transport(incoming.transport).ok_or_else(closed)?;
+        backend.accept(self.clock.elapsed(), &incoming, options, data, &mut self.commons)
     }
 
     /// Turns a client down, with up to 148 bytes of private data.
     pub fn reject(&mut self, incoming: Incoming, data: &[u8]) -> Result<(), Error> {
-        self.engine.reject(self.clock.elapsed(), &incoming, data)
+        let fits = check_private_data(data, REJECT_DATA);
+        if let Some(backend) = self.router.by_transport(incoming.transport) {
+            backend.reject(self.clock.elapsed(), &incoming, if fits.is_ok() { data } else { b"" });
+        }
+        fits
     }
 
     /// A queue pair with no connection manager: for datagrams, or to [establish](Endpoint::establish)
     /// by hand.
     pub fn create(&mut self, options: &QpOptions) -> Result<Qp, Error> {
-        self.check_device()?;
-        self.engine.create(options)
+        self.router.preferred()?.create(options, &mut self.commons)
     }
 
     /// What a peer needs to reach a queue pair. Its IP is the endpoint's first, until it is connected.
     pub fn address(&mut self, qp: Qp) -> Result<QpAddress, Error> {
-        self.engine.address(qp)
+        self.router.owner(qp).ok_or_else(closed)?.address(qp)
     }
 
     /// Connects a [created](Endpoint::create) queue pair to the peer's, which must do the same and
     /// serve 16 reads at once. There is no handshake and no event, and closing tells the peer nothing.
     pub fn establish(&mut self, qp: Qp, peer: QpAddress) -> Result<(), Error> {
-        self.engine.establish(qp, peer, &self.wire)
+        self.router.owner(qp).ok_or_else(closed)?.establish(qp, peer, &mut self.commons)
     }
 
     /// Ends a queue pair and tells its peer. What is unfinished is flushed, so wait for completions
     /// first. [`Event::Closed`] follows, unless it has already been raised.
     pub fn close(&mut self, qp: Qp) {
-        self.engine.close(qp);
+        if let Some(owner) = self.router.owner(qp) {
+            owner.close(qp, &mut self.commons);
+        }
     }
 
     /// A queue of up to `depth` receives that queue pairs can [share](QpOptions::receive_queue).
     pub fn create_receive_queue(&mut self, depth: usize) -> Result<ReceiveQueue, Error> {
-        self.check_device()?;
-        check_depth("receive depth", depth).map(|()| self.engine.create_receive_queue(depth))
+        self.router.check()?;
+        check_depth("receive depth", depth)?;
+        let queue = ReceiveQueue(serial());
+        self.commons.receive_queues.insert(queue, Receives::new(depth));
+        Ok(queue)
     }
 
     /// Flushes a shared queue's receives. Queue pairs that still use it find it empty.
     pub fn destroy_receive_queue(&mut self, queue: ReceiveQueue) {
-        self.engine.destroy_receive_queue(queue);
+        if let Some(mut receives) = self.commons.receive_queues.remove(&queue) {
+            receives.flush(None, &mut self.commons.outbox);
+        }
     }
 
     /// Queues a request. It leaves at the next [`Endpoint::poll`] or [`Endpoint::flush`].
     #[inline(always)]
     pub fn post(&mut self, qp: Qp, request: Request) -> Result<RequestId, Refused> {
-        self.engine.post(qp, request)
+        if self.commons.outbox.is_full() {
+            return Err(Refused { reason: Refusal::Full, payload: request.payload });
+        }
+        let id = self.next_id();
+        self.router.post(qp, id, request, &mut self.commons).map(|()| id)
     }
 
     /// Offers memory for the peer's next send, or next write with an immediate.
     #[inline]
     pub fn post_receive(&mut self, qp: Qp, into: impl Into<Sink>) -> Result<RequestId, Refused> {
-        self.engine.post_receive(qp, into.into().0)
+        let id = self.next_id();
+        self.router.post_receive(qp, Receive { id, payload: into.into().0 }).map(|()| id)
     }
 
     /// As [`Endpoint::post_receive`], for whichever queue pair of a shared queue needs it first.
@@ -241,19 +277,23 @@ impl Endpoint {
         queue: ReceiveQueue,
         into: impl Into<Sink>,
     ) -> Result<RequestId, Refused> {
-        self.engine.post_shared(queue, into.into().0)
+        let id = self.next_id();
+        let queue = self.commons.receive_queues.get_mut(&queue).ok_or(Refusal::Closed);
+        Receives::offer(queue, Receive { id, payload: into.into().0 }).map(|()| id)
     }
 
     /// The next event. If none is waiting, it first receives, answers and sends a burst. It does not
     /// wait. An error means that the device is gone, and comes after every buffer has been returned.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Event>, Error> {
-        if let Some(event) = self.next_event() {
+        if let Some(event) = self.commons.outbox.pop() {
             return Ok(Some(event));
         }
         self.advance(true);
-        self.next_event()
-            .map_or_else(|| self.check_device().map(|()| None), |event| Ok(Some(event)))
+        self.commons
+            .outbox
+            .pop()
+            .map_or_else(|| self.router.check().map(|()| None), |event| Ok(Some(event)))
     }
 
     /// As [`Endpoint::poll`], but appends up to `most` events, and returns how many.
@@ -263,7 +303,7 @@ impl Endpoint {
             && let Some(first) = self.poll()?
         {
             events.push(first);
-            events.extend(std::iter::from_fn(|| self.next_event()).take(most - 1));
+            events.extend(std::iter::from_fn(|| self.commons.outbox.pop()).take(most - 1));
         }
         Ok(events.len() - before)
     }
@@ -271,30 +311,21 @@ impl Endpoint {
     /// Sends a burst of what has been posted now, and does not wait for the next poll.
     pub fn flush(&mut self) -> Result<(), Error> {
         self.advance(false);
-        self.check_device()
+        self.router.check()
     }
 
     /// Asks for the endpoint's descriptor to become readable when it should be polled, and says
     /// whether it is safe to sleep on it. `false` means poll now. Arm before each sleep.
     pub fn arm(&mut self) -> Result<bool, Error> {
-        if self.lost.is_some()
-            || self.engine.has_event(self.released_below())
-            || (self.engine.has_work() && self.wire.reserve())
-        {
+        if self.router.check().is_err() || self.commons.outbox.is_ready() {
             return Ok(false);
         }
-        let held_up = self.device_busy || self.engine.has_work();
-        let timer =
-            self.engine.deadline().map(|deadline| deadline.saturating_sub(self.clock.elapsed()));
-        let delay = timer.into_iter().chain(held_up.then_some(DEVICE_POLL)).min();
+        let delay = self.router.rest(self.clock.elapsed())?;
         if delay == Some(Duration::ZERO) {
             return Ok(false);
         }
         self.alarm.set(delay)?;
-        match self.wire.arm() {
-            Err(error) if error.kind() != crate::ErrorKind::Unsupported => Ok(false), // The poll reports it.
-            outcome => outcome,
-        }
+        Ok(true)
     }
 
     /// As [`Endpoint::poll`], but sleeps until there is an event or `timeout` has passed. Peers are
@@ -312,69 +343,74 @@ impl Endpoint {
         }
     }
 
-    fn new(wire: Wire, port: Option<Port>, mtu: usize, config: &Config) -> Result<Self, Error> {
-        let path_mtu = config.choose_path_mtu(mtu)?;
+    fn new(mut router: Router, config: &Config) -> Result<Self, Error> {
         let mut seed = [0; 32];
         getrandom(&mut seed, GetRandomFlags::empty()).map_err(std::io::Error::from)?;
         let random =
             config.seed.map_or_else(|| ChaCha12Rng::from_seed(seed), ChaCha12Rng::seed_from_u64);
+        let port = router.software().and_then(Roce::port).cloned();
         Ok(Self {
-            engine: Engine::new(wire.addresses(), path_mtu, config.max_queue_pairs, random)?,
-            alarm: Alarm::new(wire.as_fd())?,
+            commons: Commons::new(config.max_queue_pairs, random),
+            alarm: Alarm::new(router.all().map(|backend| backend.as_fd()))?,
             pool: Pool::new(port.clone(), config.max_memory),
             clock: Stopwatch::start(port.as_ref()),
-            path_mtu: path_mtu.bytes(),
-            device_busy: false,
-            lost: None,
-            wire,
+            capabilities: router.preferred()?.capabilities(),
+            last_request: 0,
+            lost_device: false,
+            router,
             port,
         })
     }
 
     #[inline]
     fn advance(&mut self, receive: bool) {
-        if self.lost.is_some() {
-            return;
-        }
-        let now = self.clock.elapsed();
-        let received = if receive { self.engine.receive(now, &mut self.wire) } else { Ok(()) };
-        match received.and_then(|()| self.engine.transmit(now, &mut self.wire)) {
-            Ok(busy) => self.device_busy = busy,
-            Err(error) => {
-                self.engine.close_all(Some(Failure::DeviceLost));
-                self.lost = Some(error);
+        self.commons.reap_keys();
+        if let Some(lost) = self.router.advance(self.clock.elapsed(), receive, &mut self.commons) {
+            self.alarm.forget(lost.as_fd());
+            self.lost_device = true;
+            match self.router.preferred() {
+                Ok(left) => self.capabilities = left.capabilities(),
+                Err(_) => self.commons.flush_receive_queues(),
             }
         }
     }
 
     #[inline]
-    fn next_event(&mut self) -> Option<Event> {
-        self.engine.next_event(self.released_below())
+    fn next_id(&mut self) -> RequestId {
+        self.last_request += 1;
+        RequestId(self.last_request)
     }
+}
 
-    /// A device that is gone sends nothing, whatever it may still read.
-    #[inline]
-    fn released_below(&self) -> Ticket {
-        if self.lost.is_some() { Ticket::MAX } else { self.wire.released_below() }
+fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip if ip == address.ip() => address, // It keeps its scope.
+        ip => SocketAddr::new(ip, address.port()),
     }
+}
 
-    #[inline]
-    fn check_device(&self) -> Result<(), Error> {
-        self.lost.clone().map_or(Ok(()), Err)
+fn check_private_data(data: &[u8], most: usize) -> Result<(), Error> {
+    if data.len() <= most {
+        return Ok(());
     }
+    Err(invalid(format!(
+        "{} bytes of private data do not fit: send at most {most} here, and the rest in a message",
+        data.len()
+    )))
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.engine.close_all(None);
+        self.router.all_mut().for_each(|backend| backend.close_all(None, &mut self.commons));
         for _ in 0..FAREWELL_BURSTS {
             self.advance(false);
-            if !self.engine.has_work() && !self.device_busy {
+            if !self.router.all().any(|backend| backend.is_sending()) {
                 break;
             }
         }
         // Otherwise the port unmaps the memory, once the device has been stopped.
-        if self.wire.released_below() > self.wire.last_ticket() {
+        let outbox = &self.commons.outbox;
+        if !self.lost_device && outbox.released_below > outbox.last_ticket {
             self.pool.unmap();
         }
     }
@@ -395,7 +431,7 @@ impl AsRawFd for Endpoint {
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Endpoint")
-            .field("addresses", &self.wire.addresses())
+            .field("transport", &self.capabilities.transport)
             .finish_non_exhaustive()
     }
 }

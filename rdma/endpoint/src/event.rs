@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use enara_rdma_proto::cm::REQUEST_DATA;
+use enara_rdma_proto::transport::{self, Work};
 use enara_rdma_proto::wire::Extra;
 
-use crate::{Buffer, Failure, Payload, Qp, QpAddress, RequestId, Service};
+use crate::{Buffer, Failure, Payload, Qp, QpAddress, RequestId, Service, Transport};
 
 /// What [`Endpoint::poll`](crate::Endpoint::poll) found.
 #[derive(Debug)]
@@ -54,6 +54,18 @@ pub enum Operation {
     Written,
 }
 
+impl Operation {
+    #[inline]
+    pub(crate) fn of(work: &Work) -> Self {
+        match work.operation {
+            transport::Operation::Send => Self::Send,
+            transport::Operation::Write => Self::Write,
+            transport::Operation::Read => Self::Read,
+            _ => Self::Atomic,
+        }
+    }
+}
+
 /// The end of a request or receive. Its memory is the program's again.
 ///
 /// For a send or write that is all that is promised: only the peer's own receive or immediate tells
@@ -78,6 +90,28 @@ pub(crate) enum Detail {
 }
 
 impl Completion {
+    /// `found` matters only for an atomic that succeeded.
+    #[inline]
+    pub(crate) fn of_request(
+        id: RequestId,
+        qp: Qp,
+        work: &Work,
+        outcome: Result<(), Failure>,
+        found: u64,
+        payload: Payload,
+    ) -> Self {
+        let operation = Operation::of(work);
+        let has_word = operation == Operation::Atomic && outcome.is_ok();
+        let detail = if has_word { Detail::Found(found) } else { Detail::None };
+        Self { outcome, len: work.len, detail, ..Self::flushed(id, qp, operation, payload) }
+    }
+
+    #[inline]
+    pub(crate) fn flushed(id: RequestId, qp: Qp, operation: Operation, payload: Payload) -> Self {
+        let (outcome, extra) = (Err(Failure::Flushed), (Extra::None, 0));
+        Self { id, qp: Some(qp), operation, outcome, len: 0, extra, detail: Detail::None, payload }
+    }
+
     /// What posting it returned.
     pub fn id(&self) -> RequestId {
         self.id
@@ -137,15 +171,21 @@ impl Completion {
 /// A client's request to connect.
 #[derive(Debug)]
 pub struct Incoming {
+    pub(crate) transport: Transport,
     /// The connection's id, and the serial number that tells it from a later one with the same id.
     pub(crate) link: (u32, u64),
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
     pub(crate) service: Service,
-    pub(crate) data: [u8; REQUEST_DATA],
+    pub(crate) data: Vec<u8>,
 }
 
 impl Incoming {
+    /// What it came by.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
     /// The client.
     pub fn peer(&self) -> SocketAddr {
         self.peer

@@ -19,7 +19,7 @@
 //! });
 //!
 //! let memory = server.alloc(4096)?;
-//! let region = server.register(Domain::default(), memory, Rights::WRITE);
+//! let region = server.register(Domain::default(), memory, Rights::WRITE)?;
 //! let address = server.listen("192.0.2.2:7471".parse()?)?;
 //!
 //! let qp = client.connect(address, &QpOptions::new(), b"")?;
@@ -41,19 +41,26 @@
 //! ```
 
 mod address;
+mod backend;
+mod capability;
+mod commons;
 mod config;
+mod device;
 mod endpoint;
 mod event;
 mod ids;
 mod memory;
 mod request;
 mod roce;
+mod router;
 mod sleep;
 mod stats;
 mod wire;
 
 pub use address::{QpAddress, RemoteRegion};
-pub use config::{Config, QpOptions};
+pub use capability::{Capabilities, Capability, Connection, Support, Transport};
+pub use config::{Config, Policy, QpOptions};
+pub use device::{Device, devices};
 pub use enara::net::Address;
 pub use enara::{Error, ErrorKind};
 pub use enara_rdma_proto::Failure;

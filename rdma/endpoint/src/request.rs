@@ -108,6 +108,11 @@ impl Request {
         Self { to: Some(destination), ..self }
     }
 
+    /// A request that has been admitted once, to be posted on another back end.
+    pub(crate) fn again(work: Work, payload: Payload) -> Self {
+        Self { work, payload, limit: u64::MAX, to: None }
+    }
+
     #[inline]
     fn remote(operation: Operation, payload: Payload, region: RemoteRegion) -> Self {
         let work = Work { address: region.address, key: region.key, ..Work::new(operation, 0) };

@@ -16,16 +16,22 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
-    pub fn new(wire: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn new<'a>(sources: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Self> {
         let either = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(
             TimerfdClockId::Monotonic,
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         )?;
-        for source in [wire, timer.as_fd()] {
-            epoll::add(&either, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        }
+        let add = |source: BorrowedFd<'_>| {
+            epoll::add(&either, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+        };
+        add(timer.as_fd())?;
+        sources.into_iter().try_for_each(add)?;
         Ok(Self { either, timer })
+    }
+
+    pub fn forget(&self, source: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.either, source);
     }
 
     /// Replaces any earlier time, and forgets that it went off. `delay` is not zero.

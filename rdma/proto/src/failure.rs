@@ -42,9 +42,12 @@ pub enum Failure {
     /// Nothing listens on that port.
     #[error("nothing listens on that port: start the server, or check the port")]
     NoListener,
-    /// The peer turned the connection down.
+    /// The peer's program turned the connection down.
     #[error("the peer rejected the connection")]
     Rejected,
+    /// The peer could not set the connection up, whatever its program wanted.
+    #[error("the peer could not set the connection up: look for an error on its side")]
+    Declined,
     /// The peer closed the connection.
     #[error("the peer disconnected")]
     Disconnected,

@@ -20,7 +20,7 @@ struct Offer {
 pub fn run(mut link: Link, args: &Args) -> Outcome {
     let mut register = |len, rights| -> Outcome<Region> {
         let buffer = link.endpoint.alloc(len)?;
-        Ok(link.endpoint.register(Domain::default(), buffer, rights))
+        Ok(link.endpoint.register(Domain::default(), buffer, rights)?)
     };
     let region = register(WORD + args.size, Rights::READ | Rights::WRITE | Rights::ATOMIC)?;
     let spare = register(WORD, Rights::INVALIDATE)?;

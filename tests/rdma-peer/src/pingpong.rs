@@ -68,7 +68,7 @@ fn introduce(link: &mut Link, service: Service, args: &Args) -> Outcome<QpAddres
         }
         hearing.join().map_err(|_| "the exchange panicked")?
     })?;
-    (peer.path_mtu, peer.queue_key) = (link.endpoint.path_mtu() as u16, QUEUE_KEY);
+    (peer.path_mtu, peer.queue_key) = (link.endpoint.capabilities().path_mtu as u16, QUEUE_KEY);
     if service != Service::Datagram {
         link.endpoint.establish(link.qp, peer)?;
     }

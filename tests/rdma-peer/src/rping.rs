@@ -23,8 +23,8 @@ fn ping(link: &mut Link, round: u32, size: usize) -> Outcome {
     let letters = (round as usize..).map(|at| b'a' + (at % 23) as u8);
     let text: Vec<u8> = letters.take(size - 1).chain([0]).collect();
     let (source, sink) = (link.endpoint.alloc_from(&text)?, link.endpoint.alloc(size)?);
-    let source = link.endpoint.expose(Domain::default(), source.freeze());
-    let sink = link.endpoint.register(Domain::default(), sink, Rights::WRITE);
+    let source = link.endpoint.expose(Domain::default(), source.freeze())?;
+    let sink = link.endpoint.register(Domain::default(), sink, Rights::WRITE)?;
     for region in [source.remote(), sink.remote()] {
         let (address, key) = (region.address().to_be_bytes(), region.key().to_be_bytes());
         link.send(&[&address[..], &key, &(size as u32).to_be_bytes()].concat())?;

@@ -133,11 +133,11 @@ impl<'a> Server<'a> {
             for (slot, bytes) in (0..).zip(buffer.chunks_mut(order.size.max(1))) {
                 pattern::fill(bytes, slot);
             }
-            let exposure = self.endpoint.expose(domain, buffer.freeze());
+            let exposure = self.endpoint.expose(domain, buffer.freeze())?;
             (exposure.remote(), Memory::ReadOnly { _exposure: exposure })
         } else {
             let rights = Rights::READ | Rights::WRITE | Rights::ATOMIC;
-            let region = self.endpoint.register(domain, buffer, rights);
+            let region = self.endpoint.register(domain, buffer, rights)?;
             (region.remote(), Memory::Open { _region: region })
         };
         Ok(Place { domain, remote, memory, receives })

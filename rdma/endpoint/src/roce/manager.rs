@@ -13,11 +13,12 @@ use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
 use super::agenda::{Agenda, Booking};
-use super::inbox::Commons;
+
 use super::peer::{NoPath, Peer};
+use crate::commons::Commons;
 use crate::ids::serial;
 use crate::wire::{Cargo, Path, Wire};
-use crate::{Error, ErrorKind, Event, Failure, Incoming, Service, Stats};
+use crate::{Error, ErrorKind, Event, Failure, Incoming, Service, Stats, Transport};
 
 /// The most requests held before they are established: in all, and from one address. Clients ask
 /// again, so one that is ignored is only delayed.
@@ -169,13 +170,7 @@ impl Manager {
         self.notify(id, Connection::handle_traffic);
     }
 
-    pub fn handle(
-        &mut self,
-        now: Duration,
-        opened: &Opened<'_>,
-        random: &mut impl Rng,
-        commons: &mut Commons,
-    ) {
+    pub fn handle(&mut self, now: Duration, opened: &Opened<'_>, commons: &mut Commons) {
         let Opened { route, header, payload, .. } = opened;
         let is_managed =
             header.opcode.service == Service::Datagram && header.queue_key == cm::QUEUE_KEY;
@@ -194,7 +189,7 @@ impl Manager {
         ) {
             (Some(id), _) => self.notify(id, |connection| connection.handle_message(&message)),
             (None, Body::Request(request)) => {
-                self.handle_request(now, route, &message, request, random, commons)
+                self.handle_request(now, route, &message, request, commons)
             }
             (None, Body::BadRequest(reason)) => {
                 self.answer(route, message.answer(0, Body::reject(*reason)))
@@ -275,7 +270,6 @@ impl Manager {
         route: &Route,
         message: &Message,
         request: &cm::Request,
-        random: &mut impl Rng,
         commons: &mut Commons,
     ) {
         let any = |address: SocketAddr| {
@@ -294,7 +288,7 @@ impl Manager {
         {
             commons.stats.backlog_overflows += 1;
         } else {
-            let id = self.new_id(random);
+            let id = self.new_id(&mut commons.random);
             self.by_client.insert((route.from, message.sender_id), id);
             let incoming = Some((request.clone(), message.sender_id, *route));
             let serial = self.insert(
@@ -306,11 +300,12 @@ impl Manager {
             );
             let cm::Request { from: peer, to: local, service, data, .. } = *request;
             commons.outbox.push(Event::Incoming(Incoming {
+                transport: Transport::Roce,
                 link: (id, serial),
                 peer,
                 local,
                 service,
-                data,
+                data: data.to_vec(),
             }));
         }
     }

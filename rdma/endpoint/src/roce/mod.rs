@@ -3,11 +3,10 @@
 //! Only queue pairs with something to do are visited, so idle ones cost no time.
 
 mod agenda;
+mod backend;
 mod engine;
-mod inbox;
 mod manager;
-mod outbox;
 mod pair;
 mod peer;
 
-pub(crate) use engine::Engine;
+pub(crate) use backend::Roce;

@@ -10,14 +10,14 @@ use enara_rdma_proto::transport::{
 use enara_rdma_proto::wire::{Extra, Kind, Opened, PathMtu, Psn, Route};
 
 use super::agenda::Booking;
-use super::inbox::{Commons, Inbox, Landing};
-use super::outbox::Outbox;
+
 use super::peer::{NoPath, Peer};
+use crate::commons::{Commons, Inbox, Landing, NO_TICKET, Outbox, Receive, Ticket};
 use crate::event::Detail;
 use crate::memory::Memory;
-use crate::wire::{Cargo, NO_TICKET, Path, Ticket, Wire};
+use crate::wire::{Cargo, Path, Wire};
 use crate::{
-    Completion, Event, Failure, Operation, Payload, Qp, QpAddress, QpOptions, Refusal, RequestId,
+    Completion, Event, Failure, Payload, Qp, QpAddress, QpOptions, Refusal, Request, RequestId,
     Rights, Service, Stats,
 };
 
@@ -58,6 +58,8 @@ pub(super) struct Pair {
     pub peer: Option<Peer>,
     /// The connection manager's id for it, while it has one.
     pub link: Option<u32>,
+    /// Our port in the connection manager, and the peer's.
+    pub ports: (u16, u16),
     pub first_psn: Psn,
     pub queue_key: u32,
     requester: Requester<Token>,
@@ -79,6 +81,7 @@ impl Pair {
             inbox: Inbox::new(qp, options),
             peer: None,
             link: None,
+            ports: (0, 0),
             first_psn,
             queue_key,
             requester: Requester::new(options.requester),
@@ -105,6 +108,11 @@ impl Pair {
 
     pub fn qp(&self) -> Qp {
         self.inbox.qp
+    }
+
+    #[inline]
+    pub fn is_live(&self, qp: Qp) -> bool {
+        self.qp() == qp && self.state != State::Closed
     }
 
     pub fn service(&self) -> Service {
@@ -204,7 +212,7 @@ impl Pair {
                 now,
                 header,
                 payload,
-                &mut commons.requester_stats,
+                &mut commons.resends,
                 |token, offset, bytes| match is_atomic {
                     true => token.found = header.operand,
                     false => token.payload.scatter(offset, bytes),
@@ -239,9 +247,9 @@ impl Pair {
     }
 
     pub fn handle_timeout(&mut self, now: Duration, commons: &mut Commons) {
-        let before = commons.requester_stats.timeouts;
-        self.requester.handle_timeout(now, &mut commons.requester_stats);
-        if commons.requester_stats.timeouts != before {
+        let before = commons.resends.timeouts;
+        self.requester.handle_timeout(now, &mut commons.resends);
+        if commons.resends.timeouts != before {
             self.peer.iter_mut().for_each(Peer::doubt);
         }
     }
@@ -276,6 +284,16 @@ impl Pair {
         }
     }
 
+    /// Closes a queue pair that never connected, with no events, and returns what was posted.
+    pub fn withdraw(&mut self) -> (Vec<Receive>, Vec<(RequestId, Request)>) {
+        self.state = State::Closed;
+        self.requester.abort();
+        let requests = std::iter::from_fn(|| self.requester.poll_finished())
+            .map(|(work, token, _)| (token.id, Request::again(work, token.payload)))
+            .collect();
+        (self.inbox.own().map(|own| own.take_all()).unwrap_or_default(), requests)
+    }
+
     #[inline]
     fn transmit_connected(
         &mut self,
@@ -306,7 +324,7 @@ impl Pair {
             } else if self.state != State::Open
                 || !self.requester.poll_transmit(
                     now,
-                    &mut commons.requester_stats,
+                    &mut commons.resends,
                     #[inline(always)]
                     |segment| stage_segment(wire, path, segment, &mut commons.stats),
                 )
@@ -344,7 +362,7 @@ impl Pair {
             }
             self.destinations.pop_front();
             let stats = &mut commons.stats;
-            self.requester.poll_transmit(now, &mut commons.requester_stats, |mut segment| {
+            self.requester.poll_transmit(now, &mut commons.resends, |mut segment| {
                 (segment.header.qp, segment.header.source_qp) = (to.number, source_qp);
                 segment.header.queue_key = to.queue_key;
                 path.inspect(|path| stage_segment(wire, path, segment, stats));
@@ -397,15 +415,10 @@ impl Pair {
 #[inline(always)]
 fn finish(qp: Qp, work: &Work, token: Token, outcome: Result<(), Failure>, outbox: &mut Outbox) {
     let Token { id, payload, ticket, found } = token;
-    let (operation, detail) = match work.operation {
-        _ if outcome.is_ok() && !work.signalled => return outbox.drop_after(ticket, payload),
-        transport::Operation::Send => (Operation::Send, Detail::None),
-        transport::Operation::Write => (Operation::Write, Detail::None),
-        transport::Operation::Read => (Operation::Read, Detail::None),
-        _ => (Operation::Atomic, outcome.map_or(Detail::None, |()| Detail::Found(found))),
-    };
-    let (qp, len, extra) = (Some(qp), work.len, (Extra::None, 0));
-    let completion = Completion { id, qp, operation, outcome, len, extra, detail, payload };
+    if outcome.is_ok() && !work.signalled {
+        return outbox.drop_after(ticket, payload);
+    }
+    let completion = Completion::of_request(id, qp, work, outcome, found, payload);
     outbox.push_after(ticket, Event::Completed(completion));
 }
 

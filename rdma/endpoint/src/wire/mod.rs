@@ -11,18 +11,12 @@ use enara_rdma_proto::wire::{Envelope, Header, Invalid, Opened, Route};
 
 pub(crate) use self::port::PortWire;
 pub(crate) use self::udp::UdpWire;
+use crate::commons::{NO_TICKET, Ticket};
 use crate::memory::Span;
 use crate::{Error, Stats};
 
 /// Sees each frame that is sent or received.
 pub(crate) type Observer = Box<dyn FnMut(&[u8]) + Send>;
-
-/// A packet whose payload the NIC reads in place gets a ticket, counting upwards. Its memory must be
-/// left alone until that ticket is [released](Wire::released_below).
-pub(crate) type Ticket = u64;
-
-/// The ticket of a packet that was copied.
-pub(crate) const NO_TICKET: Ticket = 0;
 
 /// The headers for one route, once its next hop is known.
 #[derive(Clone, Debug)]

@@ -128,10 +128,10 @@ impl Connection {
                 Body::Reject(reason, data),
             ) => {
                 self.finish(None);
-                let failure = if *reason == Reason::NoListener {
-                    Failure::NoListener
-                } else {
-                    Failure::Rejected
+                let failure = match reason {
+                    Reason::NoListener => Failure::NoListener,
+                    Reason::Program => Failure::Rejected,
+                    _ => Failure::Declined,
                 };
                 return Some(Notice::Ended(failure, data.to_vec()));
             }

@@ -147,7 +147,7 @@ impl Args {
         self.station.pin(0)?;
         let capture = self.capture.as_deref().map(Capture::of_finished_frames).transpose()?;
         if let Some(capture) = capture.clone() {
-            station.endpoint.observe(move |frame| capture.write(frame));
+            station.endpoint.observe(move |frame| capture.write(frame))?;
         }
         let mut measured = Measured::default();
         let ended = client::run(&mut station.endpoint, plan, stop, &mut measured);

@@ -3,34 +3,24 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use enara_rdma_proto::transport::{self, Access, Delivery, RequesterStats, Target};
+use enara_rdma_proto::transport::{self, Access, Delivery, Target};
 use enara_rdma_proto::wire::{Extra, Remote};
-use rustc_hash::FxHashMap;
 
-use super::outbox::Outbox;
+use super::{Commons, Outbox};
 use crate::event::Detail;
-use crate::memory::{Keys, Memory};
+use crate::memory::Memory;
 use crate::{
     Completion, Domain, Event, Failure, Operation, Payload, Qp, QpOptions, ReceiveQueue, Refusal,
-    RequestId, Rights, Stats,
+    Refused, RequestId, Rights,
 };
 
-/// What all the queue pairs of an endpoint share.
-pub(super) struct Commons {
-    pub keys: Keys,
-    pub receive_queues: FxHashMap<ReceiveQueue, Receives>,
-    pub outbox: Outbox,
-    pub stats: Stats,
-    pub requester_stats: RequesterStats,
-}
-
-pub(super) struct Receive {
+pub(crate) struct Receive {
     pub id: RequestId,
     pub payload: Payload,
 }
 
 impl Receive {
-    fn complete(
+    pub fn complete(
         self,
         qp: Option<Qp>,
         delivery: Result<Delivery, Failure>,
@@ -51,7 +41,7 @@ impl Receive {
 }
 
 /// Posted receives, oldest first.
-pub(super) struct Receives {
+pub(crate) struct Receives {
     queue: VecDeque<Receive>,
     depth: usize,
 }
@@ -61,14 +51,23 @@ impl Receives {
         Self { queue: VecDeque::with_capacity(depth), depth }
     }
 
+    /// Adds `receive` to `queue`, if there is a queue and it has room.
     #[inline]
-    pub fn check_room(&self) -> Result<(), Refusal> {
-        if self.queue.len() < self.depth { Ok(()) } else { Err(Refusal::Full) }
+    pub fn offer(queue: Result<&mut Self, Refusal>, receive: Receive) -> Result<(), Refused> {
+        let reason = match (receive.payload.checked_len(), queue) {
+            (None, _) => Refusal::TooLong,
+            (_, Err(reason)) => reason,
+            (_, Ok(Self { queue, depth })) if queue.len() < *depth => {
+                queue.push_back(receive);
+                return Ok(());
+            }
+            _ => Refusal::Full,
+        };
+        Err(Refused { reason, payload: receive.payload })
     }
 
-    #[inline]
-    pub fn push(&mut self, receive: Receive) {
-        self.queue.push_back(receive);
+    pub fn take_all(&mut self) -> Vec<Receive> {
+        self.queue.drain(..).collect()
     }
 
     pub fn flush(&mut self, qp: Option<Qp>, outbox: &mut Outbox) {
@@ -79,7 +78,7 @@ impl Receives {
 }
 
 /// One queue pair's receives.
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     pub qp: Qp,
     pub domain: Domain,
     source: Source,
@@ -130,7 +129,7 @@ impl Inbox {
 }
 
 /// An inbox with what it needs to serve a responder.
-pub(super) struct Landing<'a> {
+pub(crate) struct Landing<'a> {
     pub inbox: &'a mut Inbox,
     pub commons: &'a mut Commons,
 }

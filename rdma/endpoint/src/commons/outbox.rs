@@ -5,8 +5,14 @@
 
 use std::collections::VecDeque;
 
-use crate::wire::{NO_TICKET, Ticket};
 use crate::{Event, Payload};
+
+/// A packet whose payload the NIC reads in place gets a ticket, counting upwards. Its memory must be
+/// left alone until that ticket is released.
+pub(crate) type Ticket = u64;
+
+/// The ticket of a packet that was copied.
+pub(crate) const NO_TICKET: Ticket = 0;
 
 /// With this many events unpolled, posting is refused.
 const LIMIT: usize = 1 << 20;
@@ -17,8 +23,19 @@ enum Item {
     Spent(#[expect(dead_code, reason = "held only to be dropped")] Payload),
 }
 
-#[derive(Default)]
-pub(super) struct Outbox(VecDeque<(Ticket, Item)>);
+pub(crate) struct Outbox {
+    items: VecDeque<(Ticket, Item)>,
+    /// The latest ticket given out.
+    pub last_ticket: Ticket,
+    /// The NIC has finished with the memory of every ticket below this one.
+    pub released_below: Ticket,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        Self { items: VecDeque::new(), last_ticket: NO_TICKET, released_below: NO_TICKET + 1 }
+    }
+}
 
 impl Outbox {
     #[inline]
@@ -28,30 +45,30 @@ impl Outbox {
 
     #[inline]
     pub fn push_after(&mut self, ticket: Ticket, event: Event) {
-        self.0.push_back((ticket, Item::Event(event)));
+        self.items.push_back((ticket, Item::Event(event)));
     }
 
     #[inline]
     pub fn drop_after(&mut self, ticket: Ticket, payload: Payload) {
         if ticket != NO_TICKET {
-            self.0.push_back((ticket, Item::Spent(payload)));
+            self.items.push_back((ticket, Item::Spent(payload)));
         }
     }
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.0.len() >= LIMIT
+        self.items.len() >= LIMIT
     }
 
-    pub fn is_ready(&self, released_below: Ticket) -> bool {
-        self.0.front().is_some_and(|(ticket, _)| *ticket < released_below)
+    pub fn is_ready(&self) -> bool {
+        self.items.front().is_some_and(|(ticket, _)| *ticket < self.released_below)
     }
 
     #[inline]
-    pub fn pop(&mut self, released_below: Ticket) -> Option<Event> {
+    pub fn pop(&mut self) -> Option<Event> {
         loop {
             if let (_, Item::Event(event)) =
-                self.0.pop_front_if(|(ticket, _)| *ticket < released_below)?
+                self.items.pop_front_if(|(ticket, _)| *ticket < self.released_below)?
             {
                 return Some(event);
             }

@@ -1,0 +1,134 @@
+//! What each way of carrying RDMA must do. `now` is the time since some fixed start.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use crate::commons::{Commons, Receive};
+use crate::{
+    Capabilities, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress, QpOptions,
+    Refusal, Refused, Request, RequestId,
+};
+
+/// Events go to the [`Commons`]' outbox. Private data has been checked against the API's limits,
+/// and is padded to them in events. The descriptor is readable when there is input.
+pub(crate) trait Backend: AsFd + Send {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Those that count against the budget.
+    fn queue_pairs(&self) -> usize;
+
+    /// The connection requests that are held, and not yet established.
+    fn half_open(&self) -> usize;
+
+    fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error>;
+
+    /// Whether TCP's failure to listen on the same address is to be expected, and no harm.
+    fn excuses_tcp(&self, _: &Error) -> bool {
+        false
+    }
+
+    fn stop_listening(&mut self, address: SocketAddr);
+
+    fn connect(&mut self, now: Duration, dial: Dial, commons: &mut Commons) -> Result<Qp, Error>;
+
+    /// On an error the client is [declined](Failure::Declined), so that it does not wait.
+    fn accept(
+        &mut self,
+        now: Duration,
+        incoming: &Incoming,
+        options: &QpOptions,
+        data: &[u8],
+        commons: &mut Commons,
+    ) -> Result<Qp, Error>;
+
+    fn reject(&mut self, now: Duration, incoming: &Incoming, data: &[u8]);
+
+    fn create(&mut self, _: &QpOptions, _: &mut Commons) -> Result<Qp, Error> {
+        Err(no_manual_setup())
+    }
+
+    fn address(&mut self, _: Qp) -> Result<QpAddress, Error> {
+        Err(no_manual_setup())
+    }
+
+    fn establish(&mut self, _: Qp, _peer: QpAddress, _: &mut Commons) -> Result<(), Error> {
+        Err(no_manual_setup())
+    }
+
+    /// Whether the queue pair is this back end's, and not closed.
+    fn owns(&self, qp: Qp) -> bool;
+
+    fn connection(&self, qp: Qp) -> Option<Connection>;
+
+    fn post(
+        &mut self,
+        qp: Qp,
+        id: RequestId,
+        request: Request,
+        commons: &mut Commons,
+    ) -> Result<(), Refused>;
+
+    fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused>;
+
+    fn close(&mut self, qp: Qp, commons: &mut Commons);
+
+    fn close_all(&mut self, reason: Option<Failure>, commons: &mut Commons);
+
+    /// Takes in a burst if `receive` says so, and sends one. An error means that the device is gone:
+    /// [`Backend::close_all`] follows, which must give everything back at once, and nothing else.
+    fn advance(&mut self, now: Duration, receive: bool, commons: &mut Commons)
+    -> Result<(), Error>;
+
+    /// Gets ready for a sleep on the descriptor, and says how long it may last. `None` is for ever,
+    /// and zero is not at all.
+    fn rest(&mut self, now: Duration) -> Result<Option<Duration>, Error>;
+
+    /// Whether something has yet to be sent.
+    fn is_sending(&self) -> bool;
+
+    /// A connection with [patience](Dial::patience) that did not come up. It raises no events here.
+    fn take_stranded(&mut self) -> Option<Stranded> {
+        None
+    }
+}
+
+/// A connection to be made.
+#[derive(Clone, Debug)]
+pub(crate) struct Dial {
+    pub to: SocketAddr,
+    pub options: QpOptions,
+    pub data: Vec<u8>,
+    /// If TCP stands behind it: how long it may take to come up before it is [`Stranded`]. So is one
+    /// that fails in any way but [`Failure::Rejected`].
+    pub patience: Option<Duration>,
+    /// For TCP: the name that the program already knows it by.
+    pub name: Option<Qp>,
+    /// For TCP: why it is not on RDMA, which was preferred.
+    pub fallback: Option<Error>,
+}
+
+/// A connection on its way from RDMA to TCP, with what has been posted on it, oldest first.
+pub(crate) struct Stranded {
+    pub qp: Qp,
+    pub dial: Dial,
+    pub reason: Error,
+    pub receives: Vec<Receive>,
+    pub requests: Vec<(RequestId, Request)>,
+}
+
+/// Private data as it goes on a wire that has no length for it.
+pub(crate) fn padded<const N: usize>(data: &[u8]) -> [u8; N] {
+    std::array::from_fn(|index| data.get(index).copied().unwrap_or(0))
+}
+
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, Refusal::Closed.to_string())
+}
+
+fn no_manual_setup() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "this transport has no datagrams and no set-up by hand: use `listen` and `connect`",
+    )
+}

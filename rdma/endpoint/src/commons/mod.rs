@@ -1,0 +1,72 @@
+//! What every back end of an endpoint shares: keys, shared receive queues, events and counters.
+
+mod inbox;
+mod outbox;
+
+use enara_rdma_proto::transport::RequesterStats;
+use rand_chacha::ChaCha12Rng;
+use rustc_hash::FxHashMap;
+
+pub(crate) use self::inbox::{Inbox, Landing, Receive, Receives};
+pub(crate) use self::outbox::{NO_TICKET, Outbox, Ticket};
+use crate::memory::{Keys, Memory};
+use crate::{Error, ErrorKind, QpOptions, ReceiveQueue, Stats, invalid};
+
+pub(crate) struct Commons {
+    pub keys: Keys,
+    pub receive_queues: FxHashMap<ReceiveQueue, Receives>,
+    pub outbox: Outbox,
+    pub stats: Stats,
+    pub resends: RequesterStats,
+    pub random: ChaCha12Rng,
+    /// The most queue pairs on each back end.
+    pub budget: usize,
+}
+
+impl Commons {
+    pub fn new(budget: usize, random: ChaCha12Rng) -> Self {
+        Self {
+            keys: Keys::new(),
+            receive_queues: FxHashMap::default(),
+            outbox: Outbox::default(),
+            stats: Stats::default(),
+            resends: RequesterStats::default(),
+            random,
+            budget,
+        }
+    }
+
+    /// Whether a back end that has `count` queue pairs may make one more with these options.
+    pub fn admit(&self, options: &QpOptions, count: usize) -> Result<(), Error> {
+        options.check()?;
+        if options.receive_queue.is_some_and(|queue| !self.receive_queues.contains_key(&queue)) {
+            return Err(invalid(
+                "the receive queue is destroyed, or another endpoint's: create one here",
+            ));
+        }
+        if count >= self.budget {
+            let message = format!(
+                "the endpoint has its budget of {} queue pairs: close some, or raise `max_queue_pairs`",
+                self.budget
+            );
+            return Err(Error::new(ErrorKind::Exhausted, message));
+        }
+        Ok(())
+    }
+
+    /// Kills the keys whose handles have been dropped.
+    #[inline]
+    pub fn reap_keys(&mut self) {
+        while let Some(memory) = self.keys.reap() {
+            if let Memory::Frozen(frozen) = memory {
+                self.outbox.drop_after(self.outbox.last_ticket, frozen.into());
+            }
+        }
+    }
+
+    pub fn flush_receive_queues(&mut self) {
+        for (_, mut receives) in self.receive_queues.drain() {
+            receives.flush(None, &mut self.outbox);
+        }
+    }
+}

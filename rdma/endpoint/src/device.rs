@@ -1,0 +1,116 @@
+//! From a device string to back ends, and the list of what this machine has.
+
+use crate::backend::Backend;
+use crate::roce::Roce;
+use crate::router::{Rdma, Router};
+use crate::{Capabilities, Config, Error, ErrorKind, Policy, invalid};
+
+/// Names the device that `auto` stands for.
+const VARIABLE: &str = "ENARA_DEVICE";
+
+/// One way to carry RDMA on this machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Device {
+    /// What to give [`Endpoint::open`](crate::Endpoint::open).
+    pub name: String,
+    /// The network interface that it sends through, if it has just one.
+    pub interface: Option<String>,
+    /// The protocol on the wire: `roce`, `iwarp`, `infiniband` or `efa`.
+    pub protocol: &'static str,
+    /// What it offers, or why it cannot be used now.
+    pub capabilities: Result<Capabilities, Error>,
+}
+
+/// The devices that need no setting up: each of the system's libibverbs, then `udp` and `tcp`. An
+/// ENA or an `xdp:` interface offers what `udp` does.
+pub fn devices() -> Vec<Device> {
+    let config = Config::new();
+    let software = |name: &str, protocol, capabilities| Device {
+        name: name.to_owned(),
+        interface: None,
+        protocol,
+        capabilities,
+    };
+    vec![
+        software("udp", "roce", Roce::describe(&config)),
+        software("tcp", "iwarp", open_tcp(&config).map(|tcp| tcp.capabilities())),
+    ]
+}
+
+pub(crate) fn open(device: &str, mut config: Config) -> Result<Router, Error> {
+    let mut device = take_settings(device, &mut config)?;
+    let is_auto = device.eq_ignore_ascii_case("auto");
+    if is_auto {
+        device = take_settings(&std::env::var(VARIABLE).unwrap_or_default(), &mut config)?;
+        if device.is_empty() || device.eq_ignore_ascii_case("auto") {
+            device = "verbs".to_owned();
+        }
+    }
+    let is_tcp = device.eq_ignore_ascii_case("tcp");
+    let default = if is_auto || is_tcp { Policy::PreferRdma } else { Policy::RequireRdma };
+    match config.policy.unwrap_or(default) {
+        Policy::RequireRdma if is_tcp => Err(invalid(format!(
+            "RDMA is required, but the device is tcp: name another, here or in {VARIABLE}, or allow TCP"
+        ))),
+        policy if is_tcp || policy == Policy::Tcp => Ok(Router::tcp(open_tcp(&config)?, None)),
+        policy => combine(open_rdma(&device, &config), policy, &config),
+    }
+}
+
+/// Puts TCP behind `rdma`, or in its place, if the policy allows. A wrong setting is never excused.
+pub(crate) fn combine(
+    rdma: Result<Rdma, Error>,
+    policy: Policy,
+    config: &Config,
+) -> Result<Router, Error> {
+    match (rdma, policy) {
+        (_, Policy::Tcp) => Ok(Router::tcp(open_tcp(config)?, None)),
+        (Ok(rdma), Policy::RequireRdma) => Ok(Router::rdma(rdma, None, config)),
+        (Ok(rdma), _) => Ok(Router::rdma(rdma, Some(open_tcp(config)?), config)),
+        (Err(error), Policy::PreferRdma) if error.kind() != ErrorKind::InvalidInput => {
+            Ok(Router::tcp(open_tcp(config)?, Some(error)))
+        }
+        (Err(error), _) => Err(error),
+    }
+}
+
+fn open_rdma(device: &str, config: &Config) -> Result<Rdma, Error> {
+    let (kind, name) = device.split_once(':').unwrap_or((device, ""));
+    if kind.trim().eq_ignore_ascii_case("verbs") {
+        return open_verbs(Some(name.trim()).filter(|name| !name.is_empty()), config)
+            .map(Rdma::Card);
+    }
+    Roce::open(device, config).map(Rdma::software)
+}
+
+fn open_tcp(_: &Config) -> Result<Box<dyn Backend>, Error> {
+    Err(Error::new(ErrorKind::Unsupported, "this build has no tcp back end: use udp"))
+}
+
+fn open_verbs(_name: Option<&str>, _: &Config) -> Result<Box<dyn Backend>, Error> {
+    Err(Error::new(ErrorKind::Unsupported, "this build has no verbs back end: use udp"))
+}
+
+/// Moves a device string's `address=`, `gateway=` and `mtu=` into `config`, and returns the rest.
+fn take_settings(device: &str, config: &mut Config) -> Result<String, Error> {
+    let mut rest = Vec::new();
+    for part in device.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+        let (key, value) = part.split_once('=').unwrap_or_default();
+        let wrong = |example| invalid(format!("cannot read `{part}`: write it as {example}"));
+        match (key.trim().to_ascii_lowercase().as_str(), value.trim()) {
+            ("address", value) => {
+                let address = value.parse().map_err(|_| wrong("address=192.0.2.1/24"))?;
+                if !config.addresses.contains(&address) {
+                    config.addresses.push(address);
+                }
+            }
+            ("gateway", value) => {
+                config.gateways.push(value.parse().map_err(|_| wrong("gateway=192.0.2.254"))?);
+            }
+            ("mtu", value) => config.mtu = Some(value.parse().map_err(|_| wrong("mtu=9001"))?),
+            _ => rest.push(part),
+        }
+    }
+    Ok(rest.join(","))
+}

@@ -1,0 +1,232 @@
+//! The engine and its wire, as a back end.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use enara::net::Host;
+use enara::{Moderation, Port, Protocol};
+use enara_rdma_proto::wire::{PORT, PathMtu};
+
+use super::engine::Engine;
+use crate::backend::{Backend, Dial, Stranded};
+use crate::commons::{Commons, Receive, Ticket};
+use crate::wire::{Observer, PortWire, UdpWire, Wire};
+use crate::{
+    Capabilities, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
+    QpOptions, Refused, Request, RequestId, Support, Transport, invalid,
+};
+
+/// How soon a sleeping endpoint looks again while the device still has its packets.
+const DEVICE_POLL: Duration = Duration::from_micros(100);
+
+pub(crate) struct Roce {
+    engine: Engine,
+    wire: Wire,
+    port: Option<Port>,
+    capabilities: Capabilities,
+    /// Whether the device had unsent or uncompleted packets of ours at the last look.
+    device_busy: bool,
+}
+
+impl Roce {
+    /// Opens `udp`, or any device that [`Port::open`] takes.
+    pub fn open(device: &str, config: &Config) -> Result<Self, Error> {
+        if device.eq_ignore_ascii_case("udp") {
+            let address = match config.addresses[..] {
+                [] => Ipv4Addr::LOCALHOST.into(),
+                [only] => only.ip().to_canonical(),
+                _ => {
+                    return Err(invalid(
+                        "RoCE on a UDP socket has one address: open an endpoint for each",
+                    ));
+                }
+            };
+            let mtu = config.mtu.unwrap_or(if address.is_loopback() { 9001 } else { 1500 });
+            return Self::new(Wire::udp(UdpWire::open(address)?), None, mtu, config);
+        }
+        let is_xdp = device.get(..4).is_some_and(|kind| kind.eq_ignore_ascii_case("xdp:"));
+        let device = if is_xdp { format!("{device},udp={PORT}") } else { device.to_owned() };
+        let port = config.port.clone().queues(1).interrupts(Moderation::Off);
+        let port = config.mtu.into_iter().fold(port, enara::Config::mtu);
+        Self::on_port(&Port::open(&device, port)?, config)
+    }
+
+    pub fn on_port(port: &Port, config: &Config) -> Result<Self, Error> {
+        if config.addresses.is_empty() {
+            return Err(invalid(
+                "an endpoint on a port needs an address: give one such as 192.0.2.1/24",
+            ));
+        } else if !port.takes(Protocol::Udp, PORT) {
+            return Err(invalid(format!(
+                "the port leaves RoCE to the kernel: add udp={PORT} to its device string"
+            )));
+        }
+        let host = Host::new(port, config.addresses.clone(), config.gateways.clone())?;
+        let mtu = port.info().mtu.min(config.mtu.unwrap_or(usize::MAX));
+        let wire = Wire::port(PortWire::new(port.take_queue(0)?, host));
+        Self::new(wire, Some(port.clone()), mtu, config)
+    }
+
+    /// What it offers on a link with jumbo frames.
+    pub fn describe(config: &Config) -> Result<Capabilities, Error> {
+        Ok(capabilities(config, PathMtu::MAX))
+    }
+
+    pub fn port(&self) -> Option<&Port> {
+        self.port.as_ref()
+    }
+
+    pub fn observe(&mut self, observer: Observer) {
+        self.wire.observer = Some(observer);
+    }
+
+    fn new(wire: Wire, port: Option<Port>, mtu: usize, config: &Config) -> Result<Self, Error> {
+        let mtu = config.choose_path_mtu(mtu)?;
+        let (engine, capabilities) =
+            (Engine::new(wire.addresses(), mtu), capabilities(config, mtu));
+        Ok(Self { engine, wire, port, capabilities, device_busy: false })
+    }
+}
+
+fn capabilities(config: &Config, mtu: PathMtu) -> Capabilities {
+    Capabilities::new(Transport::Roce, config.max_queue_pairs, mtu.bytes(), |_| Support::Native)
+}
+
+impl Backend for Roce {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn queue_pairs(&self) -> usize {
+        self.engine.queue_pairs()
+    }
+
+    fn half_open(&self) -> usize {
+        self.engine.half_open()
+    }
+
+    fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        self.engine.listen(address)
+    }
+
+    /// A port's address need not be one of the kernel's.
+    fn excuses_tcp(&self, error: &Error) -> bool {
+        self.port.is_some() && error.kind() == ErrorKind::NotFound
+    }
+
+    fn stop_listening(&mut self, address: SocketAddr) {
+        self.engine.stop_listening(address);
+    }
+
+    fn connect(&mut self, now: Duration, dial: Dial, commons: &mut Commons) -> Result<Qp, Error> {
+        self.engine.connect(now, dial, &self.wire, commons)
+    }
+
+    fn accept(
+        &mut self,
+        now: Duration,
+        incoming: &Incoming,
+        options: &QpOptions,
+        data: &[u8],
+        commons: &mut Commons,
+    ) -> Result<Qp, Error> {
+        self.engine.accept(now, incoming, options, data, &self.wire, commons)
+    }
+
+    fn reject(&mut self, now: Duration, incoming: &Incoming, data: &[u8]) {
+        self.engine.reject(now, incoming, data);
+    }
+
+    fn create(&mut self, options: &QpOptions, commons: &mut Commons) -> Result<Qp, Error> {
+        self.engine.create(options, commons)
+    }
+
+    fn address(&mut self, qp: Qp) -> Result<QpAddress, Error> {
+        self.engine.address(qp)
+    }
+
+    fn establish(&mut self, qp: Qp, peer: QpAddress, _: &mut Commons) -> Result<(), Error> {
+        self.engine.establish(qp, peer, &self.wire)
+    }
+
+    #[inline]
+    fn owns(&self, qp: Qp) -> bool {
+        self.engine.pair(qp).is_some()
+    }
+
+    fn connection(&self, qp: Qp) -> Option<Connection> {
+        let (local, peer) = self.engine.ends(qp)?;
+        let mut capabilities = self.capabilities();
+        capabilities.path_mtu = self.engine.pair(qp)?.mtu().bytes();
+        Some(Connection { peer, local, capabilities, fallback: None })
+    }
+
+    #[inline(always)]
+    fn post(
+        &mut self,
+        qp: Qp,
+        id: RequestId,
+        request: Request,
+        _: &mut Commons,
+    ) -> Result<(), Refused> {
+        self.engine.post(qp, id, request)
+    }
+
+    #[inline]
+    fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused> {
+        self.engine.post_receive(qp, receive)
+    }
+
+    fn close(&mut self, qp: Qp, commons: &mut Commons) {
+        self.engine.close(qp, commons);
+    }
+
+    fn close_all(&mut self, reason: Option<Failure>, commons: &mut Commons) {
+        self.engine.close_all(reason, commons);
+    }
+
+    #[inline]
+    fn advance(
+        &mut self,
+        now: Duration,
+        receive: bool,
+        commons: &mut Commons,
+    ) -> Result<(), Error> {
+        let Self { engine, wire, .. } = self;
+        let received = if receive { engine.receive(now, wire, commons) } else { Ok(()) };
+        let busy = received.and_then(|()| engine.transmit(now, wire, commons));
+        commons.outbox.last_ticket = wire.last_ticket();
+        // A device that is gone sends nothing, whatever it may still read.
+        commons.outbox.released_below =
+            if busy.is_ok() { wire.released_below() } else { Ticket::MAX };
+        busy.map(|busy| self.device_busy = busy)
+    }
+
+    fn rest(&mut self, now: Duration) -> Result<Option<Duration>, Error> {
+        if self.engine.has_work() && self.wire.reserve() {
+            return Ok(Some(Duration::ZERO));
+        }
+        let timer = self.engine.deadline().map(|deadline| deadline.saturating_sub(now));
+        let delay = timer.into_iter().chain(self.is_sending().then_some(DEVICE_POLL)).min();
+        match self.wire.arm() {
+            Ok(true) => Ok(delay),
+            Err(error) if error.kind() == ErrorKind::Unsupported => Err(error),
+            _ => Ok(Some(Duration::ZERO)), // The poll reports any error.
+        }
+    }
+
+    fn is_sending(&self) -> bool {
+        self.device_busy || self.engine.has_work()
+    }
+
+    fn take_stranded(&mut self) -> Option<Stranded> {
+        self.engine.stranded.pop_front()
+    }
+}
+
+impl AsFd for Roce {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.wire.as_fd()
+    }
+}

@@ -1,0 +1,138 @@
+//! All the queue pairs of an endpoint.
+
+mod burst;
+mod setup;
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use enara_rdma_proto::wire::PathMtu;
+use rustc_hash::FxHashMap;
+
+use super::agenda::Agenda;
+use super::manager::Manager;
+use super::pair::Pair;
+use crate::backend::{Dial, Stranded};
+use crate::commons::{Commons, Receive, Receives};
+use crate::{Failure, Qp, Refusal, Refused, Request, RequestId};
+
+pub(super) struct Engine {
+    /// By numbers that we chose at random, so a fast hash is safe.
+    pairs: FxHashMap<u32, Box<Pair>>,
+    agenda: Agenda,
+    manager: Manager,
+    addresses: Vec<IpAddr>,
+    mtu: PathMtu,
+    /// Names this endpoint to peers' connection managers, once it has met one.
+    guid: Option<u64>,
+    /// The queue pairs that are connecting, and may yet move to TCP.
+    undecided: FxHashMap<u32, Dial>,
+    pub stranded: VecDeque<Stranded>,
+}
+
+impl Engine {
+    pub fn new(addresses: Vec<IpAddr>, mtu: PathMtu) -> Self {
+        Self {
+            pairs: FxHashMap::default(),
+            agenda: Agenda::default(),
+            manager: Manager::new(mtu),
+            addresses,
+            mtu,
+            guid: None,
+            undecided: FxHashMap::default(),
+            stranded: VecDeque::new(),
+        }
+    }
+
+    pub fn queue_pairs(&self) -> usize {
+        self.pairs.len()
+    }
+
+    pub fn half_open(&self) -> usize {
+        self.manager.half_open()
+    }
+
+    #[inline]
+    pub fn pair(&self, qp: Qp) -> Option<&Pair> {
+        self.pairs.get(&qp.number).map(Box::as_ref).filter(|pair| pair.is_live(qp))
+    }
+
+    /// The request is taken apart first, so that its fields stay in registers.
+    #[inline(always)]
+    pub fn post(&mut self, qp: Qp, id: RequestId, request: Request) -> Result<(), Refused> {
+        let Request { mut work, payload, limit, to } = request;
+        let Some(pair) = live(&mut self.pairs, qp) else {
+            return Err(Refused { reason: Refusal::Closed, payload });
+        };
+        work.len = match pair.admit(&work, payload.checked_len(), limit, to.is_some()) {
+            Ok(len) => len,
+            Err(reason) => return Err(Refused { reason, payload }),
+        };
+        self.agenda.mark_ready(qp.number, &mut pair.booking);
+        pair.post(id, work, payload, to);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused> {
+        let pair = live(&mut self.pairs, qp).ok_or(Refusal::Closed);
+        Receives::offer(pair.and_then(|pair| pair.inbox.own()), receive)
+    }
+
+    pub fn close(&mut self, qp: Qp, commons: &mut Commons) {
+        if self.pair(qp).is_some() {
+            self.undecided.remove(&qp.number);
+            self.with_pair(qp.number, commons, |pair, commons| {
+                pair.close(None, Vec::new(), commons)
+            });
+        }
+    }
+
+    pub fn close_all(&mut self, reason: Option<Failure>, commons: &mut Commons) {
+        for (number, dial) in std::mem::take(&mut self.undecided) {
+            reason
+                .into_iter()
+                .for_each(|failure| self.strand(number, dial.clone(), failure, commons));
+        }
+        for (&number, pair) in &mut self.pairs {
+            pair.close(reason, Vec::new(), commons);
+            self.agenda.mark_ready(number, &mut pair.booking);
+        }
+    }
+
+    /// Whether there are packets to send.
+    pub fn has_work(&self) -> bool {
+        self.agenda.ready() > 0 || self.manager.has_work()
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.agenda.next_deadline().into_iter().chain(self.manager.deadline()).min()
+    }
+
+    fn with_pair(
+        &mut self,
+        number: u32,
+        commons: &mut Commons,
+        change: impl FnOnce(&mut Pair, &mut Commons),
+    ) {
+        if let Some(pair) = self.pairs.get_mut(&number) {
+            change(pair, commons);
+            settle(pair, &mut self.agenda, commons);
+        }
+    }
+}
+
+/// After anything has happened to a queue pair: closes it if it has failed, and gives it a turn.
+#[inline]
+fn settle(pair: &mut Pair, agenda: &mut Agenda, commons: &mut Commons) {
+    if let Some(failure) = pair.failure() {
+        pair.close(Some(failure), Vec::new(), commons);
+    }
+    agenda.mark_ready(pair.qp().number, &mut pair.booking);
+}
+
+#[inline]
+fn live(pairs: &mut FxHashMap<u32, Box<Pair>>, qp: Qp) -> Option<&mut Pair> {
+    pairs.get_mut(&qp.number).map(Box::as_mut).filter(|pair| pair.is_live(qp))
+}

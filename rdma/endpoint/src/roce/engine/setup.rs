@@ -1,0 +1,234 @@
+//! Making queue pairs and connecting them, by hand or through the connection manager.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use enara_rdma_proto::cm::{self, Notice, Offer, Reason};
+use enara_rdma_proto::transport::{Agreement, MAX_READS};
+use enara_rdma_proto::wire::{PathMtu, Psn};
+use rand_chacha::rand_core::Rng;
+
+use super::{Engine, live};
+use crate::backend::{Dial, Stranded, closed, padded};
+use crate::commons::Commons;
+use crate::ids::serial;
+use crate::roce::manager::{Manager, Order};
+use crate::roce::pair::{Pair, State};
+use crate::roce::peer::Peer;
+use crate::wire::Wire;
+use crate::{
+    Error, ErrorKind, Event, Failure, Incoming, Qp, QpAddress, QpOptions, Service, invalid,
+};
+
+/// Numbers 0 and 1 are for management, and the last is for multicast.
+const QP_NUMBERS: std::ops::Range<u32> = 2..0xff_ffff;
+
+impl Engine {
+    pub fn create(&mut self, options: &QpOptions, commons: &mut Commons) -> Result<Qp, Error> {
+        self.add_pair(options, commons).map(|pair| pair.qp())
+    }
+
+    pub fn address(&mut self, qp: Qp) -> Result<QpAddress, Error> {
+        let pair = live(&mut self.pairs, qp).ok_or_else(closed)?;
+        let connected = pair.peer.as_ref().filter(|_| pair.service() != Service::Datagram);
+        let mut address = QpAddress::new(
+            connected.map_or(self.addresses[0], |peer| peer.local),
+            qp.number,
+            pair.first_psn.get(),
+        );
+        (address.path_mtu, address.queue_key) = (pair.mtu().bytes() as u16, pair.queue_key);
+        Ok(address)
+    }
+
+    pub fn establish(&mut self, qp: Qp, peer: QpAddress, wire: &Wire) -> Result<(), Error> {
+        let pair = live(&mut self.pairs, qp).ok_or_else(closed)?;
+        if pair.state != State::Connecting || pair.link.is_some() {
+            return Err(invalid(
+                "only a new reliable or unreliable queue pair can be established: create one",
+            ));
+        }
+        let Some(mtu) =
+            PathMtu::new(peer.path_mtu.into()).filter(|_| QP_NUMBERS.contains(&peer.number))
+        else {
+            return Err(invalid(format!(
+                "the peer's queue pair number {} or path MTU {} is impossible: check what it sent",
+                peer.number, peer.path_mtu
+            )));
+        };
+        // The peer was told our first address, unless that is of the other family.
+        let ip = peer.ip.to_canonical();
+        let told = Some(self.addresses[0]).filter(|told| told.is_ipv4() == ip.is_ipv4());
+        pair.peer = Some(Peer::new(told.unwrap_or(wire.source(ip)?), ip, qp.number));
+        let peer_psn = Psn::new(peer.first_psn.into());
+        pair.agree(Agreement {
+            peer_qp: peer.number,
+            first_psn: pair.first_psn,
+            peer_psn,
+            mtu: mtu.min(self.mtu),
+            reads: MAX_READS,
+        });
+        pair.state = State::Open;
+        self.agenda.mark_ready(qp.number, &mut pair.booking);
+        Ok(())
+    }
+
+    pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        if !address.ip().is_unspecified() && !self.addresses.contains(&address.ip()) {
+            return Err(invalid(format!(
+                "{} is not this endpoint's address: listen on {}",
+                address.ip(),
+                self.addresses[0]
+            )));
+        }
+        self.manager.listen(address)
+    }
+
+    pub fn stop_listening(&mut self, address: SocketAddr) {
+        self.manager.stop_listening(address);
+    }
+
+    pub fn connect(
+        &mut self,
+        now: Duration,
+        dial: Dial,
+        wire: &Wire,
+        commons: &mut Commons,
+    ) -> Result<Qp, Error> {
+        let Dial { to, ref options, ref data, patience, .. } = dial;
+        let from =
+            SocketAddr::new(wire.source(to.ip())?, Manager::client_port(&mut commons.random));
+        let (qp, offer) = self.add_offered_pair(options, commons)?;
+        let service = options.requester.service;
+        let request = cm::Request { from, to, service, mtu: self.mtu, offer, data: padded(data) };
+        let patience = patience.unwrap_or(options.requester.give_up_after);
+        let link = self.manager.connect(now, &mut commons.random, request, patience);
+        self.with_pair(qp.number, commons, |pair, _| {
+            (pair.link, pair.peer) = (Some(link), Some(Peer::new(from.ip(), to.ip(), qp.number)));
+            pair.ports = (from.port(), to.port());
+        });
+        if dial.patience.is_some() {
+            self.undecided.insert(qp.number, dial);
+        }
+        Ok(qp)
+    }
+
+    pub fn accept(
+        &mut self,
+        now: Duration,
+        incoming: &Incoming,
+        options: &QpOptions,
+        data: &[u8],
+        wire: &Wire,
+        commons: &mut Commons,
+    ) -> Result<Qp, Error> {
+        let (link, route) = (incoming.link.0, *self.manager.pending(incoming)?.1);
+        let (qp, offer) = self
+            .add_offered_pair(&options.clone().service(incoming.service), commons)
+            .inspect_err(|_| self.manager.reject(now, link, Reason::NoResources, [0; _]))?;
+        let agreement =
+            self.manager.accept(now, link, offer, padded(data), options.requester.give_up_after);
+        self.with_pair(qp.number, commons, |pair, _| {
+            let path = wire.reverse(&route, Peer::source_port(qp.number));
+            (pair.link, pair.peer) = (Some(link), Some(Peer::by_way_of(path)));
+            pair.ports = (incoming.local.port(), incoming.peer.port());
+            agreement.into_iter().for_each(|agreement| pair.agree(agreement));
+        });
+        Ok(qp)
+    }
+
+    pub fn reject(&mut self, now: Duration, incoming: &Incoming, data: &[u8]) {
+        if self.manager.pending(incoming).is_ok() {
+            self.manager.reject(now, incoming.link.0, Reason::Program, padded(data));
+        }
+    }
+
+    /// Our end of a connection, and the peer's.
+    pub fn ends(&self, qp: Qp) -> Option<(SocketAddr, SocketAddr)> {
+        let pair = self.pair(qp).filter(|pair| pair.service() != Service::Datagram)?;
+        let peer = pair.peer.as_ref()?;
+        Some(((peer.local, pair.ports.0).into(), (peer.remote, pair.ports.1).into()))
+    }
+
+    #[inline]
+    pub(super) fn follow_orders(&mut self, commons: &mut Commons) {
+        while let Some(order) = self.manager.orders.pop_front() {
+            match order {
+                Order::Notice(number, notice) => self.handle_notice(number, notice, commons),
+                Order::Release(number) => {
+                    self.with_pair(number, commons, |pair, _| pair.link = None)
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn handle_notice(&mut self, number: u32, notice: Notice, commons: &mut Commons) {
+        match (notice, self.undecided.remove(&number)) {
+            (Notice::Established(agreed), _) => self.with_pair(number, commons, |pair, commons| {
+                if pair.state == State::Connecting {
+                    let (agreement, data) = agreed.unzip();
+                    agreement.into_iter().for_each(|agreement| pair.agree(agreement));
+                    pair.state = State::Open;
+                    commons
+                        .outbox
+                        .push(Event::Connected { qp: pair.qp(), data: data.unwrap_or_default() });
+                }
+            }),
+            (Notice::Ended(failure, _), Some(dial)) if failure != Failure::Rejected => {
+                self.strand(number, dial, failure, commons);
+            }
+            (Notice::Ended(failure, data), _) => {
+                self.with_pair(number, commons, |pair, commons| {
+                    pair.close(Some(failure), data, commons)
+                });
+            }
+        }
+    }
+
+    pub(super) fn strand(
+        &mut self,
+        number: u32,
+        dial: Dial,
+        failure: Failure,
+        commons: &mut Commons,
+    ) {
+        let kind =
+            if failure == Failure::TimedOut { ErrorKind::TimedOut } else { ErrorKind::Other };
+        let reason = Error::new(kind, format!("RoCE to {} did not connect, as {failure}", dial.to));
+        let mut stranded = None;
+        self.with_pair(number, commons, |pair, _| {
+            let (receives, requests) = pair.withdraw();
+            stranded = Some(Stranded { qp: pair.qp(), dial, reason, receives, requests });
+        });
+        self.stranded.extend(stranded);
+    }
+
+    fn add_offered_pair(
+        &mut self,
+        options: &QpOptions,
+        commons: &mut Commons,
+    ) -> Result<(Qp, Offer), Error> {
+        let guid = *self.guid.get_or_insert_with(|| commons.random.next_u64());
+        let pair = self.add_pair(options, commons)?;
+        let (qp, psn) = (pair.qp(), pair.first_psn);
+        Ok((qp, Offer { qp: qp.number, psn, reads_served: MAX_READS, reads_made: MAX_READS, guid }))
+    }
+
+    fn add_pair(&mut self, options: &QpOptions, commons: &mut Commons) -> Result<&Pair, Error> {
+        commons.admit(options, self.pairs.len())?;
+        let number = loop {
+            let number = commons.random.next_u32() >> 8;
+            if QP_NUMBERS.contains(&number) && !self.pairs.contains_key(&number) {
+                break number;
+            }
+        };
+        let first_psn =
+            Psn::new(options.first_psn.unwrap_or_else(|| commons.random.next_u32()).into());
+        // A queue key with its top bit set is for privileged senders.
+        let queue_key = options.queue_key.unwrap_or_else(|| commons.random.next_u32() >> 1);
+        let pair =
+            Pair::new(Qp { serial: serial(), number }, options, first_psn, queue_key, self.mtu);
+        Ok(self.pairs.entry(number).or_insert(Box::new(pair)))
+    }
+}

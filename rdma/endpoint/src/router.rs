@@ -1,0 +1,298 @@
+//! An endpoint's one or two back ends: which one a call goes to, and the fall from RDMA to TCP.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::backend::{Backend, Dial, Stranded};
+use crate::commons::{Commons, Receive};
+use crate::roce::Roce;
+use crate::{
+    Completion, Config, Error, ErrorKind, Event, Failure, Operation, Qp, Refusal, Refused, Request,
+    RequestId, Service, Transport,
+};
+
+/// How often TCP is looked at while it only listens, so that RDMA's polls make no system call.
+const LISTENING_POLL: Duration = Duration::from_micros(500);
+
+/// The ports to try when any will do, but it must be free on both back ends.
+const PORT_TRIES: usize = 64;
+
+pub(crate) enum Rdma {
+    /// Called directly, as its whole cost is a few hundred instructions.
+    Software(Box<Roce>),
+    Card(Box<dyn Backend>),
+}
+
+impl Rdma {
+    pub fn software(roce: Roce) -> Self {
+        Self::Software(Box::new(roce))
+    }
+
+    fn get(&self) -> &dyn Backend {
+        match self {
+            Self::Software(roce) => &**roce,
+            Self::Card(card) => &**card,
+        }
+    }
+
+    fn get_mut(&mut self) -> &mut (dyn Backend + 'static) {
+        match self {
+            Self::Software(roce) => &mut **roce,
+            Self::Card(card) => &mut **card,
+        }
+    }
+}
+
+/// It has at least one back end until a device is lost.
+pub(crate) struct Router {
+    rdma: Option<Rdma>,
+    tcp: Option<Box<dyn Backend>>,
+    /// Why RDMA was wanted and is not there, or why the last back end is gone.
+    missing: Option<Error>,
+    patience: Duration,
+    tcp_due: Duration,
+}
+
+impl Router {
+    pub fn rdma(rdma: Rdma, tcp: Option<Box<dyn Backend>>, config: &Config) -> Self {
+        let patience = config.fall_back_after;
+        Self { rdma: Some(rdma), tcp, missing: None, patience, tcp_due: Duration::ZERO }
+    }
+
+    pub fn tcp(tcp: Box<dyn Backend>, missing: Option<Error>) -> Self {
+        let never = Duration::ZERO;
+        Self { rdma: None, tcp: Some(tcp), missing, patience: never, tcp_due: never }
+    }
+
+    pub fn software(&self) -> Option<&Roce> {
+        if let Some(Rdma::Software(roce)) = &self.rdma { Some(roce) } else { None }
+    }
+
+    pub fn software_mut(&mut self) -> Option<&mut Roce> {
+        if let Some(Rdma::Software(roce)) = &mut self.rdma { Some(roce) } else { None }
+    }
+
+    pub fn missing(&self) -> Option<&Error> {
+        self.missing.as_ref()
+    }
+
+    /// The preferred one first.
+    pub fn all(&self) -> impl Iterator<Item = &dyn Backend> {
+        self.rdma.iter().map(Rdma::get).chain(self.tcp.as_deref())
+    }
+
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut (dyn Backend + 'static)> {
+        self.rdma.iter_mut().map(Rdma::get_mut).chain(self.tcp.as_deref_mut())
+    }
+
+    /// An error if no back end is left.
+    #[inline]
+    pub fn check(&self) -> Result<(), Error> {
+        if self.rdma.is_some() || self.tcp.is_some() { Ok(()) } else { Err(self.gone()) }
+    }
+
+    pub fn preferred(&mut self) -> Result<&mut (dyn Backend + 'static), Error> {
+        let gone = self.check().err();
+        self.all_mut().next().ok_or_else(|| gone.unwrap_or_else(crate::backend::closed))
+    }
+
+    pub fn by_transport(&mut self, transport: Transport) -> Option<&mut (dyn Backend + 'static)> {
+        self.all_mut().find(|backend| backend.capabilities().transport == transport)
+    }
+
+    /// The back end that has `qp`, if any has.
+    #[inline]
+    pub fn owner(&mut self, qp: Qp) -> Option<&mut (dyn Backend + 'static)> {
+        match (self.rdma.as_mut().map(Rdma::get_mut), self.tcp.as_deref_mut()) {
+            (Some(rdma), Some(tcp)) => Some(if rdma.owns(qp) { rdma } else { tcp }),
+            (rdma, tcp) => rdma.or(tcp),
+        }
+    }
+
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        qp: Qp,
+        id: RequestId,
+        request: Request,
+        commons: &mut Commons,
+    ) -> Result<(), Refused> {
+        if let Some(roce) = self.software_with(qp) {
+            return roce.post(qp, id, request, commons);
+        }
+        // Taken apart and put together, or it would have to be in memory for the call above too.
+        let Request { work, payload, limit, to } = request;
+        match self.owner(qp) {
+            Some(owner) => owner.post(qp, id, Request { work, payload, limit, to }, commons),
+            None => Err(Refused { reason: Refusal::Closed, payload }),
+        }
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused> {
+        if let Some(roce) = self.software_with(qp) {
+            return roce.post_receive(qp, receive);
+        }
+        match self.owner(qp) {
+            Some(owner) => owner.post_receive(qp, receive),
+            None => Err(Refused { reason: Refusal::Closed, payload: receive.payload }),
+        }
+    }
+
+    /// Listens on the same port of each back end.
+    pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        let (Some(rdma), Some(tcp)) = (self.rdma.as_mut().map(Rdma::get_mut), &mut self.tcp) else {
+            return self.preferred()?.listen(address);
+        };
+        let mut unwanted = Vec::new();
+        let outcome = loop {
+            let bound = match rdma.listen(address) {
+                Ok(bound) => bound,
+                // The address is not the RDMA device's, or the device failed. Clients will fall back.
+                Err(error) if error.kind() != ErrorKind::InUse => break tcp.listen(address),
+                Err(error) => break Err(error),
+            };
+            match tcp.listen(bound) {
+                Ok(_) => break Ok(bound),
+                Err(error) if rdma.excuses_tcp(&error) => break Ok(bound),
+                Err(error) => {
+                    unwanted.push(bound);
+                    if address.port() != 0 || unwanted.len() == PORT_TRIES {
+                        break Err(error);
+                    }
+                }
+            }
+        };
+        unwanted.into_iter().for_each(|address| rdma.stop_listening(address));
+        outcome
+    }
+
+    pub fn connect(
+        &mut self,
+        now: Duration,
+        dial: Dial,
+        commons: &mut Commons,
+    ) -> Result<Qp, Error> {
+        let fits_tcp = dial.options.requester.service == Service::Reliable;
+        let (Some(rdma), Some(tcp), true) = (&mut self.rdma, &mut self.tcp, fits_tcp) else {
+            let fallback = self.missing.clone();
+            return self.preferred()?.connect(now, Dial { fallback, ..dial }, commons);
+        };
+        let first = Dial { patience: Some(self.patience), ..dial.clone() };
+        (rdma.get_mut().connect(now, first, commons))
+            .or_else(|reason| tcp.connect(now, Dial { fallback: Some(reason), ..dial }, commons))
+    }
+
+    /// Moves each back end on. One whose device is lost is closed and returned.
+    #[inline]
+    pub fn advance(
+        &mut self,
+        now: Duration,
+        receive: bool,
+        commons: &mut Commons,
+    ) -> Option<Box<dyn Backend>> {
+        let outcome = match &mut self.rdma {
+            Some(Rdma::Software(roce)) => roce.advance(now, receive, commons),
+            Some(Rdma::Card(card)) => card.advance(now, receive, commons),
+            None => Ok(()),
+        };
+        match outcome {
+            Err(error) => self.lose_rdma(now, error, commons),
+            Ok(()) if self.tcp.is_some() => self.advance_tcp(now, receive, commons),
+            Ok(()) => None,
+        }
+    }
+
+    /// As [`Backend::rest`], for them all.
+    pub fn rest(&mut self, now: Duration) -> Result<Option<Duration>, Error> {
+        self.tcp_due = Duration::ZERO;
+        self.all_mut()
+            .try_fold(None, |least, backend| Ok(backend.rest(now)?.into_iter().chain(least).min()))
+    }
+
+    #[inline(always)]
+    fn software_with(&mut self, qp: Qp) -> Option<&mut Roce> {
+        match &mut self.rdma {
+            Some(Rdma::Software(roce)) if self.tcp.is_none() || roce.owns(qp) => Some(roce),
+            _ => None,
+        }
+    }
+
+    fn advance_tcp(
+        &mut self,
+        now: Duration,
+        receive: bool,
+        commons: &mut Commons,
+    ) -> Option<Box<dyn Backend>> {
+        self.rescue_stranded(now, commons);
+        let tcp = self.tcp.as_mut()?;
+        if self.rdma.is_some() && tcp.queue_pairs() + tcp.half_open() == 0 && !tcp.is_sending() {
+            if !receive || now < self.tcp_due {
+                return None;
+            }
+            self.tcp_due = now + LISTENING_POLL;
+        }
+        let error = tcp.advance(now, receive, commons).err()?;
+        tcp.close_all(Some(Failure::DeviceLost), commons);
+        self.missing = self.rdma.is_none().then_some(error);
+        self.tcp.take()
+    }
+
+    #[cold]
+    fn lose_rdma(
+        &mut self,
+        now: Duration,
+        error: Error,
+        commons: &mut Commons,
+    ) -> Option<Box<dyn Backend>> {
+        self.rdma.as_mut()?.get_mut().close_all(Some(Failure::DeviceLost), commons);
+        self.rescue_stranded(now, commons);
+        self.missing = Some(error);
+        Some(match self.rdma.take()? {
+            Rdma::Software(roce) => roce,
+            Rdma::Card(card) => card,
+        })
+    }
+
+    fn rescue_stranded(&mut self, now: Duration, commons: &mut Commons) {
+        while let Some(stranded) =
+            self.rdma.as_mut().and_then(|rdma| rdma.get_mut().take_stranded())
+        {
+            self.rescue(now, stranded, commons);
+        }
+    }
+
+    /// Connects again over TCP, under the same name and with the same requests.
+    #[cold]
+    fn rescue(&mut self, now: Duration, stranded: Stranded, commons: &mut Commons) {
+        let Stranded { qp, dial, reason, receives, requests } = stranded;
+        let dial = Dial { patience: None, name: Some(qp), fallback: Some(reason), ..dial };
+        let dialled = self.tcp.as_mut().is_some_and(|tcp| tcp.connect(now, dial, commons).is_ok());
+        // TCP takes whatever RDMA took, so these are refused only if there is no connection.
+        let flush = |id, operation, refused: Refused, commons: &mut Commons| {
+            let completion = Completion::flushed(id, qp, operation, refused.payload);
+            commons.outbox.push(Event::Completed(completion));
+        };
+        for (id, request) in requests {
+            let operation = Operation::of(&request.work);
+            if let Err(refused) = self.post(qp, id, request, commons) {
+                flush(id, operation, refused, commons);
+            }
+        }
+        for receive in receives {
+            let id = receive.id;
+            if let Err(refused) = self.post_receive(qp, receive) {
+                flush(id, Operation::Receive, refused, commons);
+            }
+        }
+        if !dialled {
+            let reason = Some(Failure::Unreachable);
+            commons.outbox.push(Event::Closed { qp, reason, data: Vec::new() });
+        }
+    }
+
+    #[cold]
+    fn gone(&self) -> Error {
+        self.missing.clone().unwrap_or_else(crate::backend::closed)
+    }
+}
