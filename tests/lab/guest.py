@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lab import kernel, parts
 from lab.cache import CACHE
+from lab.debian import LIBRARIES
 from lab.host import Namespace, end
 from lab.model import Model
 from lab.shell import Shell, read_text, wait_until
@@ -98,6 +99,19 @@ class Guest(Shell):
         """Loads a `vfio.ko` that has no-IOMMU mode, switched off, in place of Debian's."""
         assert self.kernel == "6.1", "the module is built for 6.1 only"
         self.run(f"insmod {kernel.no_iommu_vfio()}")
+
+    def load_siw(self, interface: str, *, crc: bool = False) -> None:
+        """Makes `siw0`, Linux's software iWARP, afresh on an interface that is up."""
+        assert self.kernel == "6.1", "the module is built for 6.1 only"
+        providers = parts.rdma_core() / "root" / LIBRARIES / "libibverbs"
+        self.run(
+            f"""modprobe -a rdma_ucm libcrc32c
+            if [ -d /sys/module/siw ]; then rdma link delete siw0; rmmod siw; fi
+            insmod {kernel.siw(crc=crc)}
+            mkdir -p /etc/libibverbs.d
+            echo driver {providers}/libsiw >/etc/libibverbs.d/siw.driver
+            rdma link add siw0 type siw netdev {interface}"""
+        )
 
     def kernel_complaints(self) -> list[str]:
         """Warnings and errors that the kernel logged since the last call, or since boot."""

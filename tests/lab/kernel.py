@@ -76,27 +76,53 @@ def _load_order(modules: Path) -> list[Path]:
     return [modules / module for module in dict.fromkeys(order)]
 
 
-def no_iommu_vfio() -> Path:
-    """`vfio.ko` for 6.1 with no-IOMMU mode, which Debian's own build leaves out."""
+class _Sources:
+    """One folder of Linux 6.1's source, with what it takes to build modules from it."""
 
-    def build(folder: Path) -> None:
+    def __init__(self, root: Path, subtree: str) -> None:
         require("make", "gcc", "tar", "xz")
-        release, root = image("6.1").modules.name, folder / "root"
+        release = image("6.1").modules.name
         headers = [
             f"linux-headers-{release}",
             f"linux-headers-{release}".replace("amd64", "common"),
         ]
         packages = [*headers, "linux-kbuild-6.1", "linux-source-6.1", "libelf1"]
         Suite(SUITES["6.1"]).unpack(packages, root)
-        sources, vfio = root / "usr/src", "linux-source-6.1/drivers/vfio"
-        call("tar", "-xf", "linux-source-6.1.tar.xz", "--occurrence", vfio, cwd=sources)
-        built, common = (sources / name for name in headers)
+        sources, member = root / "usr/src", f"linux-source-6.1/{subtree}"
+        call("tar", "-xf", "linux-source-6.1.tar.xz", "--occurrence", member, cwd=sources)
+        self._root, self.folder = root, sources / member
+        self._built, self._common = (sources / name for name in headers)
+
+    def make(self, module: str, setting: str) -> Path:
         call(
-            *("env", f"LD_LIBRARY_PATH={root / LIBRARIES}"),
-            *("make", "-C", built, "-f", common / "Makefile", f"M={sources / vfio}", "CC=gcc"),
-            *("KCFLAGS=-DCONFIG_VFIO_NOIOMMU=1", "vfio.ko"),
+            *("env", f"LD_LIBRARY_PATH={self._root / LIBRARIES}"),
+            *("make", "-C", self._built, "-f", self._common / "Makefile", f"M={self.folder}"),
+            *("CC=gcc", setting, module),
         )
-        shutil.copy(sources / vfio / "vfio.ko", folder)
-        shutil.rmtree(root)
+        return self.folder / module
+
+
+def no_iommu_vfio() -> Path:
+    """`vfio.ko` for 6.1 with no-IOMMU mode, which Debian's own build leaves out."""
+
+    def build(folder: Path) -> None:
+        sources = _Sources(folder / "root", "drivers/vfio")
+        shutil.copy(sources.make("vfio.ko", "KCFLAGS=-DCONFIG_VFIO_NOIOMMU=1"), folder)
+        shutil.rmtree(folder / "root")
 
     return cached("vfio-no-iommu", _packages("6.1"), build) / "vfio.ko"
+
+
+def siw(*, crc: bool) -> Path:
+    """`siw.ko` for 6.1, which Debian does not build. Whether it asks for CRCs is a constant."""
+
+    def build(folder: Path) -> None:
+        sources = _Sources(folder / "root", "drivers/infiniband/sw/siw")
+        shutil.copy(sources.make("siw.ko", "CONFIG_RDMA_SIW=m"), folder / "stock.ko")
+        main, constant = sources.folder / "siw_main.c", "const bool mpa_crc_required"
+        assert f"{constant};" in main.read_text()
+        main.write_text(main.read_text().replace(f"{constant};", f"{constant} = true;"))
+        shutil.copy(sources.make("siw.ko", "CONFIG_RDMA_SIW=m"), folder / "crc.ko")
+        shutil.rmtree(folder / "root")
+
+    return cached("siw", _packages("6.1"), build) / ("crc.ko" if crc else "stock.ko")
