@@ -36,6 +36,14 @@ pub enum Failure {
         "the peer's answer did not fit the request: check that both ends use the same path MTU"
     )]
     BadResponse,
+    /// The peer does not speak iWARP, or not in a way that suits us.
+    #[error(
+        "the peer does not speak iWARP as we do: check the port, and that it needs no markers and is asked for no immediates or atomics"
+    )]
+    Incompatible,
+    /// An iWARP frame had the wrong CRC.
+    #[error("data was corrupted on its way: check the network, and connect again")]
+    Corrupted,
     /// Neither the peer nor a gateway to it could be found.
     #[error("the peer cannot be reached: check its address, ours and the gateway")]
     Unreachable,

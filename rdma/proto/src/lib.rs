@@ -1,4 +1,4 @@
-//! Internal to enara, with no stable API: RoCEv2 and its connection manager.
+//! Internal to enara, with no stable API: RoCEv2, its connection manager, and iWARP.
 //!
 //! Everything here is a state machine with no I/O and no clock. `handle_*` feeds one, `poll_*`
 //! drains it, and the time is passed in as a [`Duration`](std::time::Duration) since any fixed
@@ -8,6 +8,7 @@
 
 pub mod cm;
 mod failure;
+pub mod iwarp;
 pub mod transport;
 pub mod wire;
 

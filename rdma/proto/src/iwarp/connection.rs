@@ -1,0 +1,314 @@
+//! One end of a stream: a requester and a responder that share it.
+
+use super::held::Held;
+use super::requester::Requester;
+use super::responder::Responder;
+use super::{
+    Answer, Cause, Deframer, Header, Message, Outgoing, Ready, Role, Segment, Terms, emit_terminate,
+};
+use crate::Failure;
+use crate::transport::{Operation, Target, Work};
+use crate::wire::Extra;
+
+/// How much is read past a send that has no receive, in search of our own responses.
+const MAX_HELD: usize = 8 << 20;
+
+/// What has ended a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The peer sent what cannot be parsed or carried out.
+    Request(Cause),
+    /// It sent a response that fits no request.
+    Response(Cause),
+    /// It sent a terminate.
+    Terminated(Cause),
+    /// A request that was posted before the terms were known is not within them.
+    Unsupported,
+}
+
+impl Fault {
+    /// What it means to the program.
+    pub fn failure(self) -> Failure {
+        match self {
+            Self::Request(cause) | Self::Terminated(cause) => cause.failure(),
+            Self::Response(_) => Failure::BadResponse,
+            Self::Unsupported => Failure::Incompatible,
+        }
+    }
+}
+
+/// RDMAP over one stream. Each request carries a token, which comes back when it is finished.
+///
+/// A send or write is finished once it is in the stream, since nothing acknowledges it.
+pub struct Connection<T> {
+    deframer: Deframer,
+    inner: Inner<T>,
+}
+
+/// All but the deframer, which lends out its segments.
+struct Inner<T> {
+    requester: Requester<T>,
+    responder: Responder,
+    /// A send that has no receive, and the requests behind it.
+    held: Held,
+    terms: Option<Terms>,
+    max_payload: usize,
+    heard: bool,
+    /// An empty message that is due.
+    signal: Option<Ready>,
+    /// Whether a request goes next, when there is a response to send too.
+    requesters_turn: bool,
+    fault: Option<Fault>,
+    /// The segment at fault, and the length of its payload.
+    culprit: Option<(Header, usize)>,
+}
+
+impl<T> Connection<T> {
+    /// It takes up to `depth` requests, which wait until it is [started](Self::start).
+    pub fn new(depth: usize) -> Self {
+        let inner = Inner {
+            requester: Requester::new(depth),
+            responder: Responder::default(),
+            held: Held::default(),
+            terms: None,
+            max_payload: 0,
+            heard: false,
+            signal: None,
+            requesters_turn: false,
+            fault: None,
+            culprit: None,
+        };
+        Self { deframer: Deframer::new(false), inner }
+    }
+
+    /// Begins after the greetings, with segments of up to `max_payload` bytes.
+    pub fn start(&mut self, terms: Terms, max_payload: usize) {
+        let (inner, is_client) = (&mut self.inner, terms.role == Role::Client);
+        self.deframer = Deframer::new(terms.crc);
+        inner.responder = Responder::new(!is_client && terms.ready == Some(Ready::Send));
+        inner.signal = terms.ready.filter(|_| is_client);
+        (inner.terms, inner.max_payload, inner.heard) = (Some(terms), max_payload, is_client);
+    }
+
+    /// What it was started with.
+    #[inline]
+    pub fn terms(&self) -> Option<&Terms> {
+        self.inner.terms.as_ref()
+    }
+
+    /// Whether the peer is known to be ready for our segments.
+    #[inline]
+    pub fn has_heard(&self) -> bool {
+        self.inner.heard
+    }
+
+    /// Whether the peer can serve `work`, as far as is known.
+    #[inline]
+    pub fn supports(&self, work: &Work) -> bool {
+        self.terms().is_none_or(|terms| is_within(terms, work))
+    }
+
+    /// Whether another request may be posted.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.inner.requester.has_room()
+    }
+
+    /// Queues a request.
+    #[inline]
+    pub fn post(&mut self, work: Work, token: T) {
+        self.inner.requester.post(work, token);
+    }
+
+    /// The token of a request that is not finished.
+    #[inline]
+    pub fn token(&self, number: u64) -> Option<&T> {
+        self.inner.requester.get(number).map(|(_, token)| token)
+    }
+
+    /// Takes the next bytes of the stream, and returns how many segments they ended. `fill` gets
+    /// what responses bring.
+    #[inline]
+    pub fn handle_bytes(
+        &mut self,
+        bytes: &[u8],
+        target: &mut impl Target,
+        mut fill: impl FnMut(&mut T, Answer<'_>),
+    ) -> u64 {
+        let (inner, mut segments) = (&mut self.inner, 0);
+        if inner.fault.is_none() {
+            let fed = self.deframer.feed(bytes, |segment| {
+                segments += u64::from(segment.more == 0);
+                inner.handle_segment(&segment, target, &mut fill);
+            });
+            inner.fault = inner.fault.or(fed.err().map(Fault::Request));
+        }
+        segments
+    }
+
+    /// Whether a message is waiting for a receive.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        !self.inner.held.is_empty()
+    }
+
+    /// Whether a response is due to us.
+    #[inline]
+    pub fn awaits_response(&self) -> bool {
+        self.inner.requester.awaits_response()
+    }
+
+    /// Whether the stream should be read. A message with no receive stops that, so that TCP holds
+    /// the peer back, unless a response of ours is behind it: the program may be waiting for that
+    /// before it posts the receive.
+    #[inline]
+    pub fn wants_bytes(&self) -> bool {
+        let looks_past = || self.awaits_response() && self.inner.held.size() < MAX_HELD;
+        self.inner.fault.is_none() && (!self.is_starved() || looks_past())
+    }
+
+    /// Goes on with what was waiting for a receive.
+    pub fn handle_receive_posted(&mut self, target: &mut impl Target) {
+        let inner = &mut self.inner;
+        while let Some(segment) = inner.held.front().filter(|_| inner.fault.is_none()) {
+            let culprit = (segment.header, segment.extent());
+            match inner.responder.handle_request(&segment, target) {
+                Ok(()) => inner.held.pop(),
+                Err(Cause::NO_RECEIVE) => return,
+                Err(cause) => inner.fail(Fault::Request(cause), Some(culprit)),
+            }
+        }
+    }
+
+    /// Ends the connection over the message that is waiting for a receive.
+    pub fn give_up_waiting(&mut self) {
+        let culprit = self.inner.held.front().map(|segment| (segment.header, segment.extent()));
+        self.inner.fail(Fault::Request(Cause::NO_RECEIVE), culprit);
+    }
+
+    /// Sends an empty write, which tells the peer only that we are there.
+    pub fn reassure(&mut self) {
+        self.inner.signal.get_or_insert(Ready::Write);
+    }
+
+    /// Whether anything is unfinished that only the peer can move on.
+    #[inline]
+    pub fn depends_on_peer(&self) -> bool {
+        let Inner { requester, responder, .. } = &self.inner;
+        let is_cut_short = responder.is_receiving() || self.deframer.is_midway();
+        !requester.is_idle() || responder.owes_response() || (is_cut_short && !self.is_starved())
+    }
+
+    /// The next segment. Requests and responses take turns, a whole message each, as Linux cannot
+    /// take two that are interleaved.
+    #[inline]
+    pub fn poll_transmit(&mut self, target: &mut impl Target) -> Option<Outgoing> {
+        let terms = self.inner.terms.filter(|_| self.inner.heard && self.fault().is_none())?;
+        let inner = &mut self.inner;
+        if inner.requester.is_midway() {
+            inner.requester.poll_transmit(inner.max_payload, terms.reads)
+        } else if inner.responder.is_midway() {
+            inner.next_response(target)
+        } else if let Some(signal) = inner.signal.take() {
+            Some(inner.requester.signal(signal))
+        } else if inner.requesters_turn {
+            inner.next_request(&terms).or_else(|| inner.next_response(target))
+        } else {
+            inner.next_response(target).or_else(|| inner.next_request(&terms))
+        }
+    }
+
+    /// Every segment so far is in the stream, so their payloads are no longer needed.
+    #[inline]
+    pub fn handle_written(&mut self) {
+        self.inner.requester.handle_written();
+    }
+
+    /// The oldest request, if it is finished.
+    #[inline]
+    pub fn poll_finished(&mut self) -> Option<(Work, T, Result<(), Failure>)> {
+        self.inner.requester.poll_finished()
+    }
+
+    /// What has ended the connection, once the requests before a bad one have been answered.
+    #[inline]
+    pub fn fault(&self) -> Option<Fault> {
+        let answering = self.inner.responder.owes_response();
+        self.inner.fault.filter(|fault| !(answering && matches!(fault, Fault::Request(_))))
+    }
+
+    /// Finishes every request: the oldest that is not done with `failure`, and the rest as flushed.
+    /// It appends the terminate that the peer is owed, if any. Nothing may be sent after that.
+    pub fn abort(&mut self, failure: Failure, out: &mut Vec<u8>) {
+        self.inner.requester.abort(failure);
+        self.inner.held = Held::default();
+        if let Some(Fault::Request(cause) | Fault::Response(cause)) = self.inner.fault {
+            let crc = self.terms().is_some_and(|terms| terms.crc);
+            emit_terminate(cause, self.inner.culprit, crc, out);
+        }
+    }
+}
+
+impl<T> Inner<T> {
+    #[inline]
+    fn handle_segment(
+        &mut self,
+        segment: &Segment<'_>,
+        target: &mut impl Target,
+        fill: &mut impl FnMut(&mut T, Answer<'_>),
+    ) {
+        self.heard = true;
+        let is_extended = self.terms.is_some_and(|terms| terms.extension.is_some());
+        let outcome = match segment.header.message {
+            _ if self.fault.is_some() => return,
+            Message::Terminate { cause, .. } => Err(Fault::Terminated(cause)),
+            Message::Immediate { .. } | Message::AtomicRequest { .. } if !is_extended => {
+                Err(Fault::Request(Cause::UNEXPECTED_OPCODE))
+            }
+            Message::ReadResponse { .. } | Message::AtomicResponse { .. } => {
+                self.requester.handle_response(segment, fill).map_err(Fault::Response)
+            }
+            _ if !self.held.is_empty() => return self.held.push(segment),
+            _ => match self.responder.handle_request(segment, target) {
+                Err(Cause::NO_RECEIVE) => return self.held.push(segment),
+                outcome => outcome.map_err(Fault::Request),
+            },
+        };
+        if let Err(fault) = outcome {
+            self.fail(fault, Some((segment.header, segment.extent())));
+        }
+    }
+
+    #[inline]
+    fn next_request(&mut self, terms: &Terms) -> Option<Outgoing> {
+        if !is_within(terms, self.requester.upcoming().filter(|_| self.fault.is_none())?) {
+            if self.requester.is_settled() {
+                self.fail(Fault::Unsupported, None);
+            }
+            return None;
+        }
+        self.requesters_turn = false;
+        self.requester.poll_transmit(self.max_payload, terms.reads)
+    }
+
+    #[inline]
+    fn next_response(&mut self, target: &mut impl Target) -> Option<Outgoing> {
+        self.requesters_turn = true;
+        let response = self.responder.poll_transmit(self.max_payload, target);
+        response.inspect_err(|&cause| self.fail(Fault::Request(cause), None)).ok()?
+    }
+
+    #[cold]
+    fn fail(&mut self, fault: Fault, culprit: Option<(Header, usize)>) {
+        if self.fault.is_none() {
+            (self.fault, self.culprit) = (Some(fault), culprit);
+        }
+    }
+}
+
+#[inline]
+fn is_within(terms: &Terms, work: &Work) -> bool {
+    let is_atomic = work.operation.needs_response() && work.operation != Operation::Read;
+    (terms.extension.is_some() || !(is_atomic || work.extra.0 == Extra::Immediate))
+        && (terms.reads > 0 || !work.operation.needs_response())
+}

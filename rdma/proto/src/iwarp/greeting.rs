@@ -1,0 +1,293 @@
+//! MPA's request and reply, and what the two ends make of them.
+
+use std::time::Duration;
+
+use super::Cause;
+use crate::cm::{ACCEPT_DATA, REQUEST_DATA};
+use crate::transport::MAX_READS;
+
+const REQUEST_KEY: &[u8; 16] = b"MPA ID Req Frame";
+const REPLY_KEY: &[u8; 16] = b"MPA ID Rep Frame";
+const HEADER: usize = 20;
+const MAX_DATA: usize = 512;
+
+const MARKERS: u8 = 0x80;
+const CRC: u8 = 0x40;
+const REJECT: u8 = 0x20;
+const ENHANCED: u8 = 0x10;
+
+/// In the word that enhanced set-up puts before the private data.
+const PEER_TO_PEER: u32 = 1 << 31;
+const COUNT: u16 = 0x3fff;
+
+const MAGIC: &[u8; 5] = b"enara";
+const EXTENSION_VERSION: u8 = 1;
+
+/// Which end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It connects, and sends the request.
+    Client,
+    /// It listens, and sends the reply.
+    Server,
+}
+
+/// An empty message by which the client says that it is ready to receive. The values are the bits
+/// that offer them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Ready {
+    Write = 1 << 15,
+    Read = 1 << 14,
+    Send = 1 << 30,
+}
+
+impl Ready {
+    /// The cheapest first.
+    const ALL: [Self; 3] = [Self::Write, Self::Read, Self::Send];
+    const ANY: u32 = Self::Write as u32 | Self::Read as u32 | Self::Send as u32;
+
+    fn first_of(bits: u32) -> Option<Self> {
+        Self::ALL.into_iter().find(|&ready| bits & ready as u32 != 0)
+    }
+}
+
+/// What revision 2 adds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Enhanced {
+    /// How many unanswered reads and atomics the sender takes: its IRD.
+    pub reads_served: u16,
+    /// How many it makes: its ORD.
+    pub reads_made: u16,
+    /// In peer-to-peer mode, the [`Ready`] messages that it offers.
+    pub ready: Option<u32>,
+}
+
+/// What one of our own endpoints tells another. Two that trade this use RFC 7306.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extension {
+    /// How long the sender bears with silence.
+    pub patience: Duration,
+    /// How many pauses its sends may wait for a receive, unless without end.
+    pub rnr_retries: Option<u32>,
+}
+
+impl Extension {
+    /// Later versions may only add to the end.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let &[version, _, _, a, b, c, d, e, f, g, h] = bytes.strip_prefix(MAGIC)?.first_chunk()?;
+        (version >= EXTENSION_VERSION).then(|| Self {
+            patience: Duration::from_millis(u32::from_be_bytes([a, b, c, d]).into()),
+            rnr_retries: Some(u32::from_be_bytes([e, f, g, h])).filter(|&count| count != u32::MAX),
+        })
+    }
+
+    fn emit(&self, out: &mut Vec<u8>) {
+        out.extend(MAGIC.iter().chain(&[EXTENSION_VERSION, 0, 0]));
+        out.extend(u32::try_from(self.patience.as_millis()).unwrap_or(u32::MAX).to_be_bytes());
+        out.extend(self.rnr_retries.unwrap_or(u32::MAX).to_be_bytes());
+    }
+}
+
+/// What one end would like.
+#[derive(Clone, Copy, Debug)]
+pub struct Preferences {
+    /// CRCs, which are on if either end asks.
+    pub crc: bool,
+    /// Revision 2, as a client. A server answers in the client's revision.
+    pub enhanced: bool,
+    /// Our extension, if the peer has it too.
+    pub extension: Option<Extension>,
+}
+
+/// What the two ends have agreed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// Which end we are. A server sends nothing until it has heard from the client.
+    pub role: Role,
+    /// Whether CRCs are made and checked.
+    pub crc: bool,
+    /// How many unanswered reads and atomics the peer takes.
+    pub reads: u8,
+    /// What the client sends at once, so that the server need not wait for its program.
+    pub ready: Option<Ready>,
+    /// The peer's, if both have it.
+    pub extension: Option<Extension>,
+}
+
+/// An MPA request or reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    /// Who sends it.
+    pub from: Role,
+    /// Whether it wants markers in what it receives. We never do, and cannot make them.
+    pub markers: bool,
+    /// Whether it wants CRCs.
+    pub crc: bool,
+    /// Whether it is a rejection.
+    pub reject: bool,
+    /// MPA's revision.
+    pub revision: u8,
+    /// Only from revision 2.
+    pub enhanced: Option<Enhanced>,
+    /// The program's private data.
+    pub data: Vec<u8>,
+    /// It follows the private data, which is first padded to the most that RoCE has room for.
+    pub extension: Option<Extension>,
+}
+
+impl Greeting {
+    /// A client's request. `data` is at most [`REQUEST_DATA`] bytes.
+    pub fn request(preferences: &Preferences, data: &[u8]) -> Self {
+        let (reads, ready) = (MAX_READS.into(), Some(Ready::Write as u32 | Ready::Read as u32));
+        let enhanced = Enhanced { reads_served: reads, reads_made: reads, ready };
+        Self {
+            from: Role::Client,
+            markers: false,
+            crc: preferences.crc,
+            reject: false,
+            revision: 1 + u8::from(preferences.enhanced),
+            enhanced: preferences.enhanced.then_some(enhanced),
+            data: data.to_vec(),
+            extension: preferences.extension,
+        }
+    }
+
+    /// Whether this request asks only for what we can do.
+    pub fn is_acceptable(&self) -> bool {
+        !self.markers && (1..=2).contains(&self.revision)
+    }
+
+    /// The reply that accepts this request. `data` is at most [`ACCEPT_DATA`] bytes.
+    pub fn accept(&self, preferences: &Preferences, data: &[u8]) -> (Self, Terms) {
+        let reply = Self {
+            crc: self.crc || preferences.crc,
+            reject: false,
+            extension: self.extension.and(preferences.extension),
+            ..self.reject(data)
+        };
+        let terms = Terms {
+            role: Role::Server,
+            crc: reply.crc,
+            reads: self.reads_served(),
+            ready: reply.ready(),
+            extension: reply.extension.and(self.extension),
+        };
+        (reply, terms)
+    }
+
+    /// The reply that rejects this request.
+    pub fn reject(&self, data: &[u8]) -> Self {
+        let enhanced = self.enhanced.map(|asked| Enhanced {
+            reads_served: asked.reads_made.clamp(1, MAX_READS.into()),
+            reads_made: self.reads_served().into(),
+            ready: asked.ready.map(|bits| Ready::first_of(bits).unwrap_or(Ready::Write) as u32),
+        });
+        Self {
+            from: Role::Server,
+            markers: false,
+            crc: self.crc,
+            reject: true,
+            revision: self.revision.clamp(1, 2),
+            enhanced,
+            data: data.to_vec(),
+            extension: None,
+        }
+    }
+
+    /// What a client that sent this request makes of a reply that accepts it.
+    pub fn conclude(&self, reply: &Self) -> Result<Terms, Cause> {
+        if reply.markers || !(1..=self.revision).contains(&reply.revision) {
+            return Err(Cause::BAD_GREETING);
+        }
+        match reply.enhanced {
+            // The highest count stands for no figure at all.
+            Some(Enhanced { reads_made: made, .. }) if made > MAX_READS.into() && made != COUNT => {
+                Err(Cause::TOO_MANY_READS)
+            }
+            Some(Enhanced { ready: Some(0), .. }) => Err(Cause::NO_MATCHING_READY),
+            _ => Ok(Terms {
+                role: Role::Client,
+                crc: self.crc || reply.crc,
+                reads: reply.reads_served(),
+                ready: reply.ready(),
+                extension: self.extension.and(reply.extension),
+            }),
+        }
+    }
+
+    /// The greeting at the start of a stream and its length, once it is all there. A stream that is
+    /// something else is refused at its first wrong byte.
+    pub fn parse(from: Role, bytes: &[u8]) -> Result<Option<(Self, usize)>, Cause> {
+        let (key, padded) = layout(from);
+        if bytes.iter().zip(key).any(|(found, wanted)| found != wanted) {
+            return Err(Cause::BAD_GREETING);
+        }
+        let Some(&[.., flags, revision, high, low]) = bytes.first_chunk::<HEADER>() else {
+            return Ok(None);
+        };
+        let end = HEADER + usize::from(u16::from_be_bytes([high, low]));
+        if end > HEADER + MAX_DATA {
+            return Err(Cause::BAD_GREETING);
+        }
+        let Some(mut data) = bytes.get(HEADER..end) else { return Ok(None) };
+        let reject = from == Role::Server && flags & REJECT != 0;
+        let mut enhanced = None;
+        if revision >= 2 && flags & ENHANCED != 0 {
+            if let Some((word, rest)) = data.split_first_chunk() {
+                let word = u32::from_be_bytes(*word);
+                let (reads_served, reads_made) = ((word >> 16) as u16 & COUNT, word as u16 & COUNT);
+                let ready = (word & PEER_TO_PEER != 0).then_some(word & Ready::ANY);
+                (enhanced, data) = (Some(Enhanced { reads_served, reads_made, ready }), rest);
+            } else if !reject {
+                return Err(Cause::BAD_GREETING); // Linux may leave it out of a rejection.
+            }
+        }
+        let extension = data.get(padded..).and_then(Extension::parse);
+        let data = if extension.is_some() { &data[..padded] } else { data }.to_vec();
+        let (markers, crc) = (flags & MARKERS != 0, flags & CRC != 0);
+        Ok(Some((Self { from, markers, crc, reject, revision, enhanced, data, extension }, end)))
+    }
+
+    /// Appends its bytes.
+    pub fn emit(&self, out: &mut Vec<u8>) {
+        let (key, padded) = layout(self.from);
+        let mut data = self.data.clone();
+        if let Some(extension) = self.extension {
+            data.resize(padded, 0);
+            extension.emit(&mut data);
+        }
+        if let Some(Enhanced { reads_served, reads_made, ready }) = self.enhanced {
+            let mode = ready.map_or(0, |bits| PEER_TO_PEER | bits);
+            let word = mode | u32::from(reads_served) << 16 | u32::from(reads_made);
+            data.splice(..0, word.to_be_bytes());
+        }
+        let flag = |on: bool, bit: u8| if on { bit } else { 0 };
+        let flags = flag(self.markers, MARKERS)
+            | flag(self.crc, CRC)
+            | flag(self.reject, REJECT)
+            | flag(self.enhanced.is_some(), ENHANCED);
+        out.extend(key.iter().chain(&[flags, self.revision]));
+        out.extend((data.len() as u16).to_be_bytes());
+        out.append(&mut data);
+    }
+
+    /// Revision 1 leaves this to the programs, so we take the peer to serve as many as we do.
+    fn reads_served(&self) -> u8 {
+        self.enhanced.map_or(MAX_READS, |it| it.reads_served.min(MAX_READS.into()) as u8)
+    }
+
+    /// Of a reply. Between our own endpoints revision 1 has one too: an empty write is always legal.
+    fn ready(&self) -> Option<Ready> {
+        let agreed = self.enhanced.and_then(|enhanced| Ready::first_of(enhanced.ready?));
+        agreed.or(self.extension.map(|_| Ready::Write))
+    }
+}
+
+/// What a greeting starts with, and where in its private data the extension goes.
+fn layout(from: Role) -> (&'static [u8; 16], usize) {
+    match from {
+        Role::Client => (REQUEST_KEY, REQUEST_DATA),
+        Role::Server => (REPLY_KEY, ACCEPT_DATA),
+    }
+}

@@ -1,0 +1,197 @@
+//! The peer's requests: checked, carried out in order, and answered.
+
+use std::collections::VecDeque;
+
+use super::requester::{BEFORE_SEND, step};
+use super::{Cause, Header, Message, Outgoing, Segment, Source};
+use crate::Failure;
+use crate::transport::{Access, Delivery, MAX_MESSAGE, MAX_READS, Target};
+use crate::wire::{Extra, Remote};
+
+/// A response that is waiting to be sent, or part-way out.
+#[derive(Clone, Copy)]
+enum Owed {
+    Read { key: u32, address: u64, rest: Remote },
+    Atomic { id: u32, found: u64 },
+}
+
+#[derive(Default)]
+pub(super) struct Responder {
+    /// The last sequence numbers of the peer's sends, its questions, and our atomic responses.
+    sends: u32,
+    asked: u32,
+    atomics: u32,
+    /// How much has come of a send that is part-way in.
+    received: Option<usize>,
+    /// The immediate of that send, or of the next.
+    immediate: Option<u32>,
+    /// Whether the next send only says that the peer is ready, and takes no receive.
+    expects_ready: bool,
+    owed: VecDeque<Owed>,
+    answering: bool,
+}
+
+impl Responder {
+    pub fn new(expects_ready: bool) -> Self {
+        Self { expects_ready, owed: VecDeque::with_capacity(MAX_READS.into()), ..Self::default() }
+    }
+
+    /// Whether a message that holds a receive is part-way in.
+    #[inline]
+    pub fn is_receiving(&self) -> bool {
+        self.received.is_some() || self.immediate.is_some()
+    }
+
+    /// Whether a response is part-way out.
+    #[inline]
+    pub fn is_midway(&self) -> bool {
+        self.answering
+    }
+
+    #[inline]
+    pub fn owes_response(&self) -> bool {
+        !self.owed.is_empty()
+    }
+
+    /// [`Cause::NO_RECEIVE`] changes nothing, so the segment can be offered again.
+    #[inline]
+    pub fn handle_request(
+        &mut self,
+        segment: &Segment<'_>,
+        target: &mut impl Target,
+    ) -> Result<(), Cause> {
+        match segment.header.message {
+            // An empty write touches no memory, so its key and address do not matter.
+            Message::Write { .. } if segment.extent() == 0 => Ok(()),
+            Message::Write { key, address } => {
+                let rest = Remote { address, key, len: segment.extent() as u32 };
+                target.write(rest, segment.payload).then_some(()).ok_or(Cause::INVALID_KEY)
+            }
+            Message::Send { sequence, .. } | Message::Immediate { sequence, .. }
+                if sequence != self.sends.wrapping_add(1) =>
+            {
+                Err(Cause::INVALID_SEQUENCE)
+            }
+            Message::Send { offset, solicited, invalidate, .. } => {
+                self.receive(segment, offset as usize, solicited, invalidate, target)
+            }
+            Message::Immediate { .. } if self.is_receiving() => Err(Cause::UNEXPECTED_OPCODE),
+            Message::Immediate { solicited, data: [value, len], .. } => {
+                if len == BEFORE_SEND {
+                    self.immediate = Some(value);
+                } else {
+                    target.reserve_receive().ok_or(Cause::NO_RECEIVE)?;
+                    let extra = (Extra::Immediate, value);
+                    target.deliver(Ok(Delivery { written: true, len, extra, solicited }));
+                }
+                step(&mut self.sends);
+                Ok(())
+            }
+            message => self.queue_response(message, target),
+        }
+    }
+
+    /// The next segment of a response, with up to `most` bytes. Memory is checked again for each,
+    /// as its key may have died since the request came.
+    #[inline]
+    pub fn poll_transmit(
+        &mut self,
+        most: usize,
+        target: &mut impl Target,
+    ) -> Result<Option<Outgoing>, Cause> {
+        let (key, address, rest) = match self.owed.pop_front() {
+            None => return Ok(None),
+            Some(Owed::Read { key, address, rest }) => (key, address, rest),
+            Some(Owed::Atomic { id, found }) => {
+                let sequence = step(&mut self.atomics);
+                return Ok(Some(Outgoing::bare(Message::AtomicResponse { sequence, id, found })));
+            }
+        };
+        let part = Remote { len: rest.len.min(most as u32), ..rest };
+        if part.len != 0 && !target.permits(part, Access::Read) {
+            self.owed.clear();
+            self.answering = false;
+            return Err(Cause::ACCESS_DENIED);
+        }
+        self.answering = part.len < rest.len;
+        if self.answering {
+            let on = |address: u64| address.wrapping_add(part.len.into());
+            let rest = Remote { address: on(rest.address), len: rest.len - part.len, ..rest };
+            self.owed.push_front(Owed::Read { key, address: on(address), rest });
+        }
+        Ok(Some(Outgoing {
+            header: Header {
+                message: Message::ReadResponse { key, address },
+                last: !self.answering,
+            },
+            len: part.len as usize,
+            source: if part.len == 0 { Source::None } else { Source::Memory(part) },
+        }))
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        segment: &Segment<'_>,
+        offset: usize,
+        solicited: bool,
+        invalidate: Option<u32>,
+        target: &mut impl Target,
+    ) -> Result<(), Cause> {
+        if offset != self.received.unwrap_or(0) {
+            return Err(Cause::INVALID_OFFSET);
+        } else if std::mem::take(&mut self.expects_ready) {
+            step(&mut self.sends);
+            return (segment.extent() == 0 && segment.is_end())
+                .then_some(())
+                .ok_or(Cause::TOO_LONG);
+        }
+        let room = target.reserve_receive().ok_or(Cause::NO_RECEIVE)?;
+        if offset + segment.extent() > room.min(MAX_MESSAGE) {
+            target.deliver(Err(Failure::TooLong));
+            return Err(Cause::TOO_LONG);
+        }
+        target.place(offset, segment.payload);
+        let len = offset + segment.payload.len();
+        self.received = (!segment.is_end()).then_some(len);
+        if segment.is_end() {
+            let extra = match (invalidate, self.immediate.take()) {
+                (Some(key), _) if !target.invalidate(key) => return Err(Cause::CANNOT_INVALIDATE),
+                (Some(key), _) => (Extra::Invalidate, key),
+                (None, Some(value)) => (Extra::Immediate, value),
+                (None, None) => (Extra::None, 0),
+            };
+            step(&mut self.sends);
+            target.deliver(Ok(Delivery { written: false, len: len as u32, extra, solicited }));
+        }
+        Ok(())
+    }
+
+    fn queue_response(&mut self, request: Message, target: &mut impl Target) -> Result<(), Cause> {
+        let owed = match request {
+            Message::ReadRequest { sequence, .. } | Message::AtomicRequest { sequence, .. }
+                if sequence != step(&mut self.asked) || self.owed.len() == MAX_READS.into() =>
+            {
+                return Err(Cause::INVALID_SEQUENCE);
+            }
+            Message::ReadRequest { source, .. }
+                if source.len != 0 && !target.permits(source, Access::Read) =>
+            {
+                return Err(Cause::ACCESS_DENIED);
+            }
+            Message::ReadRequest { sink_key, sink_address, source, .. } => {
+                Owed::Read { key: sink_key, address: sink_address, rest: source }
+            }
+            Message::AtomicRequest { address, .. } if !address.is_multiple_of(8) => {
+                return Err(Cause::BROKEN_STREAM);
+            }
+            Message::AtomicRequest { id, key, address, operation, .. } => {
+                let found = target.atomic(Remote { address, key, len: 8 }, operation);
+                Owed::Atomic { id, found: found.ok_or(Cause::ACCESS_DENIED)? }
+            }
+            _ => return Err(Cause::UNEXPECTED_OPCODE),
+        };
+        self.owed.push_back(owed);
+        Ok(())
+    }
+}
