@@ -135,7 +135,7 @@ fn a_request_that_nobody_decides_on_expires() {
         .connect(address, &QpOptions::new().give_up_after(Duration::from_secs(100)), b"")
         .unwrap();
     let Event::Incoming(incoming) = net.event(SERVER) else { panic!() };
-    assert_eq!(net.closed(CLIENT), Some(Failure::Declined));
+    assert_eq!(net.closed(CLIENT), Some(Failure::Rejected));
     assert_eq!(
         net.ep(SERVER).accept(incoming, &QpOptions::new(), b"").unwrap_err().kind(),
         ErrorKind::Closed
