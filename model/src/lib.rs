@@ -23,6 +23,7 @@ mod net;
 mod options;
 pub mod ordering;
 mod profile;
+mod vpc;
 mod wire;
 mod world;
 
@@ -34,5 +35,6 @@ pub use model::Model;
 pub use options::{Allowances, Options, Quirks};
 pub use profile::{LlqProfile, Profile, UnknownProfile};
 pub use violation::{Level, Rule, Violation};
+pub use vpc::{Conditions, Traffic, Vpc};
 pub use wire::{Reflector, Wire};
 pub use world::Heading;

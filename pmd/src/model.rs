@@ -20,7 +20,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use enara_model::{Allowances, Quirks, Wire};
-pub use enara_model::{Fault, Heading, UnknownFault};
+pub use enara_model::{Conditions, Fault, Heading, Traffic, UnknownFault};
 
 use crate::{Error, ErrorKind};
 
@@ -191,6 +191,58 @@ impl Builder {
     fn finish(self) -> Result<enara_model::Builder, Error> {
         let profile = self.profile.as_deref().map(str::parse).transpose().map_err(invalid)?;
         Ok(self.inner.profile(profile.unwrap_or_default()).allowances(self.allowances))
+    }
+}
+
+/// Any number of models on a cloud network that delays, loses and reorders, in virtual time. The
+/// same seed and the same calls always give the same run.
+///
+/// ```
+/// use std::time::Duration;
+/// use enara::model::{Conditions, Model, Vpc};
+/// use enara::{Config, Port};
+///
+/// let mut vpc = Vpc::new(Conditions::new().loss(0.01).flow_cap(5_000_000_000), 1);
+/// let near = Port::open_model(&vpc.attach(Model::builder())?, Config::new())?;
+/// let far = Port::open_model(&vpc.attach(Model::builder())?, Config::new())?;
+/// while vpc.now() < Duration::from_millis(1) {
+///     // Poll both ports here.
+///     vpc.advance(Duration::from_micros(2));
+/// }
+/// # Ok::<(), enara::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Vpc(enara_model::Vpc);
+
+impl Vpc {
+    /// A network with no hosts yet.
+    pub fn new(conditions: Conditions, seed: u64) -> Self {
+        Self(enara_model::Vpc::new(conditions, seed))
+    }
+
+    /// Builds a model as a new host. The VPC gives it its wire, its clock and its MAC address.
+    pub fn attach(&mut self, builder: Builder) -> Result<Model, Error> {
+        Ok(Model(self.0.attach(builder.finish()?)?))
+    }
+
+    /// Changes the network for frames that are yet to be sent.
+    pub fn set(&mut self, conditions: Conditions) {
+        self.0.set(conditions);
+    }
+
+    /// Lets `duration` pass for the network and every host, and delivers what has arrived by then.
+    pub fn advance(&mut self, duration: Duration) {
+        self.0.advance(duration);
+    }
+
+    /// The time that has passed in [`Vpc::advance`].
+    pub fn now(&self) -> Duration {
+        self.0.now()
+    }
+
+    /// What has become of the frames so far.
+    pub fn traffic(&self) -> Traffic {
+        self.0.traffic()
     }
 }
 
