@@ -96,7 +96,7 @@ fn linuxs_connection_messages_are_understood() {
     let first = frames("cm_rping").into_iter().find_map(data).unwrap();
     assert_eq!(first.qp, offer.qp);
     assert_eq!(first.psn, offer.psn);
-    let now = std::time::Duration::ZERO;
+    let now = Duration::ZERO;
     let agreed =
         cm::Connection::incoming(now, 1, &rping[0]).accept(now, request, *offer, [0; _], now);
     assert_eq!((agreed.peer_psn, agreed.first_psn.get()), (first.psn, 0xfb_c78d));
