@@ -74,6 +74,17 @@ declare! {
             events_completed: u32,
         }
 
+        struct ibv_srq_attr {
+            max_wr: u32,
+            max_sge: u32,
+            srq_limit: u32,
+        }
+
+        struct ibv_srq_init_attr {
+            srq_context: *mut c_void,
+            attr: ibv_srq_attr,
+        }
+
         struct ibv_qp {
             context: *mut ibv_context,
             qp_context: *mut c_void,

@@ -27,7 +27,7 @@ impl RemoteRegion {
         Self { address, len, key }
     }
 
-    /// Where it starts. It is not a pointer: an endpoint picks it at random.
+    /// Where it starts. An endpoint picks it at random, unless it has an RDMA card.
     pub fn address(self) -> u64 {
         self.address
     }

@@ -5,9 +5,10 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use crate::commons::{Commons, Receive};
+use crate::memory::{DeviceKey, Memory};
 use crate::{
-    Capabilities, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress, QpOptions,
-    Refusal, Refused, Request, RequestId,
+    Capabilities, Connection, Domain, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
+    QpOptions, ReceiveQueue, Refusal, Refused, Request, RequestId, Rights,
 };
 
 /// Events go to the [`Commons`]' outbox. Private data has been checked against the API's limits,
@@ -71,6 +72,22 @@ pub(crate) trait Backend: AsFd + Send {
 
     fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused>;
 
+    /// A card's own key to `memory`, if peers need one to reach it through this back end.
+    fn open_memory(
+        &mut self,
+        _: Domain,
+        _: &Memory,
+        _: Rights,
+    ) -> Result<Option<DeviceKey>, Error> {
+        Ok(None)
+    }
+
+    /// A shared queue has a new receive. A card must have it before the message comes.
+    fn draw_receives(&mut self, _: ReceiveQueue, _: &mut Commons) {}
+
+    /// A shared queue is about to be destroyed, and what was drawn from it must be flushed.
+    fn return_receives(&mut self, _: ReceiveQueue, _: &mut Commons) {}
+
     fn close(&mut self, qp: Qp, commons: &mut Commons);
 
     fn close_all(&mut self, reason: Option<Failure>, commons: &mut Commons);
@@ -120,6 +137,13 @@ pub(crate) struct Stranded {
 /// Private data as it goes on a wire that has no length for it.
 pub(crate) fn padded<const N: usize>(data: &[u8]) -> [u8; N] {
     std::array::from_fn(|index| data.get(index).copied().unwrap_or(0))
+}
+
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip if ip == address.ip() => address, // It keeps its scope.
+        ip => SocketAddr::new(ip, address.port()),
+    }
 }
 
 pub(crate) fn closed() -> Error {

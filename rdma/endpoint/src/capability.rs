@@ -39,6 +39,8 @@ pub enum Capability {
     ManualSetup,
     /// A send that finds no receive waits for one. Without this it ends the connection.
     ReceiverRetry,
+    /// Payloads and receives in several pieces. Where it is emulated, they are copied.
+    ScatterGather,
 }
 
 impl Capability {
@@ -53,6 +55,7 @@ impl Capability {
         Self::SharedReceiveQueue,
         Self::ManualSetup,
         Self::ReceiverRetry,
+        Self::ScatterGather,
     ];
 }
 
@@ -82,6 +85,8 @@ pub struct Capabilities {
     pub max_message: usize,
     /// The most payload in one packet, which is also the longest datagram.
     pub path_mtu: usize,
+    /// The longest payload that a card takes [inside a request](crate::QpOptions::inline).
+    pub max_inline: usize,
     support: [Support; Capability::ALL.len()],
 }
 
@@ -99,6 +104,7 @@ impl Capabilities {
             max_depth: crate::config::MAX_DEPTH,
             max_message: enara_rdma_proto::transport::MAX_MESSAGE,
             path_mtu,
+            max_inline: 0,
             support: std::array::from_fn(|index| support(Capability::ALL[index])),
         }
     }
@@ -151,6 +157,7 @@ names! {
         Atomics => "atomics",
         SharedReceiveQueue => "shared_receive_queue",
         ManualSetup => "manual_setup",
-        ReceiverRetry => "receiver_retry"
+        ReceiverRetry => "receiver_retry",
+        ScatterGather => "scatter_gather"
     }
 }

@@ -167,6 +167,8 @@ pub struct QpOptions {
     pub(crate) rnr_delay: Duration,
     pub(crate) first_psn: Option<u32>,
     pub(crate) queue_key: Option<u32>,
+    #[expect(dead_code, reason = "for cards")]
+    pub(crate) inline: Option<usize>,
 }
 
 impl QpOptions {
@@ -187,6 +189,7 @@ impl QpOptions {
             rnr_delay: Duration::from_micros(160),
             first_psn: None,
             queue_key: None,
+            inline: None,
         }
     }
 
@@ -259,6 +262,12 @@ impl QpOptions {
     /// The key that datagrams for this queue pair must carry. The default is random.
     pub fn queue_key(self, key: u32) -> Self {
         Self { queue_key: Some(key), ..self }
+    }
+
+    /// On a card, the longest payload that is copied into its request, which saves the card a read.
+    /// The default is 128 bytes, or [`max_inline`](crate::Capabilities::max_inline) if that is less.
+    pub fn inline(self, bytes: usize) -> Self {
+        Self { inline: Some(bytes), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

@@ -13,18 +13,18 @@ use rand_chacha::ChaCha12Rng;
 use rand_chacha::rand_core::SeedableRng;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::backend::{Dial, closed};
+use crate::backend::{Dial, canonical, closed};
 use crate::commons::{Commons, Receive, Receives};
 use crate::config::check_depth;
 use crate::ids::serial;
-use crate::memory::Pool;
+use crate::memory::{DeviceKey, Memory, Pool};
 use crate::roce::Roce;
 use crate::router::{Rdma, Router};
 use crate::sleep::Alarm;
 use crate::{
-    Buffer, Capabilities, Config, Connection, Domain, Error, ErrorKind, Event, Exposure, Frozen,
-    Incoming, Policy, Qp, QpAddress, QpOptions, ReceiveQueue, Refusal, Refused, Region, Request,
-    RequestId, Rights, Service, Sink, Stats, device, invalid,
+    Buffer, Capabilities, Capability, Config, Connection, Domain, Error, ErrorKind, Event,
+    Exposure, Frozen, Incoming, Policy, Qp, QpAddress, QpOptions, ReceiveQueue, Refusal, Refused,
+    Region, Request, RequestId, Rights, Service, Sink, Stats, device, invalid,
 };
 
 /// The most bursts that dropping an endpoint sends, to tell its peers.
@@ -96,6 +96,12 @@ impl Endpoint {
         self.router.all().find_map(|backend| backend.connection(qp))
     }
 
+    /// What a card last refused to do, and why. It is the detail behind
+    /// [`Failure::DeviceRefused`](crate::Failure::DeviceRefused) and [`Refusal::Unregistered`].
+    pub fn device_error(&self) -> Option<&Error> {
+        self.commons.device_error.as_ref()
+    }
+
     /// Every counter.
     pub fn stats(&self) -> Stats {
         let RequesterStats { retransmits, timeouts, sequence_errors, rnr_naks } =
@@ -143,12 +149,16 @@ impl Endpoint {
         buffer: Buffer,
         rights: Rights,
     ) -> Result<Region, Refused> {
-        Ok(self.commons.keys.register(&mut self.commons.random, domain, buffer, rights))
+        let Commons { keys, random, device_error, .. } = &mut self.commons;
+        let device = device_keys(&mut self.router, domain, rights, device_error);
+        keys.register(random, domain, buffer, rights, device)
     }
 
     /// Lets the peers of `domain` that are given the [key](Exposure::remote) read `frozen`.
     pub fn expose(&mut self, domain: Domain, frozen: Frozen) -> Result<Exposure, Refused> {
-        Ok(self.commons.keys.expose(&mut self.commons.random, domain, frozen))
+        let Commons { keys, random, device_error, .. } = &mut self.commons;
+        let device = device_keys(&mut self.router, domain, Rights::READ, device_error);
+        keys.expose(random, domain, frozen, device)
     }
 
     /// Kills a region's key and returns its buffer, which no peer can touch from then on. An access
@@ -241,13 +251,19 @@ impl Endpoint {
     pub fn create_receive_queue(&mut self, depth: usize) -> Result<ReceiveQueue, Error> {
         self.router.check()?;
         check_depth("receive depth", depth)?;
+        let shared = Capability::SharedReceiveQueue;
+        if !self.router.all().any(|backend| backend.capabilities().has(shared)) {
+            return Err(Error::new(ErrorKind::Unsupported, Refusal::Lacks(shared).to_string()));
+        }
         let queue = ReceiveQueue(serial());
         self.commons.receive_queues.insert(queue, Receives::new(depth));
         Ok(queue)
     }
 
-    /// Flushes a shared queue's receives. Queue pairs that still use it find it empty.
+    /// Flushes a shared queue's receives. Queue pairs that still use it find it empty, or are closed
+    /// if they are a card's.
     pub fn destroy_receive_queue(&mut self, queue: ReceiveQueue) {
+        self.router.all_mut().for_each(|backend| backend.return_receives(queue, &mut self.commons));
         if let Some(mut receives) = self.commons.receive_queues.remove(&queue) {
             receives.flush(None, &mut self.commons.outbox);
         }
@@ -278,8 +294,12 @@ impl Endpoint {
         into: impl Into<Sink>,
     ) -> Result<RequestId, Refused> {
         let id = self.next_id();
-        let queue = self.commons.receive_queues.get_mut(&queue).ok_or(Refusal::Closed);
-        Receives::offer(queue, Receive { id, payload: into.into().0 }).map(|()| id)
+        let receives = self.commons.receive_queues.get_mut(&queue).ok_or(Refusal::Closed);
+        Receives::offer(receives, Receive { id, payload: into.into().0 })?;
+        if let Some(card) = self.router.card_mut() {
+            card.draw_receives(queue, &mut self.commons);
+        }
+        Ok(id)
     }
 
     /// The next event. If none is waiting, it first receives, answers and sends a burst. It does not
@@ -350,7 +370,7 @@ impl Endpoint {
             config.seed.map_or_else(|| ChaCha12Rng::from_seed(seed), ChaCha12Rng::seed_from_u64);
         let port = router.software().and_then(Roce::port).cloned();
         Ok(Self {
-            commons: Commons::new(config.max_queue_pairs, random),
+            commons: Commons::new(config.max_queue_pairs, router.all().count(), random),
             alarm: Alarm::new(router.all().map(|backend| backend.as_fd()))?,
             pool: Pool::new(port.clone(), config.max_memory),
             clock: Stopwatch::start(port.as_ref()),
@@ -382,10 +402,19 @@ impl Endpoint {
     }
 }
 
-fn canonical(address: SocketAddr) -> SocketAddr {
-    match address.ip().to_canonical() {
-        ip if ip == address.ip() => address, // It keeps its scope.
-        ip => SocketAddr::new(ip, address.port()),
+/// Asks the card, if there is one, for keys.
+fn device_keys(
+    router: &mut Router,
+    domain: Domain,
+    rights: Rights,
+    error: &mut Option<Error>,
+) -> impl FnMut(&Memory) -> Result<Option<DeviceKey>, Refusal> {
+    move |memory| {
+        let Some(backend) = router.all_mut().next() else { return Ok(None) };
+        backend.open_memory(domain, memory, rights).map_err(|cause| {
+            *error = Some(cause);
+            Refusal::Unregistered
+        })
     }
 }
 

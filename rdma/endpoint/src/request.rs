@@ -3,7 +3,7 @@
 use enara_rdma_proto::transport::{Operation, Work};
 use enara_rdma_proto::wire::Extra;
 
-use crate::{Error, ErrorKind, Payload, QpAddress, RemoteRegion, Sink};
+use crate::{Capability, Error, ErrorKind, Payload, QpAddress, RemoteRegion, Sink};
 
 /// An operation with its memory, to [post](crate::Endpoint::post) on a queue pair.
 ///
@@ -143,9 +143,9 @@ impl Refused {
 impl From<Refused> for Error {
     fn from(refused: Refused) -> Self {
         let kind = match refused.reason {
-            Refusal::Full => ErrorKind::Exhausted,
+            Refusal::Full | Refusal::Unregistered => ErrorKind::Exhausted,
             Refusal::Closed => ErrorKind::Closed,
-            Refusal::Unsupported => ErrorKind::Unsupported,
+            Refusal::Unsupported | Refusal::Lacks(_) => ErrorKind::Unsupported,
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, refused.to_string())
@@ -167,8 +167,19 @@ pub enum Refusal {
         "this queue pair cannot do that: reads, atomics and invalidation need a reliable one, and a shared receive queue takes its own receives"
     )]
     Unsupported,
-    /// A message is over 2 GiB or in more than 32 pieces, or a datagram is over the path MTU.
-    #[error("the message is too long: keep to 2 GiB in 32 pieces, and datagrams to the path MTU")]
+    /// The device, or the connection's transport, does not offer this.
+    #[error("this device lacks the capability `{0}`: do without it, or use another device")]
+    Lacks(Capability),
+    /// A card would not register the memory. [`Endpoint::device_error`](crate::Endpoint::device_error)
+    /// has its reason.
+    #[error(
+        "the device would not register the memory: raise `ulimit -l`, or keep to the device's quota"
+    )]
+    Unregistered,
+    /// A message is over [`max_message`](crate::Capabilities::max_message) or in more than 32 pieces, or a datagram is over the path MTU.
+    #[error(
+        "the message is too long: keep to `max_message` (2 GiB, or less on a card) in 32 pieces, and datagrams to the path MTU"
+    )]
     TooLong,
     /// The payload is longer than the remote region, or an atomic's word is not aligned.
     #[error("the request does not fit the remote region: shorten it, and align atomics to 8 bytes")]

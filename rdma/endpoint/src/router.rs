@@ -72,6 +72,11 @@ impl Router {
         if let Some(Rdma::Software(roce)) = &mut self.rdma { Some(roce) } else { None }
     }
 
+    #[inline]
+    pub fn card_mut(&mut self) -> Option<&mut (dyn Backend + 'static)> {
+        if let Some(Rdma::Card(card)) = &mut self.rdma { Some(&mut **card) } else { None }
+    }
+
     pub fn missing(&self) -> Option<&Error> {
         self.missing.as_ref()
     }

@@ -59,6 +59,9 @@ pub enum Failure {
     /// The peer closed the connection.
     #[error("the peer disconnected")]
     Disconnected,
+    /// An RDMA card would not set the queue pair up, or would not take or carry out the request.
+    #[error("the device refused: ask the endpoint for its `device_error`")]
+    DeviceRefused,
     /// The device under the endpoint is gone or closed.
     #[error("the device is gone: open the endpoint again")]
     DeviceLost,

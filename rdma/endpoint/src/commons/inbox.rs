@@ -43,12 +43,14 @@ impl Receive {
 /// Posted receives, oldest first.
 pub(crate) struct Receives {
     queue: VecDeque<Receive>,
-    depth: usize,
+    pub depth: usize,
+    /// Those that a card has drawn and not yet completed, which count against the depth.
+    pub drawn: usize,
 }
 
 impl Receives {
     pub fn new(depth: usize) -> Self {
-        Self { queue: VecDeque::with_capacity(depth), depth }
+        Self { queue: VecDeque::with_capacity(depth), depth, drawn: 0 }
     }
 
     /// Adds `receive` to `queue`, if there is a queue and it has room.
@@ -57,13 +59,21 @@ impl Receives {
         let reason = match (receive.payload.checked_len(), queue) {
             (None, _) => Refusal::TooLong,
             (_, Err(reason)) => reason,
-            (_, Ok(Self { queue, depth })) if queue.len() < *depth => {
+            (_, Ok(Self { queue, depth, drawn })) if queue.len() + *drawn < *depth => {
                 queue.push_back(receive);
                 return Ok(());
             }
             _ => Refusal::Full,
         };
         Err(Refused { reason, payload: receive.payload })
+    }
+
+    /// The oldest, for a card. If `fairly`, half are left for another back end.
+    #[inline]
+    #[expect(dead_code, reason = "for cards")]
+    pub fn draw(&mut self, fairly: bool) -> Option<Receive> {
+        let is_due = !fairly || self.drawn < self.queue.len();
+        self.queue.pop_front_if(|_| is_due).inspect(|_| self.drawn += 1)
     }
 
     pub fn take_all(&mut self) -> Vec<Receive> {

@@ -21,10 +21,15 @@ pub(crate) struct Commons {
     pub random: ChaCha12Rng,
     /// The most queue pairs on each back end.
     pub budget: usize,
+    /// The back ends that the endpoint was opened with.
+    #[expect(dead_code, reason = "for cards")]
+    pub backends: usize,
+    /// What a card last refused to do.
+    pub device_error: Option<Error>,
 }
 
 impl Commons {
-    pub fn new(budget: usize, random: ChaCha12Rng) -> Self {
+    pub fn new(budget: usize, backends: usize, random: ChaCha12Rng) -> Self {
         Self {
             keys: Keys::new(),
             receive_queues: FxHashMap::default(),
@@ -33,6 +38,8 @@ impl Commons {
             resends: RequesterStats::default(),
             random,
             budget,
+            backends,
+            device_error: None,
         }
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crossbeam_queue::ArrayQueue;
 use enara::internal::Area;
 
-use super::Span;
+use super::{Piece, Span};
 use crate::{Error, invalid, out_of_range};
 
 /// An area cut into equal blocks, each of which is free or is one [`Buffer`].
@@ -92,6 +92,20 @@ impl Buffer {
         Span { bytes: self, area: &self.slab.area }
     }
 
+    #[inline]
+    pub(crate) fn piece(&self) -> Piece<'_> {
+        let address = self.start.as_ptr().expose_provenance() as u64;
+        Piece { address, len: self.len, slab: &self.slab }
+    }
+
+    /// Sets the length, within the capacity, and leaves the bytes as the block's last user did.
+    #[inline]
+    #[expect(dead_code, reason = "for cards")]
+    pub(crate) fn with_stale_bytes(mut self, len: usize) -> Self {
+        self.len = len.min(self.capacity());
+        self
+    }
+
     /// The block's start and the length, without making a reference to the bytes.
     pub(super) fn raw(&self) -> (NonNull<u8>, usize) {
         (self.start, self.len)
@@ -104,7 +118,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the block is ours, mapped while `slab` lives, and always initialised. A device
-        // only ever reads it.
+        // writes to it only while a back end holds the buffer, and does not borrow its bytes.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
@@ -161,6 +175,12 @@ impl Frozen {
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
         Span { bytes: self, ..self.buffer.span() }
+    }
+
+    #[inline]
+    pub(crate) fn piece(&self) -> Piece<'_> {
+        let whole = self.buffer.piece();
+        Piece { address: whole.address + self.range.start as u64, len: self.range.len(), ..whole }
     }
 }
 

@@ -9,13 +9,23 @@ use rustc_hash::FxHashMap;
 
 use super::region::Grant;
 use super::words::Words;
-use super::{Buffer, Exposure, Frozen, Region, Rights};
-use crate::{Domain, RemoteRegion};
+use super::{Buffer, DeviceKey, Exposure, Frozen, Piece, Region, Rights};
+use crate::{Domain, Refusal, Refused, RemoteRegion};
 
 /// What a key opens.
+#[derive(Clone)]
 pub(crate) enum Memory {
     Live(Arc<Words>),
     Frozen(Frozen),
+}
+
+impl Memory {
+    pub fn piece(&self) -> Piece<'_> {
+        match self {
+            Self::Live(words) => words.piece(),
+            Self::Frozen(frozen) => frozen.piece(),
+        }
+    }
 }
 
 struct Entry {
@@ -24,10 +34,11 @@ struct Entry {
     len: u64,
     domain: Domain,
     rights: Rights,
+    device: Option<DeviceKey>,
 }
 
 pub(crate) struct Keys {
-    /// We choose the keys at random, so a fast hash is safe.
+    /// We or a card choose the keys, so a fast hash is safe.
     entries: FxHashMap<u32, Entry>,
     dropped: (Sender<u32>, Receiver<u32>),
 }
@@ -37,22 +48,35 @@ impl Keys {
         Self { entries: FxHashMap::default(), dropped: channel() }
     }
 
+    /// `device` asks a card for its key to the memory, if there is a card.
     pub fn register(
         &mut self,
         random: &mut impl Rng,
         domain: Domain,
         buffer: Buffer,
         rights: Rights,
-    ) -> Region {
+        device: impl FnMut(&Memory) -> Result<Option<DeviceKey>, Refusal>,
+    ) -> Result<Region, Refused> {
         let words = Arc::new(Words::new(buffer));
-        Region {
-            grant: self.insert(random, domain, words.len(), Memory::Live(words.clone()), rights),
-            words,
+        match self.insert(random, domain, Memory::Live(words.clone()), rights, device) {
+            Ok(grant) => Ok(Region { grant, words }),
+            Err(reason) => {
+                let buffer = Arc::into_inner(words).map(Words::into_buffer);
+                Err(Refused { reason, payload: buffer.map(Into::into).unwrap_or_default() })
+            }
         }
     }
 
-    pub fn expose(&mut self, random: &mut impl Rng, domain: Domain, frozen: Frozen) -> Exposure {
-        Exposure(self.insert(random, domain, frozen.len(), Memory::Frozen(frozen), Rights::READ))
+    pub fn expose(
+        &mut self,
+        random: &mut impl Rng,
+        domain: Domain,
+        frozen: Frozen,
+        device: impl FnMut(&Memory) -> Result<Option<DeviceKey>, Refusal>,
+    ) -> Result<Exposure, Refused> {
+        self.insert(random, domain, Memory::Frozen(frozen.clone()), Rights::READ, device)
+            .map(Exposure)
+            .map_err(|reason| Refused { reason, payload: frozen.into() })
     }
 
     /// Kills the region's key and returns its buffer, if it is in this table.
@@ -65,6 +89,7 @@ impl Keys {
         self.entries.remove(&key);
         let Region { words, mut grant } = region;
         grant.dropped = None;
+        grant.device.iter().for_each(DeviceKey::kill);
         Arc::try_unwrap(words).map(Words::into_buffer).map_err(|words| Region { words, grant })
     }
 
@@ -93,29 +118,38 @@ impl Keys {
             .entries
             .get_mut(&key)
             .filter(|entry| entry.domain == domain && entry.rights.contains(Rights::INVALIDATE));
-        entry.map(|entry| entry.rights = Rights::empty()).is_some()
+        let Some(entry) = entry else { return false };
+        entry.rights = Rights::empty();
+        entry.device.iter().for_each(DeviceKey::kill);
+        true
     }
 
+    /// A card's key and address go in the table, so that one [`RemoteRegion`] serves over TCP too.
     fn insert(
         &mut self,
         random: &mut impl Rng,
         domain: Domain,
-        len: usize,
         memory: Memory,
         rights: Rights,
-    ) -> Grant {
-        let key = loop {
-            let key = random.next_u32();
+        mut device: impl FnMut(&Memory) -> Result<Option<DeviceKey>, Refusal>,
+    ) -> Result<Grant, Refusal> {
+        // A card may reuse a key that is dead but still reserved here. Holding it gets us another.
+        let mut taken = Vec::new();
+        let (key, device) = loop {
+            let device = device(&memory)?;
+            let key = device.as_ref().map_or_else(|| random.next_u32(), |device| device.key);
             if key != 0 && !self.entries.contains_key(&key) {
-                break key;
+                break (key, device);
             }
+            taken.extend(device);
         };
+        let Piece { address, len, .. } = memory.piece();
         // A made-up address is one more thing to guess, and says nothing of our own address space.
-        let (address, len) = (random.next_u64() >> 2 & !0xfff, len as u64);
-        self.entries.insert(key, Entry { memory, address, len, domain, rights });
-        Grant {
-            remote: RemoteRegion::new(address, len, key),
-            dropped: Some(self.dropped.0.clone()),
-        }
+        let address = if device.is_some() { address } else { random.next_u64() >> 2 & !0xfff };
+        let len = len as u64;
+        let entry = Entry { memory, address, len, domain, rights, device: device.clone() };
+        self.entries.insert(key, entry);
+        let dropped = Some(self.dropped.0.clone());
+        Ok(Grant { remote: RemoteRegion::new(address, len, key), dropped, device })
     }
 }

@@ -7,6 +7,7 @@
 //! | [`Region`] | copies and atomic words, never a slice | whatever its [`Rights`] say |
 
 mod buffer;
+mod device;
 mod keys;
 mod payload;
 mod pool;
@@ -14,6 +15,7 @@ mod region;
 mod words;
 
 pub use buffer::{Buffer, Frozen};
+pub(crate) use device::{DeviceKey, Piece};
 pub(crate) use keys::{Keys, Memory};
 pub(crate) use payload::Span;
 pub use payload::{Payload, Sink};

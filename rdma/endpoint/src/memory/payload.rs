@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 
 use enara::internal::Area;
 
-use super::{Buffer, Frozen};
+use super::{Buffer, Frozen, Piece};
 
 /// The memory of a request. Make one with `into()` from `()`, a [`Buffer`], a [`Frozen`], or a
 /// `Vec` of up to 32 of either, whose bytes are taken end to end.
@@ -119,6 +119,15 @@ impl Payload {
             into[..part.len()].copy_from_slice(part);
             (offset, bytes) = (offset.saturating_sub(len), rest);
         }
+    }
+
+    /// Those that have any bytes.
+    #[inline]
+    #[expect(dead_code, reason = "for cards")]
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
+        let (buffers, shares) = self.lists();
+        let all = buffers.iter().map(Buffer::piece).chain(shares.iter().map(Frozen::piece));
+        all.filter(|piece| piece.len > 0)
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::Sender;
 
+use super::DeviceKey;
 use super::words::Words;
 use crate::{Error, RemoteRegion, invalid};
 
@@ -27,10 +28,12 @@ bitflags::bitflags! {
 pub(super) struct Grant {
     pub remote: RemoteRegion,
     pub dropped: Option<Sender<u32>>,
+    pub device: Option<DeviceKey>,
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
+        self.device.iter().for_each(DeviceKey::kill);
         self.dropped.iter().for_each(|table| _ = table.send(self.remote.key));
     }
 }
@@ -82,7 +85,8 @@ impl Region {
             .ok_or_else(|| self.outside(offset, bytes.len()))
     }
 
-    /// The word at an offset that is a multiple of 8. Peers' atomics are atomic with the program's.
+    /// The word at an offset that is a multiple of 8. Peers' atomics are atomic with the program's,
+    /// except through an RDMA card, most of which order only their own.
     pub fn atomic(&self, offset: usize) -> Result<&AtomicU64, Error> {
         self.words.word(offset).ok_or_else(|| match offset % 8 {
             0 => self.outside(offset, 8),

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::Buffer;
+use super::{Buffer, Piece};
 
 const WORD: usize = size_of::<u64>();
 
@@ -23,6 +23,10 @@ impl Words {
 
     pub fn into_buffer(self) -> Buffer {
         self.0
+    }
+
+    pub fn piece(&self) -> Piece<'_> {
+        self.0.piece()
     }
 
     #[inline(always)]
