@@ -32,7 +32,8 @@ struct Running {
 
 impl Running {
     fn start(arguments: &str) -> Self {
-        let mut command = enara(&format!("rdma {arguments} -d udp --json"));
+        let device = if arguments.contains("-d ") { "" } else { "-d udp" };
+        let mut command = enara(&format!("rdma {arguments} {device} --json"));
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         Self { lines: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
@@ -129,6 +130,49 @@ fn a_server_takes_several_clients_at_once_and_stops_at_a_signal() {
 }
 
 #[test]
+fn every_operation_is_verified_on_tcp_at_a_server_that_takes_both() {
+    let (_server, to) = Running::server("--policy prefer");
+    for (device, transport) in [("tcp", "iwarp"), ("udp", "roce")] {
+        for op in OPS {
+            for run in ["bw --verify", "bw", "lat"] {
+                let arguments = format!("rdma {run} -d {device} --to {to} --op {op} -n 20");
+                let report = json(&mut enara(&arguments), 0);
+                let said = json!([report["transport"], report["fallback"], report["completed"]]);
+                assert_eq!(said, json!([transport, null, 20]), "{arguments}");
+            }
+        }
+    }
+}
+
+#[test]
+fn auto_falls_back_and_says_why_unless_rdma_is_required() {
+    let (_server, to) = Running::server("-d tcp");
+    for (device, reason) in [("verbs:none", "verbs"), ("udp", "4791")] {
+        let mut command = enara(&format!("rdma lat -d auto --to {to} -n 5"));
+        let report = json(command.env("ENARA_DEVICE", device), 0);
+        assert_eq!(json!([report["transport"], report["carrier"]]), json!(["iwarp", "kernel"]));
+        assert!(report["fallback"].as_str().unwrap().contains(reason), "{report}");
+
+        let mut command =
+            enara(&format!("rdma lat -d auto --to {to} --policy require --timeout 100ms"));
+        let report = json(command.env("ENARA_DEVICE", device), 1);
+        assert!(report["error"].as_str().unwrap().contains(reason), "{report}");
+    }
+}
+
+#[test]
+fn the_devices_include_what_every_machine_has() {
+    let report = json(&mut enara("rdma devices"), 0);
+    let devices = report["devices"].as_array().unwrap();
+    for (name, datagram) in [("udp", "native"), ("tcp", "absent")] {
+        let device = devices.iter().find(|device| device["name"] == name).unwrap();
+        let said =
+            json!([device["state"], device["max_queue_pairs"], device["capabilities"]["datagram"]]);
+        assert_eq!(said, json!(["active", 16_384, datagram]));
+    }
+}
+
+#[test]
 fn a_server_keeps_its_limits_and_forgets_a_client_that_was_killed() {
     let (mut server, to) = Running::server("--max-clients 1 --max-memory 1MiB --timeout 3s");
     assert_fails(&format!("bw -d udp --to {to} --size 2MiB"), 1, "--max-memory");
@@ -180,10 +224,11 @@ fn verify_catches_wrong_data_and_a_wrong_atomic() {
 
 #[test]
 fn mistakes_name_their_remedy() {
-    for device in ["tcp", "verbs:mlx5_0", "auto"] {
-        assert_fails(&format!("bw -d {device}"), 2, "use udp");
+    for device in ["udp", "tcp", "verbs:mlx5_0", "auto"] {
+        assert_fails(&format!("bw -d {device}"), 2, "--to");
     }
-    assert_fails("bw -d udp", 2, "--to");
+    assert_fails("serve -d tcp --policy require", 2, "allow TCP");
+    assert_fails("bw -d tcp --to 127.0.0.1 --capture /dev/null", 1, "tcpdump");
     assert_fails("bw --size 3GiB", 2, "2GiB");
     assert_fails("bw --path-mtu 1000", 2, "choose 256");
     assert_fails("lat --path-mtu 4096", 2, "raise that to 4192");

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use enara_rdma::{
-    Buffer, Completion, Endpoint, Event, Frozen, Operation, Payload, Qp, QpOptions, RemoteRegion,
-    Request,
+    Buffer, Capability, Completion, Connection, Endpoint, Event, Frozen, Operation, Payload, Qp,
+    QpOptions, Refused, RemoteRegion, Request, RequestId, Transport,
 };
 
 use super::order::{Op, Order};
@@ -35,6 +35,7 @@ pub struct Measured {
     pub time: Duration,
     /// Kept if there is one operation at a time.
     pub round_trips: RoundTrips,
+    pub connection: Option<Connection>,
 }
 
 pub fn run(
@@ -48,8 +49,12 @@ pub fn run(
     let sinks = if plan.result_has_data() { depth } else { 0 };
     let sinks = (0..sinks).map(|_| endpoint.alloc(size)).collect::<Result<_, _>>()?;
     let Some((qp, region)) = connect(endpoint, plan, stop)? else { return Ok(()) };
+    measured.connection = endpoint.connection(qp);
     let start = Instant::now();
     let mut client = Client {
+        unconfirmed: measured.connection.as_ref().is_some_and(is_iwarp)
+            && matches!(plan.last_step(), Operation::Send | Operation::Write),
+        confirmation: None,
         endpoint,
         plan,
         qp,
@@ -101,6 +106,11 @@ fn connect(
     Ok(None)
 }
 
+/// Ours or a card's. It completes a send or write once TCP has it, not the peer.
+fn is_iwarp(Connection { capabilities, .. }: &Connection) -> bool {
+    capabilities.transport == Transport::Iwarp || !capabilities.has(Capability::ReceiverRetry)
+}
+
 fn describe(reason: Option<enara_rdma::Failure>) -> String {
     reason.unwrap_or(enara_rdma::Failure::Disconnected).to_string()
 }
@@ -134,6 +144,10 @@ struct Client<'a> {
     started: u64,
     /// Completions still to come.
     owed: usize,
+    /// Whether an operation's completion says nothing of the peer, so that a read must confirm it.
+    unconfirmed: bool,
+    /// That read, while it is under way.
+    confirmation: Option<RequestId>,
     /// When the latest operation was posted.
     posted: Instant,
     measured: &'a mut Measured,
@@ -142,11 +156,15 @@ struct Client<'a> {
 impl Client<'_> {
     fn repeat(&mut self, start: Instant, stop: &Stop) -> Result<(), Failure> {
         let Plan { count, duration, timeout, .. } = *self.plan;
-        let mut heard = (start, 0);
+        let (mut heard, mut confirmed) =
+            ((start, 0), self.plan.order.depth == 1 || !self.unconfirmed);
         while !stop.requested() {
             let wanted = if start.elapsed() < duration { count } else { self.started };
-            if self.measured.completed == wanted {
-                break;
+            if self.measured.completed == wanted && self.confirmation.is_none() {
+                if std::mem::replace(&mut confirmed, true) {
+                    break;
+                }
+                self.confirm()?;
             }
             while self.started < wanted && self.has_room() {
                 self.start_one()?;
@@ -155,7 +173,7 @@ impl Client<'_> {
                 Some(Event::Completed(done)) => self.take(done)?,
                 Some(Event::Closed { reason, .. }) => return Err(self.lost(reason)),
                 // While we only wait for an echo, the endpoint has nothing to time out.
-                _ => match self.endpoint.stats().rx_packets {
+                _ => match self.endpoint.stats().rx_packets + self.measured.completed {
                     received if received != heard.1 => heard = (Instant::now(), received),
                     _ if heard.0.elapsed() < timeout => {}
                     _ => return Err(self.lost(Some(enara_rdma::Failure::TimedOut))),
@@ -188,21 +206,30 @@ impl Client<'_> {
             Op::FetchAdd => Some(Request::fetch_add(region, 1)),
             Op::CmpSwap => Some(Request::compare_swap(region, nth, nth + 1)),
         };
-        let first = request.map(|request| self.endpoint.post(self.qp, request));
-        let second = match sink {
-            Some(sink) if op == Op::Send => Some(self.endpoint.post_receive(self.qp, sink)),
-            Some(sink) => Some(self.endpoint.post(self.qp, Request::read(sink, slot()?))),
-            None => None,
-        };
-        for posted in [first, second].into_iter().flatten() {
-            match posted {
-                // The event that says why is on its way.
-                Err(refused) if refused.reason() == enara_rdma::Refusal::Closed => {}
-                posted => self.owed += posted.map(|_| 1)?,
-            }
+        if let Some(sink) = sink.take_if(|_| op == Op::Send) {
+            let posted = self.endpoint.post_receive(self.qp, sink);
+            self.owe(posted)?;
+        }
+        let read = sink.map(|sink| slot().map(|slot| Request::read(sink, slot))).transpose()?;
+        for request in [request, read].into_iter().flatten() {
+            let posted = self.endpoint.post(self.qp, request);
+            self.owe(posted)?;
         }
         self.started += 1;
-        Ok(())
+        if self.unconfirmed && depth == 1 { self.confirm() } else { Ok(()) }
+    }
+
+    fn confirm(&mut self) -> Result<(), Failure> {
+        let posted = self.endpoint.post(self.qp, Request::read((), self.region));
+        self.owe(posted).map(|id| self.confirmation = id)
+    }
+
+    fn owe(&mut self, posted: Result<RequestId, Refused>) -> Result<Option<RequestId>, Failure> {
+        match posted {
+            // The event that says why is on its way.
+            Err(refused) if refused.reason() == enara_rdma::Refusal::Closed => Ok(None),
+            posted => Ok(Some(posted.inspect(|_| self.owed += 1)?)),
+        }
     }
 
     fn payload(&mut self) -> Result<Payload, Failure> {
@@ -218,8 +245,13 @@ impl Client<'_> {
 
     fn take(&mut self, done: Completion) -> Result<(), Failure> {
         self.owed -= 1;
+        let confirms = self.confirmation.take_if(|id| *id == done.id() && done.outcome().is_ok());
+        let is_last = match self.unconfirmed && self.plan.order.depth == 1 {
+            true => confirms.is_some(),
+            false => done.operation() == self.plan.last_step(),
+        };
         // A failure closes the queue pair, and that event has the first cause.
-        if done.outcome().is_err() || done.operation() != self.plan.last_step() {
+        if done.outcome().is_err() || !is_last {
             return Ok(());
         } else if self.plan.order.depth == 1 {
             self.measured.round_trips.record(self.posted.elapsed().as_nanos() as u64);

@@ -1,12 +1,13 @@
 //! An endpoint on the device that the command line names.
 
+use std::env;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use enara::monitor::Monitor;
 use enara::net::Address;
 use enara::{Moderation, Port};
-use enara_rdma::{Config, Endpoint, Event};
+use enara_rdma::{Config, Connection, Endpoint, Event, Policy, Transport};
 use enara_rdma_proto::wire::PORT;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -30,7 +31,7 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(Clone, clap::Args)]
 #[command(
     mut_arg("device", |it| it.help(
-        "udp, a PCI address, xdp:IFACE, or model[:PROFILE][,tap=NAME][,fault=KIND@TIME]"
+        "auto, verbs[:NAME], tcp, udp, a PCI address, xdp:IFACE, or model[:PROFILE][,tap=NAME][,fault=KIND@TIME]"
     )),
     mut_arg("cores", |it| it.help(
         "Pin the polling thread to this CPU, and a model's far end to a second [default: unpinned]"
@@ -46,12 +47,25 @@ pub struct StationArgs {
     #[arg(long)]
     standard: bool,
 
+    /// Whether TCP may stand in for RDMA [default: prefer-rdma on auto, and require-rdma otherwise]
+    #[arg(long, ignore_case = true)]
+    policy: Option<PolicyName>,
+
     /// Give up on a peer that has been silent for this long
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::duration)]
     pub timeout: Duration,
 
     #[command(flatten)]
     pub port: PortArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PolicyName {
+    #[value(alias = "require")]
+    RequireRdma,
+    #[value(alias = "prefer")]
+    PreferRdma,
+    Tcp,
 }
 
 /// Which end a station is, and the server's address if it was given.
@@ -75,27 +89,26 @@ impl StationArgs {
         self.port.is_model() && !keys.any(|(key, _)| key.trim() == "tap")
     }
 
-    /// Refuses the kinds of device that are not RoCE of our own.
     pub fn check(&self) -> Result<(), Failure> {
-        match &*self.kind() {
-            kind @ ("tcp" | "verbs" | "auto") => Err(Failure::usage(format!(
-                "this version has no `{kind}` device: use udp, xdp:IFACE, a PCI address or model"
-            ))),
-            _ if self.port.queues.is_some_and(|queues| queues > 1) => {
-                Err(Failure::usage("an RDMA endpoint has one queue: leave out --queues"))
-            }
-            _ => Ok(()),
+        if self.port.queues.is_some_and(|queues| queues > 1) {
+            return Err(Failure::usage("an RDMA endpoint has one queue: leave out --queues"));
         }
+        Ok(())
     }
 
     pub fn open(&self, role: Role) -> Result<Station, Failure> {
         let mut args = self.port.clone();
-        match &*self.kind() {
-            "udp" => return self.on_socket(role),
+        match &*kind(&args.device) {
+            "auto" | "verbs" | "tcp" | "udp" => return self.by_name(role),
+            _ if matches!(self.policy, Some(PolicyName::Tcp)) => return self.by_name(role),
             "xdp" => args.device += &format!(",udp={PORT}"),
             _ => {}
         }
-        self.on_port(&Port::open(&args.device, port_config(&args)?).map_err(blame)?)
+        match Port::open(&args.device, port_config(&args)?) {
+            // The library tries again, and keeps the reason.
+            Err(_) if matches!(self.policy, Some(PolicyName::PreferRdma)) => self.by_name(role),
+            port => self.on_port(&port.map_err(blame)?),
+        }
     }
 
     /// A station on a model, and an endpoint at `to` on a second one, which is its gateway too.
@@ -119,10 +132,6 @@ impl StationArgs {
         })
     }
 
-    fn kind(&self) -> String {
-        self.port.device.split([':', ',']).next().unwrap_or_default().trim().to_lowercase()
-    }
-
     fn cores(&self) -> Vec<usize> {
         self.port.cores.clone().map(|cores| cores.0).unwrap_or_default()
     }
@@ -132,6 +141,12 @@ impl StationArgs {
         let config = Config::new().max_memory(usize::MAX);
         let config = self.port.mtu.into_iter().fold(config, Config::mtu);
         let config = self.path_mtu.into_iter().fold(config, Config::path_mtu);
+        let policy = self.policy.map(|name| match name {
+            PolicyName::RequireRdma => Policy::RequireRdma,
+            PolicyName::PreferRdma => Policy::PreferRdma,
+            PolicyName::Tcp => Policy::Tcp,
+        });
+        let config = policy.into_iter().fold(config, Config::policy);
         addresses.iter().copied().fold(config, Config::address)
     }
 
@@ -146,16 +161,33 @@ impl StationArgs {
         })
     }
 
-    fn on_socket(&self, role: Role) -> Result<Station, Failure> {
+    fn by_name(&self, role: Role) -> Result<Station, Failure> {
+        let meant = match &*kind(&self.port.device) {
+            "auto" => {
+                format!("{},{}", env::var("ENARA_DEVICE").unwrap_or_default(), self.port.device)
+            }
+            _ => self.port.device.clone(),
+        };
+        let needs_address = kind(&meant) == "udp" && !meant.to_lowercase().contains("address");
         let addresses = match &self.port.address[..] {
-            [] => vec![Address::new(own_address(role)?, 0).map_err(blame)?],
+            [] if needs_address => vec![Address::new(own_address(role)?, 0).map_err(blame)?],
             given => given.to_vec(),
         };
-        let endpoint = Endpoint::open(&self.port.device, self.config(&addresses)).map_err(blame)?;
-        let record = Record::begin_on_kernel(self.cores());
-        progress(record.headline());
-        Ok(Station { endpoint, record, addresses: vec![addresses[0].ip()], _monitor: None })
+        let config =
+            self.port.gateway.iter().copied().fold(self.config(&addresses), Config::gateway);
+        let endpoint = Endpoint::open(&self.port.device, config).map_err(blame)?;
+        let record = match endpoint.port() {
+            Some(port) => Record::begin_on_port(port, self.cores()),
+            None => Record::begin_on_kernel(self.cores()),
+        };
+        endpoint.fallback().inspect(|reason| progress(format_args!("using TCP: {reason}")));
+        let addresses = addresses.iter().map(|address| address.ip()).collect();
+        Ok(Station { endpoint, record, addresses, _monitor: None })
     }
+}
+
+fn kind(device: &str) -> String {
+    device.split([':', ',']).next().unwrap_or_default().trim().to_lowercase()
 }
 
 fn port_config(args: &PortArgs) -> Result<enara::Config, Failure> {
@@ -188,14 +220,23 @@ fn source_towards(to: IpAddr) -> std::io::Result<IpAddr> {
 
 impl Station {
     /// Tells the peers, shuts the device down, and sums up what went over the wire.
-    pub fn close(self, stop: &Stop) -> Carried {
+    pub fn close(self, connection: Option<Connection>, stop: &Stop) -> Carried {
         let Self { endpoint, mut record, .. } = self;
+        let (transport, fallback) = match connection {
+            Some(connection) => (connection.capabilities.transport, connection.fallback),
+            None => (endpoint.capabilities().transport, endpoint.fallback().cloned()),
+        };
         let (stats, port) = (endpoint.stats(), endpoint.port().cloned());
         drop(endpoint);
         port.iter().for_each(|port| record.close_port(port));
+        match transport {
+            Transport::Iwarp => record.carried_by("kernel", "the kernel's TCP"),
+            Transport::Verbs => record.carried_by("verbs", "a device of the system's libibverbs"),
+            _ => {}
+        }
         Carried {
-            transport: "roce",
-            fallback: None,
+            transport: transport.to_string(),
+            fallback: fallback.map(|reason| reason.to_string()),
             tx_packets: stats.tx_packets,
             tx_zero_copy: stats.tx_zero_copy,
             rx_packets: stats.rx_packets,
@@ -210,7 +251,7 @@ impl Station {
 /// The end of every report.
 #[derive(Serialize)]
 pub struct Carried {
-    transport: &'static str,
+    transport: String,
     /// Why a slower transport was used than the one that was asked for.
     fallback: Option<String>,
     tx_packets: u64,
@@ -226,15 +267,19 @@ pub struct Carried {
 impl Carried {
     pub fn rows(&self) -> impl Iterator<Item = [String; 2]> {
         let Self { tx_packets, tx_zero_copy, rx_packets, retransmits, bad_icrc, .. } = self;
+        let sent =
+            format!("{tx_packets} packets, {retransmits} again, {tx_zero_copy} with no copy");
+        let received = format!("{rx_packets} packets, {bad_icrc} with a wrong CRC");
         let rows = [
-            (
-                "sent",
-                format!("{tx_packets} packets, {retransmits} again, {tx_zero_copy} with no copy"),
-            ),
-            ("received", format!("{rx_packets} packets, {bad_icrc} with a wrong ICRC")),
-            ("transport", "RoCEv2 in software".into()),
+            // A card does not tell us of its packets.
+            ("sent", (*tx_packets > 0).then_some(sent)),
+            ("received", (*rx_packets > 0).then_some(received)),
+            ("transport", Some(self.transport.clone())),
+            ("fell back", self.fallback.clone()),
         ];
-        rows.into_iter().map(|(name, value)| [name.into(), value]).chain(self.record.rows())
+        rows.into_iter()
+            .filter_map(|(name, value)| Some([name.into(), value?]))
+            .chain(self.record.rows())
     }
 }
 

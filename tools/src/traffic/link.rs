@@ -33,7 +33,7 @@ pub struct PortArgs {
 
     /// The router for other subnets; one for each family [default: as recorded]
     #[arg(long, value_name = "IP", value_delimiter = ',')]
-    gateway: Vec<IpAddr>,
+    pub gateway: Vec<IpAddr>,
 
     /// The largest frame without its Ethernet header and FCS [default: as recorded, or 1500]
     #[arg(long, value_name = "BYTES", value_parser = units::count::<usize>)]

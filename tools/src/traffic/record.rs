@@ -20,6 +20,9 @@ pub struct Record {
     format: u32,
     device: String,
     carrier: String,
+    /// What carried the packets, if no port did.
+    #[serde(skip)]
+    without_port: &'static str,
     llq: String,
     cores: Vec<usize>,
     started: String,
@@ -101,6 +104,7 @@ impl Record {
             format: FORMAT,
             device: "kernel".into(),
             carrier: "kernel".into(),
+            without_port: "the kernel's UDP sockets",
             llq: "off".into(),
             cores,
             started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
@@ -114,6 +118,12 @@ impl Record {
             interrupted: false,
             error: None,
         }
+    }
+
+    /// For a run that no port carried after all: the carrier's name, and what to call it in prose.
+    pub fn carried_by(&mut self, name: &str, prose: &'static str) {
+        (self.device, self.carrier, self.without_port) = (name.into(), name.into(), prose);
+        (self.port, self.llq) = (None, "off".into());
     }
 
     /// Reads the port's counters and closes it, as shutting down can break a rule too.
@@ -152,7 +162,7 @@ impl Record {
     pub fn headline(&self) -> String {
         let Self { device, carrier, llq, .. } = self;
         if self.port.is_none() {
-            "the kernel's UDP sockets".into()
+            self.without_port.into()
         } else if *carrier == Carrier::Model.to_string() {
             format!("{device}, a software model and not a card; LLQ: {llq}")
         } else {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, panic, thread};
 
-use enara_rdma::Endpoint;
+use enara_rdma::{Capability, Endpoint};
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -106,7 +106,7 @@ impl Args {
         self.station.check()?;
         let peer = self.station.port.peer(self.to)?;
         let without_count = if self.count.is_some() { Duration::MAX } else { USUAL_DURATION };
-        let plan = Plan {
+        let mut plan = Plan {
             to: SocketAddr::new(peer.ip, peer.port.unwrap_or(USUAL_PORT)),
             order,
             verify: self.verify,
@@ -116,7 +116,13 @@ impl Args {
         };
         let stop = Stop::on_signals()?;
         if !self.station.is_lone_model() {
-            return self.measure(self.station.open(Role::Client(peer.ip))?, &plan, &stop);
+            let station = self.station.open(Role::Client(peer.ip))?;
+            let waits = station.endpoint.capabilities().has(Capability::ReceiverRetry);
+            if order.op == Op::Send && !order.echo && !waits {
+                tracing::warn!("this device cannot wait for a receive, so each send is echoed");
+                plan.order.echo = true;
+            }
+            return self.measure(station, &plan, &stop);
         }
         let (station, mut far) = self.station.open_pair(peer.ip)?;
         far.listen(plan.to)?;
@@ -157,7 +163,7 @@ impl Args {
         } else {
             ended.err()
         });
-        let mut carried = station.close(stop);
+        let mut carried = station.close(measured.connection, stop);
         carried.record.fail(capture.and_then(|capture| capture.finish().err()));
         let Order { op, size, depth, .. } = plan.order;
         Ok(Run {

@@ -1,6 +1,7 @@
 //! `enara rdma`
 
 mod decode;
+mod devices;
 mod measure;
 mod serve;
 
@@ -10,6 +11,8 @@ use crate::output::Format;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// List the ways to carry RDMA on this machine, and what each offers
+    Devices,
     /// Be the peer of bw and lat
     Serve(Box<serve::Args>),
     /// Measure bandwidth; with no flags, of 64 KiB writes for 2 s between two models
@@ -23,6 +26,7 @@ pub enum Command {
 impl Command {
     pub fn run(self, format: Format) -> ExitCode {
         match self {
+            Self::Devices => format.finish(Ok(devices::run())),
             Self::Serve(args) => format.finish(serve::run(&args)),
             Self::Bw(args) => format.finish(measure::bandwidth(&args)),
             Self::Lat(args) => format.finish(measure::latency(&args)),

@@ -16,7 +16,7 @@ use crate::units::{self, Peer};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where clients connect [default: port 7471 of the device's addresses, or of 127.0.0.1 for udp]
+    /// Where clients connect [default: port 7471 of the device's addresses, or of 127.0.0.1 if it has none]
     #[arg(long, value_name = "IP:PORT", value_parser = units::peer)]
     listen: Option<Peer>,
 
@@ -37,15 +37,21 @@ pub fn run(args: &Args) -> Result<Served, Failure> {
     let port = args.listen.and_then(|it| it.port).unwrap_or(USUAL_PORT);
     let mut station = args.station.open(Role::Server(ip))?;
     args.station.pin(0)?;
-    let ip = ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-    station.endpoint.listen(SocketAddr::new(ip, port)).map_err(blame)?;
+    // What listens on the kernel's network stays on loopback, unless it is given an address.
+    let usual = match station.addresses.first() {
+        _ if station.endpoint.port().is_some() => Ipv4Addr::UNSPECIFIED.into(),
+        first => first.copied().unwrap_or(Ipv4Addr::LOCALHOST.into()),
+    };
+    let bound =
+        station.endpoint.listen(SocketAddr::new(ip.unwrap_or(usual), port)).map_err(blame)?;
     if args.station.is_lone_model() {
         tracing::warn!(
             "no client can reach a model with no wire: give -d udp, or -d model,tap=NAME"
         );
     }
-    let own = station.addresses.iter().filter(|&&own| ip.is_unspecified() || own == ip);
-    let own: Vec<_> = own.map(|&own| SocketAddr::new(own, port).to_string()).collect();
+    let everywhere = bound.ip().is_unspecified() && !station.addresses.is_empty();
+    let own = if everywhere { station.addresses.clone() } else { vec![bound.ip()] };
+    let own: Vec<_> = own.iter().map(|&ip| SocketAddr::new(ip, bound.port()).to_string()).collect();
     progress(format_args!("listening on {}", own.join(", ")));
 
     let (start, duration) = (Instant::now(), args.duration.unwrap_or(Duration::MAX));
@@ -54,7 +60,7 @@ pub fn run(args: &Args) -> Result<Served, Failure> {
     let ended = server.serve_until(|| stop.requested() || start.elapsed() >= duration);
     let visits = server.visits;
     station.record.fail(ended.err());
-    Ok(Served { visits, carried: station.close(&stop) })
+    Ok(Served { visits, carried: station.close(None, &stop) })
 }
 
 #[derive(Serialize)]
