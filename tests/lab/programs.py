@@ -1,5 +1,6 @@
 """The programs besides `enara` that cases run: the examples, and the checks against the kernel."""
 
+import json
 import os
 import shutil
 from functools import cache
@@ -24,6 +25,21 @@ def example(name: str) -> Path:
 
 def kernel_checks() -> Path:
     return _built() / "kernel-checks"
+
+
+@cache
+def built_tests(package: str, name: str) -> Path:
+    """The binary of one of a package's integration tests."""
+    target = [f"--package={package}", f"--test={name}"]
+    lines = call("cargo", "test", *target, "--no-run", "--message-format=json", cwd=WORKSPACE)
+    built = (json.loads(line) for line in lines.splitlines())
+    return next(Path(it["executable"]) for it in built if it.get("profile", {}).get("test"))
+
+
+def conformance(client: str, server: str, server_ip: str) -> str:
+    """The command that runs the RDMA conformance suite between two devices."""
+    suite = built_tests("enara-tests", "conformance")
+    return f"ENARA_TEST_PAIR='{client} {server} {server_ip}' {suite} suite:: --test-threads=1"
 
 
 def peer(lab: Lab, arguments: str) -> str:
