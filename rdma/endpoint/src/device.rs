@@ -93,7 +93,7 @@ fn open_verbs(_name: Option<&str>, _: &Config) -> Result<Box<dyn Backend>, Error
 }
 
 /// Moves a device string's `address=`, `gateway=` and `mtu=` into `config`, and returns the rest.
-fn take_settings(device: &str, config: &mut Config) -> Result<String, Error> {
+pub(crate) fn take_settings(device: &str, config: &mut Config) -> Result<String, Error> {
     let mut rest = Vec::new();
     for part in device.split(',').map(str::trim).filter(|part| !part.is_empty()) {
         let (key, value) = part.split_once('=').unwrap_or_default();

@@ -1,5 +1,8 @@
 //! The one object that a program holds.
 
+mod external;
+pub mod internal;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};

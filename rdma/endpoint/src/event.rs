@@ -78,6 +78,7 @@ pub struct Completion {
     pub(crate) outcome: Result<(), Failure>,
     pub(crate) len: u32,
     pub(crate) extra: (Extra, u32),
+    pub(crate) solicited: bool,
     pub(crate) detail: Detail,
     pub(crate) payload: Payload,
 }
@@ -109,7 +110,8 @@ impl Completion {
     #[inline]
     pub(crate) fn flushed(id: RequestId, qp: Qp, operation: Operation, payload: Payload) -> Self {
         let (outcome, extra) = (Err(Failure::Flushed), (Extra::None, 0));
-        Self { id, qp: Some(qp), operation, outcome, len: 0, extra, detail: Detail::None, payload }
+        let (solicited, detail) = (false, Detail::None);
+        Self { id, qp: Some(qp), operation, outcome, len: 0, extra, solicited, detail, payload }
     }
 
     /// What posting it returned.
@@ -145,6 +147,11 @@ impl Completion {
     /// The key that a received message killed.
     pub fn invalidated(&self) -> Option<u32> {
         (self.extra.0 == Extra::Invalidate).then_some(self.extra.1)
+    }
+
+    /// Whether a received message was [solicited](crate::Request::solicited). A card does not say.
+    pub fn is_solicited(&self) -> bool {
+        self.solicited
     }
 
     /// The word that an atomic found, before it changed it.

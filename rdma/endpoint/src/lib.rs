@@ -66,9 +66,11 @@ pub use enara::{Error, ErrorKind};
 pub use enara_rdma_proto::Failure;
 pub use enara_rdma_proto::wire::Service;
 pub use endpoint::Endpoint;
+#[doc(hidden)]
+pub use endpoint::internal;
 pub use event::{Completion, Event, Incoming, Operation};
 pub use ids::{Domain, Qp, ReceiveQueue, RequestId};
-pub use memory::{Buffer, Exposure, Frozen, Payload, Region, Rights, Sink};
+pub use memory::{Buffer, Exposure, External, Frozen, Loan, Payload, Region, Rights, Sink};
 pub use request::{Refusal, Refused, Request};
 pub use stats::Stats;
 

@@ -34,6 +34,7 @@ impl Receive {
             outcome: delivery.map(drop),
             len: delivery.map_or(0, |delivery| delivery.len),
             extra: delivery.map_or((Extra::None, 0), |delivery| delivery.extra),
+            solicited: delivery.is_ok_and(|delivery| delivery.solicited),
             detail,
             payload: self.payload,
         })
@@ -188,12 +189,12 @@ impl Target for Landing<'_> {
 
     #[inline]
     fn write(&mut self, remote: Remote, bytes: &[u8]) -> bool {
-        matches!(self.open(remote, Rights::WRITE), Some((Memory::Live(words), offset)) if words.write(offset, bytes))
+        matches!(self.open(remote, Rights::WRITE), Some((memory, offset)) if memory.write(offset, bytes))
     }
 
     fn atomic(&mut self, remote: Remote, operation: transport::Operation) -> Option<u64> {
-        let (Memory::Live(words), offset) = self.open(remote, Rights::ATOMIC)? else { return None };
-        let word = words.word(offset)?;
+        let (memory, offset) = self.open(remote, Rights::ATOMIC)?;
+        let word = memory.word(offset)?;
         match operation {
             transport::Operation::FetchAdd { add } => Some(word.fetch_add(add, AcqRel)),
             transport::Operation::CompareSwap { compare, swap } => Some(

@@ -1,6 +1,7 @@
 //! The table of keys. Every remote access goes through [`Keys::open`].
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use enara_rdma_proto::wire::Remote;
@@ -9,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::region::Grant;
 use super::words::Words;
-use super::{Buffer, DeviceKey, Exposure, Frozen, Piece, Region, Rights};
+use super::{Buffer, DeviceKey, Exposure, Extent, External, Frozen, Piece, Region, Rights};
 use crate::{Domain, Refusal, Refused, RemoteRegion};
 
 /// What a key opens.
@@ -17,15 +18,58 @@ use crate::{Domain, Refusal, Refused, RemoteRegion};
 pub(crate) enum Memory {
     Live(Arc<Words>),
     Frozen(Frozen),
+    External(Arc<Extent>),
 }
 
 impl Memory {
-    pub fn piece(&self) -> Piece<'_> {
+    /// Where it is, if it is the pool's.
+    pub fn piece(&self) -> Option<Piece<'_>> {
         match self {
-            Self::Live(words) => words.piece(),
-            Self::Frozen(frozen) => frozen.piece(),
+            Self::Live(words) => Some(words.piece()),
+            Self::Frozen(frozen) => Some(frozen.piece()),
+            Self::External(_) => None,
         }
     }
+
+    /// Copies out a range that [`Keys::open`] allowed.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        match self {
+            Self::Live(words) => _ = words.read(offset, into),
+            Self::Frozen(frozen) => into.copy_from_slice(&frozen[offset..][..into.len()]),
+            Self::External(extent) => extent.visit().read(offset, into),
+        }
+    }
+
+    #[inline(always)]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> bool {
+        match self {
+            Self::Live(words) => words.write(offset, bytes),
+            other => other.write_external(offset, bytes),
+        }
+    }
+
+    pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        match self {
+            Self::Live(words) => words.word(offset),
+            Self::Frozen(_) => None,
+            Self::External(extent) => extent.visit().word(offset),
+        }
+    }
+
+    #[inline(never)]
+    fn write_external(&self, offset: usize, bytes: &[u8]) -> bool {
+        matches!(self, Self::External(extent) if extent.visit().write(offset, bytes))
+    }
+}
+
+/// What peers call external memory. Whatever is not given is random.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Placement {
+    /// The address of its first byte.
+    pub address: Option<u64>,
+    /// Its key, if that is free.
+    pub key: Option<u32>,
 }
 
 struct Entry {
@@ -41,11 +85,13 @@ pub(crate) struct Keys {
     /// We or a card choose the keys, so a fast hash is safe.
     entries: FxHashMap<u32, Entry>,
     dropped: (Sender<u32>, Receiver<u32>),
+    /// The packets by which peers have reached external memory.
+    pub visits: Arc<AtomicU64>,
 }
 
 impl Keys {
     pub fn new() -> Self {
-        Self { entries: FxHashMap::default(), dropped: channel() }
+        Self { entries: FxHashMap::default(), dropped: channel(), visits: Arc::default() }
     }
 
     /// `device` asks a card for its key to the memory, if there is a card.
@@ -77,6 +123,45 @@ impl Keys {
         self.insert(random, domain, Memory::Frozen(frozen.clone()), Rights::READ, device)
             .map(Exposure)
             .map_err(|reason| Refused { reason, payload: frozen.into() })
+    }
+
+    pub fn register_external(
+        &mut self,
+        random: &mut impl Rng,
+        domain: Domain,
+        extent: Extent,
+        rights: Rights,
+        Placement { address, mut key }: Placement,
+    ) -> External {
+        let key = loop {
+            let key = key.take().unwrap_or_else(|| random.next_u32());
+            if self.is_free(key) {
+                break key;
+            }
+        };
+        // It lies as far into its page as it really does, so that aligned words are aligned.
+        let address = address.unwrap_or_else(|| made_up_address(random) | extent.address() & 0xfff);
+        let (len, extent) = (extent.len() as u64, Arc::new(extent));
+        let memory = Memory::External(extent.clone());
+        let grant = self.grant(key, Entry { memory, address, len, domain, rights, device: None });
+        External { extent, grant }
+    }
+
+    /// Kills the key and puts the memory out of every loan's reach, if it is in this table.
+    pub fn withdraw(&mut self, mut external: External) -> Result<(), External> {
+        let key = external.remote().key;
+        if !matches!(self.entries.get(&key), Some(Entry { memory: Memory::External(extent), .. }) if Arc::ptr_eq(extent, &external.extent))
+        {
+            return Err(external);
+        }
+        self.entries.remove(&key);
+        external.grant.dropped = None;
+        external.extent.withdraw();
+        Ok(())
+    }
+
+    pub fn set_rights(&mut self, key: u32, rights: Rights) {
+        self.entries.entry(key).and_modify(|entry| entry.rights = rights);
     }
 
     /// Kills the region's key and returns its buffer, if it is in this table.
@@ -138,18 +223,29 @@ impl Keys {
         let (key, device) = loop {
             let device = device(&memory)?;
             let key = device.as_ref().map_or_else(|| random.next_u32(), |device| device.key);
-            if key != 0 && !self.entries.contains_key(&key) {
+            if self.is_free(key) {
                 break (key, device);
             }
             taken.extend(device);
         };
-        let Piece { address, len, .. } = memory.piece();
-        // A made-up address is one more thing to guess, and says nothing of our own address space.
-        let address = if device.is_some() { address } else { random.next_u64() >> 2 & !0xfff };
-        let len = len as u64;
-        let entry = Entry { memory, address, len, domain, rights, device: device.clone() };
-        self.entries.insert(key, entry);
-        let dropped = Some(self.dropped.0.clone());
-        Ok(Grant { remote: RemoteRegion::new(address, len, key), dropped, device })
+        let Piece { address, len, .. } = memory.piece().ok_or(Refusal::Unregistered)?;
+        let address = if device.is_some() { address } else { made_up_address(random) };
+        Ok(self.grant(key, Entry { memory, address, len: len as u64, domain, rights, device }))
     }
+
+    fn is_free(&self, key: u32) -> bool {
+        key != 0 && !self.entries.contains_key(&key)
+    }
+
+    fn grant(&mut self, key: u32, entry: Entry) -> Grant {
+        let remote = RemoteRegion::new(entry.address, entry.len, key);
+        let device = entry.device.clone();
+        self.entries.insert(key, entry);
+        Grant { remote, dropped: Some(self.dropped.0.clone()), device }
+    }
+}
+
+/// One more thing to guess, which says nothing of our own address space.
+fn made_up_address(random: &mut impl Rng) -> u64 {
+    random.next_u64() >> 2 & !0xfff
 }

@@ -4,10 +4,10 @@ use std::ops::{Deref, Range};
 
 use enara::internal::Area;
 
-use super::{Buffer, Frozen, Piece};
+use super::{Buffer, Frozen, Loan, Piece, external};
 
-/// The memory of a request. Make one with `into()` from `()`, a [`Buffer`], a [`Frozen`], or a
-/// `Vec` of up to 32 of either, whose bytes are taken end to end.
+/// The memory of a request. Make one with `into()` from `()`, a [`Buffer`], a [`Frozen`], a
+/// [`Loan`], or a `Vec` of up to 32 of one kind, whose bytes are taken end to end.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub enum Payload {
@@ -22,10 +22,14 @@ pub enum Payload {
     Frozen(Frozen),
     /// Several.
     Shares(Vec<Frozen>),
+    /// One range of external memory.
+    Loan(Loan),
+    /// Several.
+    Loans(Vec<Loan>),
 }
 
-/// Memory that a receive or read may fill. Make one with `into()` from `()`, a [`Buffer`] or a `Vec`
-/// of them.
+/// Memory that a receive or read may fill. Make one with `into()` from `()`, a [`Buffer`], a
+/// [`Loan`] or a `Vec` of either.
 #[derive(Debug)]
 pub struct Sink(pub(crate) Payload);
 
@@ -55,6 +59,7 @@ impl Payload {
             Self::Frozen(frozen) => frozen.len(),
             Self::Buffers(buffers) => total(buffers),
             Self::Shares(shares) => total(shares),
+            Self::Loan(_) | Self::Loans(_) => external::total(self.loans()),
         }
     }
 
@@ -74,11 +79,12 @@ impl Payload {
         match self {
             Self::Buffers(buffers) if buffers.len() > Self::MAX_PIECES => None,
             Self::Shares(shares) if shares.len() > Self::MAX_PIECES => None,
+            Self::Loans(loans) if loans.len() > Self::MAX_PIECES => None,
             _ => Some(self.len()),
         }
     }
 
-    /// The bytes of `range`, if they are all in one piece.
+    /// The bytes of `range`, if they are all in one piece of the pool's.
     #[inline]
     pub(crate) fn span(&self, range: Range<usize>) -> Option<Span<'_>> {
         match self {
@@ -96,6 +102,9 @@ impl Payload {
 
     /// Copies out the bytes from `offset` on.
     pub(crate) fn gather(&self, mut offset: usize, mut into: &mut [u8]) {
+        if let loans @ [_, ..] = self.loans() {
+            return external::gather(loans, offset, into);
+        }
         for Span { bytes, .. } in self.spans() {
             let from = bytes.get(offset..).unwrap_or_default();
             let (part, rest) = into.split_at_mut(from.len().min(into.len()));
@@ -110,7 +119,7 @@ impl Payload {
         let buffers = match self {
             Self::Buffer(buffer) => std::slice::from_mut(buffer),
             Self::Buffers(buffers) => buffers,
-            _ => return,
+            _ => return external::scatter(self.loans(), offset, bytes),
         };
         for buffer in buffers {
             let len = buffer.len();
@@ -131,6 +140,15 @@ impl Payload {
     }
 
     #[inline]
+    pub(crate) fn loans(&self) -> &[Loan] {
+        match self {
+            Self::Loan(loan) => std::slice::from_ref(loan),
+            Self::Loans(loans) => loans,
+            _ => &[],
+        }
+    }
+
+    #[inline]
     fn spans(&self) -> impl Iterator<Item = Span<'_>> {
         let (buffers, shares) = self.lists();
         buffers.iter().map(Buffer::span).chain(shares.iter().map(Frozen::span))
@@ -139,7 +157,7 @@ impl Payload {
     #[inline]
     fn lists(&self) -> (&[Buffer], &[Frozen]) {
         match self {
-            Self::None => (&[], &[]),
+            Self::None | Self::Loan(_) | Self::Loans(_) => (&[], &[]),
             Self::Buffer(buffer) => (std::slice::from_ref(buffer), &[]),
             Self::Buffers(buffers) => (buffers, &[]),
             Self::Frozen(frozen) => (&[], std::slice::from_ref(frozen)),
@@ -169,6 +187,10 @@ conversions! {
     Vec<Buffer> => Payload: Payload::Buffers;
     Frozen => Payload: Payload::Frozen;
     Vec<Frozen> => Payload: Payload::Shares;
+    Loan => Payload: Payload::Loan;
+    Vec<Loan> => Payload: Payload::Loans;
+    Loan => Sink: |loan| Sink(Payload::Loan(loan));
+    Vec<Loan> => Sink: |loans| Sink(Payload::Loans(loans));
     () => Sink: |()| Sink(Payload::None);
     Buffer => Sink: |buffer| Sink(Payload::Buffer(buffer));
     Vec<Buffer> => Sink: |buffers| Sink(Payload::Buffers(buffers));

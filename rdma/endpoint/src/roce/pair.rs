@@ -441,8 +441,8 @@ fn stage_reply(wire: &mut Wire, path: &Path, reply: &Reply, inbox: &Inbox, commo
         _ => None,
     };
     let copy = |into: &mut [u8]| {
-        if let Some((Memory::Live(words), offset)) = source {
-            words.read(offset, into);
+        if let Some((memory, offset)) = source {
+            memory.read(offset, into);
         }
     };
     wire.stage(path, &reply.header, Cargo { len, span, copy }, &mut commons.stats);

@@ -1,0 +1,74 @@
+//! What the library that stands in for libibverbs needs, beyond the API. None of it is stable.
+
+#![expect(unsafe_code, reason = "takes the program's word for its memory")]
+
+use std::net::IpAddr;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Endpoint;
+pub use crate::memory::Placement;
+use crate::{Config, Domain, Error, Event, External, Loan, Payload, Rights, device};
+
+/// A device string without its settings, and the addresses among those.
+pub fn settings(device: &str) -> Result<(String, Vec<IpAddr>), Error> {
+    let mut config = Config::new();
+    let device = device::take_settings(device, &mut config)?;
+    Ok((device, config.addresses.iter().map(|address| address.ip().to_canonical()).collect()))
+}
+
+/// An event that is already waiting. Nothing is sent or received.
+#[inline]
+pub fn next_event(endpoint: &mut Endpoint) -> Option<Event> {
+    endpoint.commons.outbox.pop()
+}
+
+/// As [`Endpoint::register_external`], under the address or key that the program wants.
+///
+/// # Safety
+/// The same, except that [`withdraw`] ends the promise too.
+pub unsafe fn register(
+    endpoint: &mut Endpoint,
+    domain: Domain,
+    memory: NonNull<[u8]>,
+    rights: Rights,
+    placement: Placement,
+) -> Result<External, Error> {
+    // SAFETY: the caller makes the same promise.
+    unsafe { endpoint.place_external(domain, memory, rights, placement) }
+}
+
+/// Releases memory even if it is on loan. Such a loan has no room, and reads as zeros.
+pub fn withdraw(endpoint: &mut Endpoint, external: External) {
+    let _ = endpoint.commons.keys.withdraw(external);
+}
+
+/// Changes what peers may do with it.
+///
+/// # Safety
+/// The memory is writable, if `rights` let peers change it.
+pub unsafe fn set_rights(endpoint: &mut Endpoint, external: &External, rights: Rights) {
+    endpoint.commons.keys.set_rights(external.remote().key, rights);
+}
+
+/// A loan that is already withdrawn.
+pub fn void_loan() -> Loan {
+    Loan::void()
+}
+
+/// Whether any of it is a loan of memory that has been withdrawn.
+#[inline]
+pub fn is_withdrawn(payload: &Payload) -> bool {
+    payload.loans().iter().any(Loan::is_withdrawn)
+}
+
+/// Copies to the start of a payload, as far as it has room. The endpoint is the loans' own.
+pub fn fill(_: &mut Endpoint, payload: &mut Payload, bytes: &[u8]) {
+    payload.scatter(0, bytes);
+}
+
+/// The packets by which peers have reached external memory.
+#[inline]
+pub fn visits(endpoint: &Endpoint) -> u64 {
+    endpoint.commons.keys.visits.load(Relaxed)
+}

@@ -1,0 +1,177 @@
+//! Memory that the program allocated itself. It is only ever copied to and from, by pointer.
+
+#![expect(unsafe_code, reason = "copies to and from the program's own memory")]
+
+use std::ops::Range;
+use std::ptr::{NonNull, copy_nonoverlapping};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+
+use super::region::Grant;
+use crate::{Error, RemoteRegion, out_of_range};
+
+const WORD: usize = size_of::<u64>();
+
+#[derive(Debug)]
+pub(crate) struct Extent {
+    memory: NonNull<[u8]>,
+    /// Once set, the memory may be gone. Only the endpoint's thread sets it, or copies.
+    withdrawn: AtomicBool,
+    /// The endpoint's count of packets by which peers reached external memory.
+    visits: Arc<AtomicU64>,
+}
+
+// SAFETY: whoever made it vouched for the memory, on whichever thread the endpoint is.
+unsafe impl Send for Extent {}
+// SAFETY: as for `Send`. A share of it on another thread gives no way to the bytes.
+unsafe impl Sync for Extent {}
+
+impl Extent {
+    /// # Safety
+    /// As for [`Endpoint::register_external`](crate::Endpoint::register_external), until it is
+    /// withdrawn.
+    pub unsafe fn new(memory: NonNull<[u8]>, visits: Arc<AtomicU64>) -> Self {
+        Self { memory, withdrawn: AtomicBool::new(false), visits }
+    }
+
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    pub fn address(&self) -> u64 {
+        self.memory.addr().get() as u64
+    }
+
+    pub fn withdraw(&self) {
+        self.withdrawn.store(true, Relaxed);
+    }
+
+    /// Counts a peer's access.
+    pub fn visit(&self) -> &Self {
+        self.visits.store(self.visits.load(Relaxed) + 1, Relaxed);
+        self
+    }
+
+    /// Memory that is gone reads as zeros, and not as whatever `into` held.
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        match self.at(offset, into.len()) {
+            // SAFETY: the range is inside memory that is still valid, and `into` is our own.
+            Some(from) => unsafe { copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) },
+            None => into.fill(0),
+        }
+    }
+
+    /// Copies in, and says whether it could. The last eight bytes land last and in order, for
+    /// programs that watch the end of a message.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> bool {
+        let Some(to) = self.at(offset, bytes.len()) else { return false };
+        let (body, tail) = bytes.split_at(bytes.len().saturating_sub(WORD));
+        // SAFETY: the range is inside memory that is still valid, and `bytes` is our own.
+        unsafe {
+            copy_nonoverlapping(body.as_ptr(), to, body.len());
+            let to = to.add(body.len());
+            match tail.try_into() {
+                Ok(word) if to.addr().is_multiple_of(WORD) => {
+                    AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release);
+                }
+                _ => (tail.iter().enumerate())
+                    .for_each(|(at, &byte)| AtomicU8::from_ptr(to.add(at)).store(byte, Release)),
+            }
+        }
+        true
+    }
+
+    pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        let word = self.at(offset, WORD).filter(|word| word.addr().is_multiple_of(WORD))?;
+        // SAFETY: it is aligned, and inside memory that is valid until the endpoint says otherwise.
+        Some(unsafe { AtomicU64::from_ptr(word.cast()) })
+    }
+
+    fn at(&self, offset: usize, len: usize) -> Option<*mut u8> {
+        let is_inside = offset <= self.len() && len <= self.len() - offset;
+        (is_inside && !self.withdrawn.load(Relaxed))
+            .then(|| self.memory.cast::<u8>().as_ptr().wrapping_add(offset))
+    }
+}
+
+/// The program's own memory, [registered](crate::Endpoint::register_external).
+///
+/// Dropping it kills its key, but only [`Endpoint::release`](crate::Endpoint::release) says when the
+/// memory may be freed.
+#[derive(Debug)]
+pub struct External {
+    pub(crate) extent: Arc<Extent>,
+    pub(super) grant: Grant,
+}
+
+impl External {
+    /// What a peer needs to reach it.
+    pub fn remote(&self) -> RemoteRegion {
+        self.grant.remote
+    }
+
+    /// Some of its bytes, for a request or a receive.
+    #[inline]
+    pub fn lend(&self, range: Range<usize>) -> Result<Loan, Error> {
+        let len = self.extent.len();
+        if range.start > range.end || range.end > len {
+            return Err(out_of_range(range.start as u64..range.end as u64, len as u64));
+        }
+        Ok(Loan { extent: self.extent.clone(), range })
+    }
+}
+
+/// A range of [`External`] memory, which cannot be released while this exists.
+#[derive(Debug)]
+pub struct Loan {
+    extent: Arc<Extent>,
+    range: Range<usize>,
+}
+
+impl Loan {
+    /// One of no memory, which is already withdrawn.
+    pub(crate) fn void() -> Self {
+        let memory = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
+        let extent = Extent { memory, withdrawn: AtomicBool::new(true), visits: Arc::default() };
+        Self { extent: Arc::new(extent), range: 0..0 }
+    }
+
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.extent.withdrawn.load(Relaxed)
+    }
+}
+
+/// Their length together. With any of them withdrawn there is no room at all.
+#[inline(never)]
+pub(super) fn total(loans: &[Loan]) -> usize {
+    let len = loans.iter().fold(0_usize, |len, loan| len.saturating_add(loan.range.len()));
+    if loans.iter().any(Loan::is_withdrawn) { 0 } else { len }
+}
+
+#[inline(never)]
+pub(super) fn gather(loans: &[Loan], offset: usize, into: &mut [u8]) {
+    overlaps(loans, offset, into.len(), |extent, at, part| extent.read(at, &mut into[part]));
+}
+
+#[inline(never)]
+pub(super) fn scatter(loans: &[Loan], offset: usize, bytes: &[u8]) {
+    overlaps(loans, offset, bytes.len(), |extent, at, part| _ = extent.write(at, &bytes[part]));
+}
+
+/// Shows `copy` where each part of `len` bytes lies, when they start `offset` into the loans.
+fn overlaps(
+    loans: &[Loan],
+    mut offset: usize,
+    len: usize,
+    mut copy: impl FnMut(&Extent, usize, Range<usize>),
+) {
+    let mut done = 0;
+    for Loan { extent, range } in loans {
+        let part = range.len().saturating_sub(offset).min(len - done);
+        if part > 0 {
+            copy(extent, range.start + offset, done..done + part);
+        }
+        (offset, done) = (offset.saturating_sub(range.len()), done + part);
+    }
+}
