@@ -30,9 +30,11 @@ def kernel_checks() -> Path:
 @cache
 def built_tests(package: str, name: str) -> Path:
     """The binary of one of a package's integration tests."""
-    target = [f"--package={package}", f"--test={name}"]
+    # A whole tests/run names the packages that it has already built together.
+    packages = os.environ.get("ENARA_LAB_PACKAGES", f"--package={package}").split()
+    target = [*packages, f"--test={name}"]
     lines = call("cargo", "test", *target, "--no-run", "--message-format=json", cwd=WORKSPACE)
-    built = (json.loads(line) for line in lines.splitlines())
+    built = (json.loads(line) for line in lines.splitlines() if f"#{package}@" in line)
     return next(Path(it["executable"]) for it in built if it.get("profile", {}).get("test"))
 
 

@@ -15,7 +15,6 @@ from lab.cache import TARGET
 from lab.shell import read_text
 
 FOLDER = pytest.StashKey[Path]()
-LEFT_OUT = pytest.StashKey[bool]()
 # The status that tests/run takes for a machine that cannot run all of a stage.
 UNAVAILABLE = 77
 
@@ -36,7 +35,6 @@ def pytest_runtest_makereport(
     report = yield
     if call.excinfo and call.excinfo.errisinstance(UnavailableError):
         if os.environ.get("CI") != "true":
-            item.session.stash[LEFT_OUT] = True
             report.outcome = "skipped"
             report.longrepr = (item.nodeid, 0, f"left out {item.name}: {call.excinfo.value}")
     elif report.failed and (folder := item.stash.get(FOLDER, None)) and folder.exists():
@@ -46,7 +44,8 @@ def pytest_runtest_makereport(
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
     """A lab that left cases out has not passed."""
-    if exitstatus == pytest.ExitCode.OK and LEFT_OUT in session.stash:
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if exitstatus == pytest.ExitCode.OK and reporter and "skipped" in reporter.stats:
         session.exitstatus = UNAVAILABLE
 
 
