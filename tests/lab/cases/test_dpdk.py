@@ -8,15 +8,20 @@ import pytest
 from lab import PROFILES, Lab, parts
 from lab.traffic import ping, transfer
 
-CASES = [pytest.param(p, marks=[] if p == "nitro-v4" else [pytest.mark.full]) for p in PROFILES]
+# Each device both sends and receives, so one boot judges two profiles.
+PAIRS = [(PROFILES[n], PROFILES[(n + 1) % len(PROFILES)]) for n in range(0, len(PROFILES), 2)]
+CASES = [
+    pytest.param(pair, id="+".join(pair), marks=[] if "nitro-v4" in pair else [pytest.mark.full])
+    for pair in PAIRS
+]
 
 
-@pytest.mark.parametrize("profile", CASES)
-def test_testpmd_forwards_in_both_directions(lab: Lab, profile: str) -> None:
+@pytest.mark.parametrize("profiles", CASES)
+def test_testpmd_forwards_in_both_directions(lab: Lab, profiles: tuple[str, str]) -> None:
     left, right = lab.host, lab.namespace()
     left.add_tap("left", "192.0.2.1/24")
     left.add_tap("right")
-    models = [lab.model(profile, f"--tap {tap}") for tap in ("left", "right")]
+    models = [lab.model(profiles[0], "--tap left"), lab.model(profiles[1], "--tap right")]
     left.run(f"ip link set right netns {right.pid}")
     right.run("ip address add 192.0.2.2/24 dev right; ip link set right up")
 
@@ -29,8 +34,9 @@ def test_testpmd_forwards_in_both_directions(lab: Lab, profile: str) -> None:
         " -- --rxq=2 --txq=2 --total-num-mbufs=16384 --stats-period=3600"
     )
     testpmd.wait_for("io packet forwarding - ports=2")
-    if profile != "no-llq":
-        assert "write-combining" not in guest.llq_memory_types(guest.devices[0])
+    for profile, device in zip(profiles, guest.devices, strict=True):
+        if profile != "no-llq":
+            assert "write-combining" not in guest.llq_memory_types(device)
 
     ping(left, "192.0.2.2")
     ping(right, "192.0.2.1", size=1472)
