@@ -82,7 +82,8 @@ pub(crate) trait Backend: AsFd + Send {
         Ok(None)
     }
 
-    /// A shared queue has a new receive. A card must have it before the message comes.
+    /// A shared queue has a new receive. A card must have it before the message comes, and on TCP
+    /// one may be waiting.
     fn draw_receives(&mut self, _: ReceiveQueue, _: &mut Commons) {}
 
     /// A shared queue is about to be destroyed, and what was drawn from it must be flushed.

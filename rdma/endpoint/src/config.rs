@@ -30,6 +30,14 @@ pub enum Policy {
     Tcp,
 }
 
+/// How iWARP connections are set up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MpaOptions {
+    pub crc: bool,
+    pub revision: u8,
+    pub extension: bool,
+}
+
 /// The settings of an [`Endpoint`](crate::Endpoint).
 #[derive(Clone, Debug)]
 #[must_use]
@@ -41,6 +49,7 @@ pub struct Config {
     pub(crate) path_mtu: Option<usize>,
     pub(crate) max_queue_pairs: usize,
     pub(crate) max_memory: usize,
+    pub(crate) mpa: MpaOptions,
     pub(crate) seed: Option<u64>,
     pub(crate) policy: Option<Policy>,
     pub(crate) fall_back_after: Duration,
@@ -57,6 +66,7 @@ impl Config {
             path_mtu: None,
             max_queue_pairs: 16_384,
             max_memory: 16 << 30,
+            mpa: MpaOptions { crc: false, revision: 2, extension: true },
             seed: None,
             policy: None,
             fall_back_after: Duration::from_millis(500),
@@ -115,12 +125,35 @@ impl Config {
         Self { max_memory: bytes, ..self }
     }
 
+    /// On TCP, asks for a CRC32c on every frame. A connection has them if either end asks. The
+    /// default is not to, as Linux's `siw` rejects a client that does.
+    pub fn mpa_crc(mut self, crc: bool) -> Self {
+        self.mpa.crc = crc;
+        self
+    }
+
+    /// On TCP, the revision of MPA to connect with: 1, or the default of 2. Listeners take both.
+    pub fn mpa_revision(mut self, revision: u8) -> Self {
+        self.mpa.revision = revision;
+        self
+    }
+
+    /// On TCP, whether to make ourselves known to other endpoints of this library, with 16 bytes
+    /// behind the private data. Immediates and atomics need that. The default is to.
+    pub fn mpa_extension(mut self, extension: bool) -> Self {
+        self.mpa.extension = extension;
+        self
+    }
+
     /// Makes keys, queue pair numbers and PSNs repeatable, and so **guessable**. For simulations.
     pub fn insecure_seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
+        if let revision @ (0 | 3..) = self.mpa.revision {
+            return Err(invalid(format!("MPA has no revision {revision}: choose 1 or 2")));
+        }
         if self.max_queue_pairs > MAX_QUEUE_PAIRS {
             return Err(invalid(format!(
                 "an endpoint cannot have {} queue pairs: choose at most {MAX_QUEUE_PAIRS}",

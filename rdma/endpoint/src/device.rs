@@ -1,6 +1,7 @@
 //! From a device string to back ends, and the list of what this machine has.
 
 use crate::backend::Backend;
+use crate::iwarp::Iwarp;
 use crate::roce::Roce;
 use crate::router::{Rdma, Router};
 use crate::{Capabilities, Config, Error, ErrorKind, Policy, invalid};
@@ -84,8 +85,8 @@ fn open_rdma(device: &str, config: &Config) -> Result<Rdma, Error> {
     Roce::open(device, config).map(Rdma::software)
 }
 
-fn open_tcp(_: &Config) -> Result<Box<dyn Backend>, Error> {
-    Err(Error::new(ErrorKind::Unsupported, "this build has no tcp back end: use udp"))
+fn open_tcp(config: &Config) -> Result<Box<dyn Backend>, Error> {
+    Ok(Box::new(Iwarp::open(config)?))
 }
 
 fn open_verbs(_name: Option<&str>, _: &Config) -> Result<Box<dyn Backend>, Error> {

@@ -299,9 +299,7 @@ impl Endpoint {
         let id = self.next_id();
         let receives = self.commons.receive_queues.get_mut(&queue).ok_or(Refusal::Closed);
         Receives::offer(receives, Receive { id, payload: into.into().0 })?;
-        if let Some(card) = self.router.card_mut() {
-            card.draw_receives(queue, &mut self.commons);
-        }
+        self.router.all_mut().for_each(|backend| backend.draw_receives(queue, &mut self.commons));
         Ok(id)
     }
 

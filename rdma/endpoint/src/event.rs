@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use enara_rdma_proto::transport::{self, Work};
 use enara_rdma_proto::wire::Extra;
 
-use crate::{Buffer, Failure, Payload, Qp, QpAddress, RequestId, Service, Transport};
+use crate::{
+    Buffer, Error, ErrorKind, Failure, Payload, Qp, QpAddress, RequestId, Service, Transport,
+};
 
 /// What [`Endpoint::poll`](crate::Endpoint::poll) found.
 #[derive(Debug)]
@@ -211,5 +213,11 @@ impl Incoming {
     /// Its private data, padded with zeros to 56 bytes.
     pub fn data(&self) -> &[u8] {
         &self.data
+    }
+
+    pub(crate) fn expired(&self) -> Error {
+        let message =
+            format!("{} has stopped waiting to connect: accept requests sooner", self.peer);
+        Error::new(ErrorKind::Closed, message)
     }
 }

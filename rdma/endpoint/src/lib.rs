@@ -49,6 +49,7 @@ mod device;
 mod endpoint;
 mod event;
 mod ids;
+mod iwarp;
 mod memory;
 mod request;
 mod roce;

@@ -3,7 +3,7 @@
 use enara_rdma_proto::transport::{Operation, Work};
 use enara_rdma_proto::wire::Extra;
 
-use crate::{Capability, Error, ErrorKind, Payload, QpAddress, RemoteRegion, Sink};
+use crate::{Capability, Error, ErrorKind, Payload, QpAddress, RemoteRegion, Service, Sink};
 
 /// An operation with its memory, to [post](crate::Endpoint::post) on a queue pair.
 ///
@@ -117,6 +117,43 @@ impl Request {
     fn remote(operation: Operation, payload: Payload, region: RemoteRegion) -> Self {
         let work = Work { address: region.address, key: region.key, ..Work::new(operation, 0) };
         Self { work, payload, limit: region.len, to: None }
+    }
+}
+
+/// The length of a message, if a queue pair of this service can take it. `len` is that of its
+/// payload, `limit` that of the remote range, and `addressed` whether it names a destination.
+#[inline(always)]
+pub(crate) fn measure(
+    work: &Work,
+    len: Option<usize>,
+    limit: u64,
+    addressed: bool,
+    service: Service,
+    longest: usize,
+) -> Result<u32, Refusal> {
+    use Operation::{CompareSwap, FetchAdd, Read, Send, Write};
+    let Work { operation, address, extra: (extra, _), .. } = *work;
+    let is_atomic = matches!(operation, CompareSwap { .. } | FetchAdd { .. });
+    let supported = match (operation, extra) {
+        (Send, Extra::None | Extra::Immediate) => true,
+        (Write, Extra::None | Extra::Immediate) => service != Service::Datagram,
+        (Send, Extra::Invalidate) | (Read | CompareSwap { .. } | FetchAdd { .. }, Extra::None) => {
+            service == Service::Reliable
+        }
+        _ => false,
+    };
+    if !supported {
+        return Err(Refusal::Unsupported);
+    }
+    let len = if is_atomic { 8 } else { len.ok_or(Refusal::TooLong)? };
+    if len > longest {
+        Err(Refusal::TooLong)
+    } else if len as u64 > limit || (is_atomic && !address.is_multiple_of(8)) {
+        Err(Refusal::OutOfBounds)
+    } else if addressed != (service == Service::Datagram) {
+        Err(Refusal::BadDestination)
+    } else {
+        Ok(len as u32)
     }
 }
 

@@ -4,13 +4,13 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Packets sent.
+    /// Packets sent. On TCP, that is frames.
     pub tx_packets: u64,
     /// Those whose payload the NIC read in place, with no copy.
     pub tx_zero_copy: u64,
     /// Packets that the device or the kernel would not take.
     pub tx_dropped: u64,
-    /// RoCE packets received, good or bad.
+    /// RoCE packets received, good or bad, and frames on TCP.
     pub rx_packets: u64,
     /// Packets sent again.
     pub retransmits: u64,
@@ -40,6 +40,18 @@ pub struct Stats {
     pub datagrams_dropped: u64,
     /// Connection requests ignored because too many were waiting.
     pub backlog_overflows: u64,
+    /// System calls that wrote to a TCP connection.
+    pub tcp_writes: u64,
+    /// System calls that read something from one.
+    pub tcp_reads: u64,
+    /// Times that a message on TCP had to wait for a receive.
+    pub receive_waits: u64,
+    /// TCP connections that ended over a frame with the wrong CRC.
+    pub bad_crc: u64,
+    /// Those that we ended with a terminate message, over something that the peer sent.
+    pub terminates_sent: u64,
+    /// Those that the peer ended so.
+    pub terminates_received: u64,
     /// The queue pairs that count against the budget now.
     pub queue_pairs: usize,
     /// The connection requests that are held now, and not yet established.

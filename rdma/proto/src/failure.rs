@@ -11,7 +11,7 @@ pub enum Failure {
     Flushed,
     /// The peer stopped acknowledging.
     #[error(
-        "the peer stopped answering: check that it is running and polling, and that UDP port 4791 is open both ways"
+        "the peer stopped answering: check that it is running and polling, and that its TCP port, or for RoCE UDP port 4791, is open both ways"
     )]
     TimedOut,
     /// The peer had no receive posted, for more tries than were allowed.

@@ -1,5 +1,6 @@
 //! What every back end of an endpoint shares: keys, shared receive queues, events and counters.
 
+mod agenda;
 mod inbox;
 mod outbox;
 
@@ -7,6 +8,7 @@ use enara_rdma_proto::transport::RequesterStats;
 use rand_chacha::ChaCha12Rng;
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::agenda::{Agenda, Booking};
 pub(crate) use self::inbox::{Inbox, Landing, Receive, Receives};
 pub(crate) use self::outbox::{NO_TICKET, Outbox, Ticket};
 use crate::memory::{Keys, Memory};

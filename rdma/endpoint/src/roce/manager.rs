@@ -12,10 +12,8 @@ use enara_rdma_proto::wire::{Header, Kind, Opcode, Opened, PathMtu, Psn, Route};
 use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
-use super::agenda::{Agenda, Booking};
-
 use super::peer::{NoPath, Peer};
-use crate::commons::Commons;
+use crate::commons::{Agenda, Booking, Commons};
 use crate::ids::serial;
 use crate::wire::{Cargo, Path, Wire};
 use crate::{Error, ErrorKind, Event, Failure, Incoming, Service, Stats, Transport};
@@ -129,15 +127,7 @@ impl Manager {
             .get(&id)
             .filter(|link| link.serial == serial && link.connection.is_deciding());
         let (request, _, route) =
-            link.and_then(|link| link.incoming.as_ref()).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Closed,
-                    format!(
-                        "{} has stopped waiting to connect: accept requests sooner",
-                        incoming.peer
-                    ),
-                )
-            })?;
+            link.and_then(|link| link.incoming.as_ref()).ok_or_else(|| incoming.expired())?;
         Ok((request, route))
     }
 

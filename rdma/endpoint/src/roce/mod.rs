@@ -2,7 +2,6 @@
 //!
 //! Only queue pairs with something to do are visited, so idle ones cost no time.
 
-mod agenda;
 mod backend;
 mod engine;
 mod manager;

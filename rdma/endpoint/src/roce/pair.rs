@@ -4,17 +4,16 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use enara_rdma_proto::transport::{
-    self, Agreement, Delivery, MAX_MESSAGE, Reply, Requester, Responder, ResponderOptions, Segment,
+    Agreement, Delivery, MAX_MESSAGE, Reply, Requester, Responder, ResponderOptions, Segment,
     Target, Work,
 };
-use enara_rdma_proto::wire::{Extra, Kind, Opened, PathMtu, Psn, Route};
-
-use super::agenda::Booking;
+use enara_rdma_proto::wire::{Kind, Opened, PathMtu, Psn, Route};
 
 use super::peer::{NoPath, Peer};
-use crate::commons::{Commons, Inbox, Landing, NO_TICKET, Outbox, Receive, Ticket};
+use crate::commons::{Booking, Commons, Inbox, Landing, NO_TICKET, Outbox, Receive, Ticket};
 use crate::event::Detail;
 use crate::memory::Memory;
+use crate::request::measure;
 use crate::wire::{Cargo, Path, Wire};
 use crate::{
     Completion, Event, Failure, Payload, Qp, QpAddress, QpOptions, Refusal, Request, RequestId,
@@ -145,34 +144,10 @@ impl Pair {
         limit: u64,
         addressed: bool,
     ) -> Result<u32, Refusal> {
-        use transport::Operation::{CompareSwap, FetchAdd, Read, Send, Write};
-        let Work { operation, address, extra: (extra, _), .. } = *work;
-        let (service, is_atomic) =
-            (self.service(), matches!(operation, CompareSwap { .. } | FetchAdd { .. }));
-        let supported = match (operation, extra) {
-            (Send, Extra::None | Extra::Immediate) => true,
-            (Write, Extra::None | Extra::Immediate) => service != Service::Datagram,
-            (Send, Extra::Invalidate)
-            | (Read | CompareSwap { .. } | FetchAdd { .. }, Extra::None) => {
-                service == Service::Reliable
-            }
-            _ => false,
-        };
-        if !supported {
-            return Err(Refusal::Unsupported);
-        }
-        let len = if is_atomic { 8 } else { len.ok_or(Refusal::TooLong)? };
-        if len > if service == Service::Datagram { self.mtu.bytes() } else { MAX_MESSAGE } {
-            Err(Refusal::TooLong)
-        } else if len as u64 > limit || (is_atomic && !address.is_multiple_of(8)) {
-            Err(Refusal::OutOfBounds)
-        } else if addressed != (service == Service::Datagram) {
-            Err(Refusal::BadDestination)
-        } else if !self.requester.has_room() {
-            Err(Refusal::Full)
-        } else {
-            Ok(len as u32)
-        }
+        let service = self.service();
+        let longest = if service == Service::Datagram { self.mtu.bytes() } else { MAX_MESSAGE };
+        let len = measure(work, len, limit, addressed, service, longest)?;
+        if self.requester.has_room() { Ok(len) } else { Err(Refusal::Full) }
     }
 
     #[inline(always)]

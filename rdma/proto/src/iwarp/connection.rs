@@ -167,22 +167,24 @@ impl<T> Connection<T> {
         self.inner.fault.is_none() && (!self.is_starved() || looks_past())
     }
 
-    /// Goes on with what was waiting for a receive.
-    pub fn handle_receive_posted(&mut self, target: &mut impl Target) {
-        let inner = &mut self.inner;
+    /// Goes on with what was waiting for a receive, and says whether any of it could.
+    pub fn handle_receive_posted(&mut self, target: &mut impl Target) -> bool {
+        let (inner, mut moved) = (&mut self.inner, false);
         while let Some(segment) = inner.held.front().filter(|_| inner.fault.is_none()) {
-            let culprit = (segment.header, segment.extent());
+            let culprit = segment.whole();
             match inner.responder.handle_request(&segment, target) {
                 Ok(()) => inner.held.pop(),
-                Err(Cause::NO_RECEIVE) => return,
+                Err(Cause::NO_RECEIVE) => break,
                 Err(cause) => inner.fail(Fault::Request(cause), Some(culprit)),
             }
+            moved = true;
         }
+        moved
     }
 
     /// Ends the connection over the message that is waiting for a receive.
     pub fn give_up_waiting(&mut self) {
-        let culprit = self.inner.held.front().map(|segment| (segment.header, segment.extent()));
+        let culprit = self.inner.held.front().map(|segment| segment.whole());
         self.inner.fail(Fault::Request(Cause::NO_RECEIVE), culprit);
     }
 
@@ -222,6 +224,7 @@ impl<T> Connection<T> {
     #[inline]
     pub fn handle_written(&mut self) {
         self.inner.requester.handle_written();
+        self.inner.check_upcoming();
     }
 
     /// The oldest request, if it is finished.
@@ -275,27 +278,35 @@ impl<T> Inner<T> {
             },
         };
         if let Err(fault) = outcome {
-            self.fail(fault, Some((segment.header, segment.extent())));
+            self.fail(fault, Some(segment.whole()));
         }
     }
 
     #[inline]
     fn next_request(&mut self, terms: &Terms) -> Option<Outgoing> {
-        if !is_within(terms, self.requester.upcoming().filter(|_| self.fault.is_none())?) {
-            if self.requester.is_settled() {
-                self.fail(Fault::Unsupported, None);
-            }
+        if self.fault.is_some() || !self.check_upcoming() {
             return None;
         }
-        self.requesters_turn = false;
-        self.requester.poll_transmit(self.max_payload, terms.reads)
+        let request = self.requester.poll_transmit(self.max_payload, terms.reads);
+        request.inspect(|_| self.requesters_turn = false)
+    }
+
+    /// Whether the next request is within the terms. If not, it fails once those before it are done.
+    #[inline]
+    fn check_upcoming(&mut self) -> bool {
+        let upcoming = self.terms.as_ref().zip(self.requester.upcoming());
+        let is_fine = upcoming.is_none_or(|(terms, work)| is_within(terms, work));
+        if !is_fine && self.requester.is_settled() {
+            self.fail(Fault::Unsupported, None);
+        }
+        is_fine
     }
 
     #[inline]
     fn next_response(&mut self, target: &mut impl Target) -> Option<Outgoing> {
-        self.requesters_turn = true;
         let response = self.responder.poll_transmit(self.max_payload, target);
-        response.inspect_err(|&cause| self.fail(Fault::Request(cause), None)).ok()?
+        let response = response.inspect_err(|&cause| self.fail(Fault::Request(cause), None));
+        response.ok()?.inspect(|_| self.requesters_turn = true)
     }
 
     #[cold]

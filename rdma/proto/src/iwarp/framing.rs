@@ -84,7 +84,9 @@ pub struct Segment<'a> {
     pub header: Header,
     /// This part of its payload.
     pub payload: &'a [u8],
-    /// The bytes of payload that are still to come.
+    /// The bytes of payload that came before it.
+    pub before: usize,
+    /// Those that are still to come.
     pub more: usize,
 }
 
@@ -94,6 +96,14 @@ impl Segment<'_> {
     #[inline]
     pub(super) fn extent(&self) -> usize {
         self.payload.len() + self.more
+    }
+
+    /// The headers that the whole segment came with, and the length of its payload.
+    #[inline]
+    pub(super) fn whole(&self) -> (Header, usize) {
+        let mut header = self.header;
+        header.message.advance(self.before.wrapping_neg());
+        (header, self.before + self.extent())
     }
 
     /// Whether the message ends here.
@@ -111,8 +121,8 @@ pub struct Deframer {
     crc: bool,
     /// The start of an FPDU, while there is too little to open it.
     stash: Vec<u8>,
-    /// The segment whose payload is coming, and how much of that is left.
-    open: Option<(Header, usize)>,
+    /// The segment whose payload is coming, and how much of that has come and is left.
+    open: Option<(Header, usize, usize)>,
     /// The bytes of padding and CRC to pass over after that.
     trailer: usize,
 }
@@ -136,12 +146,13 @@ impl Deframer {
         mut each: impl FnMut(Segment<'_>),
     ) -> Result<(), Cause> {
         while !bytes.is_empty() {
-            let taken = if let Some((header, left)) = &mut self.open {
+            let taken = if let Some((header, before, left)) = &mut self.open {
                 let payload = &bytes[..bytes.len().min(*left)];
                 *left -= payload.len();
-                each(Segment { header: *header, payload, more: *left });
+                each(Segment { header: *header, payload, before: *before, more: *left });
+                *before += payload.len();
                 header.message.advance(payload.len());
-                self.open.take_if(|(_, left)| *left == 0);
+                self.open.take_if(|(.., left)| *left == 0);
                 payload.len()
             } else if self.trailer > 0 {
                 let taken = bytes.len().min(self.trailer);
@@ -195,8 +206,8 @@ impl Deframer {
             self.trailer = len.wrapping_neg() % 4 + CRC;
         }
         match start.get(size..size + len) {
-            Some(payload) => each(Segment { header, payload, more: 0 }),
-            None => self.open = Some((header, len)),
+            Some(payload) => each(Segment { header, payload, before: 0, more: 0 }),
+            None => self.open = Some((header, 0, len)),
         }
         Ok(())
     }

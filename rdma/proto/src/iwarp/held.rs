@@ -2,22 +2,22 @@
 
 use std::collections::VecDeque;
 
-use super::{Header, Segment};
+use super::Segment;
 
 /// The room that an empty queue keeps, in bytes.
 const KEPT: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Held {
-    /// Each one's headers, the length of its payload, and its [`Segment::more`].
-    segments: VecDeque<(Header, usize, usize)>,
+    /// Each without its payload, and the length of that.
+    segments: VecDeque<(Segment<'static>, usize)>,
     /// Their payloads, end to end from `start` on.
     bytes: Vec<u8>,
     start: usize,
 }
 
 impl Held {
-    const OVERHEAD: usize = size_of::<(Header, usize, usize)>();
+    const OVERHEAD: usize = size_of::<(Segment<'static>, usize)>();
 
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -33,17 +33,17 @@ impl Held {
         if self.start > self.bytes.len() / 2 {
             self.bytes.drain(..std::mem::take(&mut self.start));
         }
-        self.segments.push_back((segment.header, segment.payload.len(), segment.more));
+        self.segments.push_back((Segment { payload: &[], ..*segment }, segment.payload.len()));
         self.bytes.extend_from_slice(segment.payload);
     }
 
     pub fn front(&self) -> Option<Segment<'_>> {
-        let &(header, len, more) = self.segments.front()?;
-        Some(Segment { header, payload: &self.bytes[self.start..][..len], more })
+        let &(segment, len) = self.segments.front()?;
+        Some(Segment { payload: &self.bytes[self.start..][..len], ..segment })
     }
 
     pub fn pop(&mut self) {
-        self.start += self.segments.pop_front().map_or(0, |(_, len, _)| len);
+        self.start += self.segments.pop_front().map_or(0, |(_, len)| len);
         if self.is_empty() {
             self.start = 0;
             self.bytes.clear();

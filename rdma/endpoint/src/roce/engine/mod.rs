@@ -10,11 +10,10 @@ use std::time::Duration;
 use enara_rdma_proto::wire::PathMtu;
 use rustc_hash::FxHashMap;
 
-use super::agenda::Agenda;
 use super::manager::Manager;
 use super::pair::Pair;
 use crate::backend::{Dial, Stranded};
-use crate::commons::{Commons, Receive, Receives};
+use crate::commons::{Agenda, Commons, Receive, Receives};
 use crate::{Failure, Qp, Refusal, Refused, Request, RequestId};
 
 pub(super) struct Engine {

@@ -7,22 +7,27 @@ use std::time::Duration;
 /// The timers that no longer count which are borne with, beyond one for each id.
 const STALE_TIMERS: usize = 1024;
 
-#[derive(Default)]
-pub(super) struct Agenda {
-    ready: VecDeque<u32>,
-    timers: BinaryHeap<Reverse<(Duration, u32)>>,
+pub(crate) struct Agenda<Id = u32> {
+    ready: VecDeque<Id>,
+    timers: BinaryHeap<Reverse<(Duration, Id)>>,
+}
+
+impl<Id: Ord> Default for Agenda<Id> {
+    fn default() -> Self {
+        Self { ready: VecDeque::new(), timers: BinaryHeap::new() }
+    }
 }
 
 /// What the agenda holds for one id. Its owner keeps this, so that repeats cost no look-up.
 #[derive(Debug, Default)]
-pub(super) struct Booking {
+pub(crate) struct Booking {
     ready: bool,
     wake_at: Option<Duration>,
 }
 
-impl Agenda {
+impl<Id: Copy + Ord> Agenda<Id> {
     #[inline]
-    pub fn mark_ready(&mut self, id: u32, booking: &mut Booking) {
+    pub fn mark_ready(&mut self, id: Id, booking: &mut Booking) {
         if !std::mem::replace(&mut booking.ready, true) {
             self.ready.push_back(id);
         }
@@ -30,7 +35,7 @@ impl Agenda {
 
     /// The next id in turn. It may have gone since. If not, call [`Booking::serve`].
     #[inline]
-    pub fn next_ready(&mut self) -> Option<u32> {
+    pub fn next_ready(&mut self) -> Option<Id> {
         self.ready.pop_front()
     }
 
@@ -41,7 +46,7 @@ impl Agenda {
 
     /// A deadline that only moves later costs nothing: the old timer fires, and is set again then.
     #[inline]
-    pub fn wake(&mut self, id: u32, booking: &mut Booking, deadline: Option<Duration>) {
+    pub fn wake(&mut self, id: Id, booking: &mut Booking, deadline: Option<Duration>) {
         if let Some(deadline) =
             deadline.filter(|&deadline| booking.wake_at.is_none_or(|booked| deadline < booked))
         {
@@ -52,8 +57,8 @@ impl Agenda {
 
     /// Forgets timers that were replaced or whose ids have gone, once there are many. A peer can
     /// make those far faster than they fire.
-    pub fn prune<'a>(&mut self, live: impl ExactSizeIterator<Item = (u32, &'a Booking)>) {
-        if self.timers.len() > 2 * live.len() + STALE_TIMERS {
+    pub fn prune<'a>(&mut self, live: impl Iterator<Item = (Id, &'a Booking)>) {
+        if self.timers.len() > 2 * live.size_hint().0 + STALE_TIMERS {
             self.timers.clear();
             self.timers
                 .extend(live.filter_map(|(id, booking)| Some(Reverse((booking.wake_at?, id)))));
@@ -62,7 +67,7 @@ impl Agenda {
 
     /// An id whose timer has fired, and that timer's time, for [`Booking::fire`].
     #[inline]
-    pub fn next_due(&mut self, now: Duration) -> Option<(Duration, u32)> {
+    pub fn next_due(&mut self, now: Duration) -> Option<(Duration, Id)> {
         self.next_deadline().filter(|&deadline| deadline <= now)?;
         self.timers.pop().map(|Reverse(timer)| timer)
     }

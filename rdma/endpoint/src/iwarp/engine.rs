@@ -1,0 +1,365 @@
+//! All the sockets of an endpoint, and the loop that moves them on.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use enara_rdma_proto::iwarp::{Extension, Greeting, MAX_PAYLOAD, Preferences};
+use enara_rdma_proto::transport::{MAX_MESSAGE, Operation};
+use rustc_hash::FxHashMap;
+
+use super::batch::{Batch, Token};
+use super::farewell::Farewell;
+use super::link::Link;
+use super::lobby::{self, Lobby};
+use super::poller::{Flags, Poller};
+use super::socket::{Stream, explain};
+use crate::backend::{Backend, Dial};
+use crate::commons::{Agenda, Commons, Receive, Receives};
+use crate::config::MpaOptions;
+use crate::ids::serial;
+use crate::request::measure;
+use crate::{
+    Capabilities, Capability, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp,
+    QpOptions, ReceiveQueue, Refusal, Refused, Request, RequestId, Service, Support, Transport,
+};
+
+/// The most that one read takes. It stays in the cache for the copy out.
+const SCRATCH: usize = 256 << 10;
+
+/// Everything is filed, also with the poller, under its serial number.
+pub(crate) struct Iwarp {
+    links: FxHashMap<u64, Box<Link>>,
+    lobby: Lobby,
+    farewells: FxHashMap<u64, Farewell>,
+    /// The links that wait for a receive from each shared queue, first come first.
+    lines: FxHashMap<ReceiveQueue, VecDeque<u64>>,
+    poller: Poller,
+    agenda: Agenda<u64>,
+    scratch: Box<[u8]>,
+    spare: Batch,
+    options: MpaOptions,
+    budget: usize,
+}
+
+impl Iwarp {
+    pub fn open(config: &Config) -> Result<Self, Error> {
+        Ok(Self {
+            links: FxHashMap::default(),
+            lobby: Lobby::default(),
+            farewells: FxHashMap::default(),
+            lines: FxHashMap::default(),
+            poller: Poller::new().map_err(|error| explain("cannot make an epoll set", &error))?,
+            agenda: Agenda::default(),
+            scratch: vec![0; SCRATCH].into(),
+            spare: Batch::default(),
+            options: config.mpa,
+            budget: config.max_queue_pairs,
+        })
+    }
+
+    fn preferences(&self, options: &QpOptions) -> Preferences {
+        let extension = Extension {
+            patience: options.requester.give_up_after,
+            rnr_retries: options.requester.rnr_retries,
+        };
+        Preferences {
+            crc: self.options.crc,
+            enhanced: self.options.revision == 2,
+            extension: self.options.extension.then_some(extension),
+        }
+    }
+
+    fn describe(&self, max_payload: usize, extended: bool) -> Capabilities {
+        Capabilities::new(Transport::Iwarp, self.budget, max_payload, |it| match it {
+            Capability::Reliable | Capability::Invalidate => Support::Native,
+            Capability::SharedReceiveQueue | Capability::ScatterGather => Support::Native,
+            Capability::Immediate | Capability::Atomics if extended => Support::Native,
+            Capability::ReceiverRetry if extended => Support::Emulated,
+            _ => Support::Absent,
+        })
+    }
+
+    fn add(&mut self, mut link: Link) -> Qp {
+        let qp = link.qp();
+        self.agenda.mark_ready(qp.serial, &mut link.booking);
+        self.links.insert(qp.serial, Box::new(link));
+        qp
+    }
+
+    #[inline]
+    fn receive(&mut self, now: Duration, commons: &mut Commons) -> Result<(), Error> {
+        if let Some(id) = self.poller.favourite(now)
+            && let Some(link) = self.links.get_mut(&id).filter(|link| !link.is_blocked())
+        {
+            if link.handle(Flags::IN, &mut self.scratch, commons) {
+                self.agenda.mark_ready(id, &mut link.booking);
+            }
+            return Ok(());
+        }
+        self.poller.ask(now)?;
+        while let Some((id, flags)) = self.poller.next() {
+            if let Some(link) = self.links.get_mut(&id) {
+                link.handle(flags, &mut self.scratch, commons);
+                self.agenda.mark_ready(id, &mut link.booking);
+            } else if let Some(farewell) = self.farewells.get_mut(&id) {
+                if !farewell.advance(id, &mut self.poller, &mut self.scratch) {
+                    self.end_farewell(id);
+                }
+            } else {
+                self.lobby.handle(now, id, &mut self.poller, commons);
+            }
+        }
+        self.fire_timers(now);
+        Ok(())
+    }
+
+    fn fire_timers(&mut self, now: Duration) {
+        while let Some((time, id)) = self.agenda.next_due(now) {
+            if let Some(link) = self.links.get_mut(&id)
+                && link.booking.fire(time)
+            {
+                if link.handle_timeout(now) {
+                    self.agenda.mark_ready(id, &mut link.booking);
+                } else {
+                    let deadline = link.deadline();
+                    self.agenda.wake(id, &mut link.booking, deadline);
+                }
+            } else if self.farewells.get_mut(&id).is_some_and(|it| it.booking.fire(time)) {
+                self.end_farewell(id);
+            }
+        }
+        if self.lobby.deadline().is_some_and(|due| due <= now) {
+            self.lobby.sweep(now, &mut self.poller);
+        }
+    }
+
+    /// A turn for each link that is ready.
+    #[inline]
+    fn give_turns(&mut self, now: Duration, commons: &mut Commons) {
+        for _ in 0..self.agenda.ready() {
+            let Some(id) = self.agenda.next_ready() else { return };
+            let Some(link) = self.links.get_mut(&id) else {
+                if let Some(Farewell { booking, patience, .. }) = self.farewells.get_mut(&id) {
+                    self.agenda.wake(id, booking, Some(now + *patience));
+                }
+                continue;
+            };
+            link.booking.serve();
+            if link.take_turn(now, &mut self.spare, commons) {
+                self.agenda.mark_ready(id, &mut link.booking);
+            }
+            if !link.settle(&mut self.poller) {
+                self.retire(id, None, commons);
+                continue;
+            }
+            let deadline = link.deadline();
+            self.agenda.wake(id, &mut link.booking, deadline);
+            if let Some((queue, in_line @ false)) = &mut link.shared
+                && link.protocol.is_starved()
+            {
+                *in_line = true;
+                self.lines.entry(*queue).or_default().push_back(id);
+            }
+        }
+    }
+
+    #[cold]
+    fn retire(&mut self, id: u64, reason: Option<Failure>, commons: &mut Commons) {
+        let Some(link) = self.links.remove(&id) else { return };
+        if let Some((queue, _)) = link.shared {
+            self.lines.entry(queue).and_modify(|line| line.retain(|&other| other != id));
+            self.draw_receives(queue, commons); // It may have been called, and not have come.
+        }
+        let mut farewell = link.close(reason, commons);
+        if farewell.advance(id, &mut self.poller, &mut self.scratch) {
+            self.agenda.mark_ready(id, &mut farewell.booking); // Its turn sets its timer.
+            self.farewells.insert(id, farewell);
+        } else {
+            farewell.end(&mut self.poller);
+        }
+        let links = self.links.iter().map(|(&id, link)| (id, &link.booking));
+        self.agenda.prune(links.chain(self.farewells.iter().map(|(&id, it)| (id, &it.booking))));
+    }
+
+    fn end_farewell(&mut self, id: u64) {
+        self.farewells.remove(&id).into_iter().for_each(|farewell| farewell.end(&mut self.poller));
+    }
+}
+
+impl Backend for Iwarp {
+    fn capabilities(&self) -> Capabilities {
+        self.describe(MAX_PAYLOAD, self.options.extension)
+    }
+
+    fn queue_pairs(&self) -> usize {
+        self.links.len() + self.farewells.len()
+    }
+
+    fn half_open(&self) -> usize {
+        self.lobby.len()
+    }
+
+    fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        self.lobby.listen(address, &mut self.poller)
+    }
+
+    fn stop_listening(&mut self, address: SocketAddr) {
+        self.lobby.stop_listening(address, &mut self.poller);
+    }
+
+    fn connect(&mut self, _: Duration, dial: Dial, commons: &mut Commons) -> Result<Qp, Error> {
+        let Dial { to, options, data, name, fallback, .. } = dial;
+        commons.admit(&options, self.queue_pairs())?;
+        if options.requester.service != Service::Reliable {
+            let message = "iWARP has only reliable queue pairs: use one, or a RoCE device";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let (stream, failed) = Stream::connect(to)?;
+        let request = Greeting::request(&self.preferences(&options), &data);
+        let mut link = Link::dial(name.unwrap_or_else(new_name), stream, &options, request);
+        failed.iter().for_each(|error| link.fail(error));
+        link.fallback = fallback;
+        Ok(self.add(link))
+    }
+
+    /// A client that is hung up on without a reply takes itself to be declined.
+    fn accept(
+        &mut self,
+        _: Duration,
+        incoming: &Incoming,
+        options: &QpOptions,
+        data: &[u8],
+        commons: &mut Commons,
+    ) -> Result<Qp, Error> {
+        let (stream, request) =
+            self.lobby.take(incoming, &mut self.poller).ok_or_else(|| incoming.expired())?;
+        commons.admit(options, self.queue_pairs())?;
+        let answer = request.accept(&self.preferences(options), data);
+        Ok(self.add(Link::accept(new_name(), stream, options, answer, commons)))
+    }
+
+    fn reject(&mut self, _: Duration, incoming: &Incoming, data: &[u8]) {
+        if let Some((stream, request)) = self.lobby.take(incoming, &mut self.poller) {
+            lobby::reject(&stream, &request, data);
+        }
+    }
+
+    fn owns(&self, qp: Qp) -> bool {
+        self.links.contains_key(&qp.serial)
+    }
+
+    fn connection(&self, qp: Qp) -> Option<Connection> {
+        let link = self.links.get(&qp.serial)?;
+        let terms = link.protocol.terms();
+        let extended = terms.map_or(self.options.extension, |terms| terms.extension.is_some());
+        Some(Connection {
+            peer: link.stream.peer,
+            local: link.stream.local,
+            capabilities: self.describe(link.max_payload, extended),
+            fallback: link.fallback.clone(),
+        })
+    }
+
+    fn post(
+        &mut self,
+        qp: Qp,
+        id: RequestId,
+        request: Request,
+        _: &mut Commons,
+    ) -> Result<(), Refused> {
+        let Request { mut work, payload, limit, to } = request;
+        let Some(link) = self.links.get_mut(&qp.serial) else {
+            return Err(Refused { reason: Refusal::Closed, payload });
+        };
+        let (len, addressed) = (payload.checked_len(), to.is_some());
+        let measured = measure(&work, len, limit, addressed, Service::Reliable, MAX_MESSAGE);
+        let reason = match measured {
+            Err(reason) => reason,
+            Ok(_) if !link.protocol.supports(&work) => Refusal::Lacks(match work.operation {
+                Operation::Send | Operation::Write => Capability::Immediate,
+                Operation::Read => Capability::Reliable,
+                _ => Capability::Atomics,
+            }),
+            Ok(_) if !link.protocol.has_room() => Refusal::Full,
+            Ok(len) => {
+                work.len = len;
+                link.protocol.post(work, Token { id, payload, found: 0 });
+                self.agenda.mark_ready(qp.serial, &mut link.booking);
+                return Ok(());
+            }
+        };
+        Err(Refused { reason, payload })
+    }
+
+    fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused> {
+        let Some(link) = self.links.get_mut(&qp.serial) else {
+            return Err(Refused { reason: Refusal::Closed, payload: receive.payload });
+        };
+        if link.protocol.is_starved() {
+            self.agenda.mark_ready(qp.serial, &mut link.booking);
+        }
+        Receives::offer(link.inbox.own(), receive)
+    }
+
+    fn draw_receives(&mut self, queue: ReceiveQueue, _: &mut Commons) {
+        let Some(line) = self.lines.get_mut(&queue) else { return };
+        // One that has been fed since it joined the line is passed over.
+        while let Some(id) = line.pop_front() {
+            let Some(link) = self.links.get_mut(&id) else { continue };
+            link.shared = Some((queue, false));
+            if link.protocol.is_starved() {
+                return self.agenda.mark_ready(id, &mut link.booking);
+            }
+        }
+        self.lines.remove(&queue);
+    }
+
+    fn close(&mut self, qp: Qp, commons: &mut Commons) {
+        self.retire(qp.serial, None, commons);
+    }
+
+    fn close_all(&mut self, reason: Option<Failure>, commons: &mut Commons) {
+        self.lines.clear();
+        for id in self.links.keys().copied().collect::<Vec<_>>() {
+            self.retire(id, reason, commons);
+        }
+    }
+
+    /// What has been posted leaves before anything is read, and answers leave after.
+    fn advance(
+        &mut self,
+        now: Duration,
+        receive: bool,
+        commons: &mut Commons,
+    ) -> Result<(), Error> {
+        self.give_turns(now, commons);
+        if receive {
+            self.receive(now, commons)?;
+            self.give_turns(now, commons);
+        }
+        Ok(())
+    }
+
+    fn rest(&mut self, now: Duration) -> Result<Option<Duration>, Error> {
+        self.poller.doubt();
+        let busy = self.is_sending().then_some(now);
+        let times = [busy, self.agenda.next_deadline(), self.lobby.deadline()];
+        Ok(times.into_iter().flatten().min().map(|time| time.saturating_sub(now)))
+    }
+
+    fn is_sending(&self) -> bool {
+        self.agenda.ready() > 0
+    }
+}
+
+impl AsFd for Iwarp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+fn new_name() -> Qp {
+    Qp { serial: serial(), number: 0 }
+}

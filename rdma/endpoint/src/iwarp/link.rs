@@ -1,0 +1,414 @@
+//! One queue pair: a socket, the protocol on it, and their memory.
+
+use std::io;
+use std::time::Duration;
+
+use enara_rdma_proto::cm::{ACCEPT_DATA, REJECT_DATA};
+use enara_rdma_proto::iwarp::{
+    Answer, Cause, Connection, Fault, Greeting, MAX_PAYLOAD, Role, Terms, emit_terminate,
+    payload_within,
+};
+
+use super::batch::{Batch, Token};
+use super::farewell::Farewell;
+use super::poller::{Flags, Interest, Poller};
+use super::socket::Stream;
+use super::watch::Watch;
+use crate::commons::{Booking, Commons, Inbox, Landing};
+use crate::{Completion, Error, Event, Failure, Qp, QpOptions, ReceiveQueue};
+
+/// How long messages wait for a receive after their sender has left.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The least time between two signs of life, whatever the peer asks for.
+const LEAST_PAUSE: Duration = Duration::from_millis(5);
+
+enum Stage {
+    /// We have made this request, and this much of the reply has come.
+    Dialling(Box<Greeting>, Vec<u8>),
+    /// We have accepted, and the client is to say that it is ready.
+    Accepting,
+    Open,
+}
+
+/// A message is waiting for a receive.
+#[derive(Clone, Copy)]
+struct Starved {
+    since: Duration,
+    /// When the peer was last told that we are still there.
+    reassured: Duration,
+}
+
+pub(super) struct Link {
+    pub stream: Stream,
+    pub protocol: Connection<Token>,
+    pub inbox: Inbox,
+    pub booking: Booking,
+    /// The queue that it shares, and whether it stands in line for a receive from that.
+    pub shared: Option<(ReceiveQueue, bool)>,
+    pub fallback: Option<Error>,
+    pub max_payload: usize,
+    stage: Stage,
+    interest: Interest,
+    /// What the kernel has not taken yet. An idle link has no room of its own to send from.
+    unwritten: Batch,
+    blocked: bool,
+    /// The peer has closed or reset the stream, though some of it may be left to read.
+    hung_up: bool,
+    watch: Watch,
+    starved: Option<Starved>,
+    rnr_delay: Duration,
+    /// What has ended it, apart from the protocol, and a rejection's private data.
+    failure: Option<(Failure, Vec<u8>)>,
+}
+
+impl Link {
+    pub fn dial(qp: Qp, stream: Stream, options: &QpOptions, request: Greeting) -> Self {
+        let mut link = Self::new(qp, stream, options, &request);
+        link.stage = Stage::Dialling(Box::new(request), Vec::new());
+        link
+    }
+
+    pub fn accept(
+        qp: Qp,
+        stream: Stream,
+        options: &QpOptions,
+        (reply, terms): (Greeting, Terms),
+        commons: &mut Commons,
+    ) -> Self {
+        let mut link = Self::new(qp, stream, options, &reply);
+        link.start(terms);
+        if terms.ready.is_none() {
+            link.announce(Vec::new(), commons);
+        }
+        link
+    }
+
+    fn new(qp: Qp, stream: Stream, options: &QpOptions, greeting: &Greeting) -> Self {
+        let mut unwritten = Batch::default();
+        greeting.emit(&mut unwritten.bytes);
+        Self {
+            stream,
+            protocol: Connection::new(options.requester.depth),
+            inbox: Inbox::new(qp, options),
+            booking: Booking::default(),
+            shared: options.receive_queue.map(|queue| (queue, false)),
+            fallback: None,
+            max_payload: MAX_PAYLOAD,
+            stage: Stage::Accepting,
+            interest: Interest::NONE,
+            unwritten,
+            blocked: false,
+            hung_up: false,
+            watch: Watch::new(options.requester.give_up_after),
+            starved: None,
+            rnr_delay: options.rnr_delay,
+            failure: None,
+        }
+    }
+
+    #[inline]
+    pub fn qp(&self) -> Qp {
+        self.inbox.qp
+    }
+
+    /// Acts on what the socket is ready for, and says whether anything came of it.
+    #[inline]
+    pub fn handle(&mut self, flags: Flags, scratch: &mut [u8], commons: &mut Commons) -> bool {
+        let ended = flags.intersects(Flags::RDHUP | Flags::HUP | Flags::ERR);
+        let unblocked = self.blocked && (ended || flags.contains(Flags::OUT));
+        self.blocked &= !unblocked;
+        if !self.is_reading() {
+            self.hung_up |= ended;
+        } else if ended || flags.contains(Flags::IN) {
+            match self.stream.read(scratch) {
+                Ok(0) => return unblocked,
+                Ok(len) => self.take(&scratch[..len], commons),
+                Err(_) if self.protocol.is_starved() => self.hung_up = true,
+                Err(error) => self.fail(&error),
+            }
+        }
+        true
+    }
+
+    /// Whether it is waiting for room in its socket.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.blocked
+    }
+
+    /// Does what can be done without reading, and says whether there is more to send at once.
+    /// `spare` is an empty batch.
+    #[inline]
+    pub fn take_turn(&mut self, now: Duration, spare: &mut Batch, commons: &mut Commons) -> bool {
+        if self.protocol.is_starved() || self.starved.is_some() {
+            self.feed(now, commons);
+        }
+        let more = self.transmit(spare, commons);
+        self.finish_requests(commons);
+        self.watch.stir(now);
+        more
+    }
+
+    /// Says whether it needs a turn.
+    pub fn handle_timeout(&mut self, now: Duration) -> bool {
+        let waiting = !matches!(self.stage, Stage::Open)
+            || !self.unwritten.is_empty()
+            || self.protocol.depends_on_peer();
+        if self.watch.has_given_up(now, &self.stream, waiting) {
+            if self.protocol.is_starved() && self.protocol.awaits_response() && !self.is_reading() {
+                self.protocol.give_up_waiting();
+            } else {
+                self.failure.get_or_insert((Failure::TimedOut, Vec::new()));
+            }
+            return true;
+        }
+        self.starved_deadlines().into_iter().flatten().any(|due| due <= now)
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        match self.starved {
+            None => self.watch.due,
+            Some(_) => self.starved_deadlines().into_iter().chain([self.watch.due]).flatten().min(),
+        }
+    }
+
+    /// Brings the poller up to date, and says whether the link is still alive.
+    #[inline]
+    pub fn settle(&mut self, poller: &mut Poller) -> bool {
+        let mut flags = Flags::empty();
+        flags.set(Flags::IN, self.is_reading());
+        flags.set(Flags::RDHUP, !self.is_reading() && !self.hung_up);
+        flags.set(Flags::OUT, self.blocked);
+        if let Err(error) = poller.watch(self.qp().serial, &self.stream, &mut self.interest, flags)
+        {
+            self.fail(&error);
+        }
+        let is_cut_off = self.hung_up && !self.is_reading() && !self.protocol.is_starved();
+        if is_cut_off {
+            self.fail(&io::ErrorKind::UnexpectedEof.into());
+        }
+        self.failure.is_none() && self.protocol.fault().is_none()
+    }
+
+    /// Gives back everything that was posted, and then says that it has. `reason` is the program's,
+    /// for a link that has not failed.
+    pub fn close(mut self, reason: Option<Failure>, commons: &mut Commons) -> Farewell {
+        let (failure, data) = self.failure.take().unzip();
+        let fault = self.protocol.fault();
+        let reason = fault.map(Fault::failure).or(failure).or(reason);
+        count(fault, commons);
+        // A request is blamed only for what may have been its own doing.
+        let blamed = match (fault, reason) {
+            (Some(Fault::Request(_)), _) => None,
+            (Some(_), reason) => reason,
+            (None, reason) => reason
+                .filter(|&reason| reason == Failure::TimedOut && matches!(self.stage, Stage::Open)),
+        };
+        let mut unwritten = std::mem::take(&mut self.unwritten).into_unwritten(&self.protocol);
+        self.protocol.abort(blamed.unwrap_or(Failure::Flushed), &mut unwritten);
+        self.finish_requests(commons);
+        self.inbox.flush(&mut commons.outbox);
+        let data = data.unwrap_or_default();
+        commons.outbox.push(Event::Closed { qp: self.qp(), reason, data });
+
+        // There is nobody to wait for, unless the peer has something of ours to read.
+        let is_owed = fault.is_none_or(|fault| !matches!(fault, Fault::Terminated(_)))
+            && failure.is_none_or(|failure| failure == Failure::Incompatible)
+            && (failure.is_some() || !matches!(self.stage, Stage::Dialling(..)));
+        if failure == Some(Failure::TimedOut) {
+            self.stream.abandon();
+        }
+        let patience = if is_owed { self.watch.patience } else { Duration::ZERO };
+        Farewell::new(self.stream, self.interest, unwritten, patience)
+    }
+
+    /// The socket has failed, or the stream has ended.
+    #[cold]
+    pub fn fail(&mut self, error: &io::Error) {
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionRefused, ConnectionReset, TimedOut, UnexpectedEof,
+        };
+        let failure = match (error.kind(), &self.stage) {
+            (TimedOut, _) => Failure::TimedOut,
+            (ConnectionRefused, _) => Failure::NoListener,
+            (UnexpectedEof | ConnectionReset | BrokenPipe, Stage::Dialling(..)) => {
+                Failure::Declined
+            }
+            (UnexpectedEof | ConnectionReset | BrokenPipe, _) => Failure::Disconnected,
+            _ => Failure::Unreachable,
+        };
+        self.failure.get_or_insert((failure, Vec::new()));
+    }
+
+    #[inline]
+    fn is_reading(&self) -> bool {
+        self.protocol.wants_bytes() && !(self.hung_up && self.protocol.is_starved())
+    }
+
+    #[inline]
+    fn take(&mut self, mut bytes: &[u8], commons: &mut Commons) {
+        self.watch.count_read(bytes.len());
+        commons.stats.tcp_reads += 1;
+        match self.stage {
+            Stage::Open => {}
+            Stage::Accepting => self.announce(Vec::new(), commons),
+            Stage::Dialling(..) => bytes = self.take_reply(bytes, commons),
+        }
+        let landing = &mut Landing { inbox: &mut self.inbox, commons };
+        let segments = self.protocol.handle_bytes(bytes, landing, |token, answer| match answer {
+            Answer::Bytes(offset, bytes) => token.payload.scatter(offset, bytes),
+            Answer::Found(word) => token.found = word,
+        });
+        commons.stats.rx_packets += segments;
+    }
+
+    /// Returns the bytes that follow the reply.
+    #[cold]
+    fn take_reply<'a>(&mut self, bytes: &'a [u8], commons: &mut Commons) -> &'a [u8] {
+        let Stage::Dialling(request, seen) = &mut self.stage else { return bytes };
+        let before = seen.len();
+        seen.extend_from_slice(bytes);
+        let padded = |mut data: Vec<u8>, len: usize| {
+            data.resize(data.len().max(len), 0);
+            data
+        };
+        match Greeting::parse(Role::Server, seen) {
+            Ok(None) => return &[],
+            Ok(Some((reply, _))) if reply.reject => {
+                self.failure = Some((Failure::Rejected, padded(reply.data, REJECT_DATA)));
+                return &[];
+            }
+            Ok(Some((reply, len))) => match request.conclude(&reply) {
+                Ok(terms) => {
+                    self.start(terms);
+                    self.announce(padded(reply.data, ACCEPT_DATA), commons);
+                    return &bytes[len - before..];
+                }
+                Err(cause) => emit_terminate(cause, None, reply.crc, &mut self.unwritten.bytes),
+            },
+            Err(_) => commons.stats.malformed += 1,
+        }
+        self.failure = Some((Failure::Incompatible, Vec::new()));
+        &[]
+    }
+
+    /// The standard keeps an FPDU within a TCP segment, which only a card gains by.
+    fn start(&mut self, terms: Terms) {
+        if terms.extension.is_none() {
+            self.max_payload = payload_within(self.stream.mss());
+        }
+        self.protocol.start(terms, self.max_payload);
+    }
+
+    fn announce(&mut self, data: Vec<u8>, commons: &mut Commons) {
+        self.stage = Stage::Open;
+        commons.outbox.push(Event::Connected { qp: self.qp(), data });
+    }
+
+    /// Offers the waiting messages the receives that there are now, and sees to those that are left.
+    fn feed(&mut self, now: Duration, commons: &mut Commons) {
+        let moved =
+            self.protocol.handle_receive_posted(&mut Landing { inbox: &mut self.inbox, commons });
+        if !self.protocol.is_starved() {
+            return self.starved = None;
+        }
+        commons.stats.receive_waits += u64::from(moved || self.starved.is_none());
+        let starved = self.starved.get_or_insert(Starved { since: now, reassured: now });
+        if moved {
+            starved.since = now;
+        }
+        match self.starved_deadlines().map(|due| due.is_some_and(|due| due <= now)) {
+            [true, ..] => _ = self.failure.get_or_insert((Failure::Disconnected, Vec::new())),
+            [_, true, _] => self.protocol.give_up_waiting(),
+            [.., true] => {
+                self.protocol.reassure();
+                self.starved.iter_mut().for_each(|starved| starved.reassured = now);
+            }
+            _ => {}
+        }
+    }
+
+    /// When to stop waiting because the peer has left, when because it allows no longer, and when to
+    /// tell it next that we are there.
+    fn starved_deadlines(&self) -> [Option<Duration>; 3] {
+        let Some(Starved { since, reassured }) = self.starved else { return [None; 3] };
+        let peer = self.protocol.terms().and_then(|terms| terms.extension);
+        let allowed = peer.and_then(|peer| self.rnr_delay.checked_mul(peer.rnr_retries?));
+        [
+            self.hung_up.then(|| since + GRACE.min(self.watch.patience)),
+            allowed.and_then(|allowed| since.checked_add(allowed)),
+            peer.map(|peer| reassured + (peer.patience / 4).max(LEAST_PAUSE)),
+        ]
+    }
+
+    /// One system call's worth. It says whether to come back at once.
+    #[inline]
+    fn transmit(&mut self, spare: &mut Batch, commons: &mut Commons) -> bool {
+        if self.blocked || self.hung_up || self.failure.is_some() {
+            return false;
+        }
+        let is_new = self.unwritten.is_empty();
+        let batch = if is_new { spare } else { &mut self.unwritten };
+        while is_new
+            && !batch.is_full()
+            && let Some(segment) =
+                self.protocol.poll_transmit(&mut Landing { inbox: &mut self.inbox, commons })
+        {
+            batch.push(&segment, &self.protocol, (&commons.keys, self.inbox.domain));
+            commons.stats.tx_packets += 1;
+        }
+        if batch.is_empty() {
+            return false;
+        }
+        let more = !is_new || batch.is_full();
+        let outcome = batch.write(&self.stream, &self.protocol);
+        commons.stats.tcp_writes += 1;
+        let is_written = batch.is_empty();
+        if is_written != is_new {
+            self.unwritten = if is_new { std::mem::take(batch) } else { Batch::default() };
+        }
+        match outcome {
+            Ok(taken) => {
+                self.watch.count_written(taken);
+                self.blocked = !is_written;
+            }
+            // What the peer said before it left is yet to be read, and may tell why.
+            Err(_) if matches!(self.stage, Stage::Open) => self.hung_up = true,
+            Err(error) => self.fail(&error),
+        }
+        if is_written {
+            self.protocol.handle_written();
+            if self.protocol.awaits_response() {
+                self.watch.expect_response();
+            }
+        }
+        is_written && more
+    }
+
+    #[inline]
+    fn finish_requests(&mut self, commons: &mut Commons) {
+        while let Some((work, Token { id, payload, found }, outcome)) =
+            self.protocol.poll_finished()
+        {
+            if work.signalled || outcome.is_err() {
+                let done =
+                    Completion::of_request(id, self.inbox.qp, &work, outcome, found, payload);
+                commons.outbox.push(Event::Completed(done));
+            }
+        }
+    }
+}
+
+fn count(fault: Option<Fault>, commons: &mut Commons) {
+    let stats = &mut commons.stats;
+    match fault {
+        Some(Fault::Terminated(_)) => stats.terminates_received += 1,
+        Some(Fault::Request(cause) | Fault::Response(cause)) => {
+            stats.terminates_sent += 1;
+            stats.bad_crc += u64::from(cause == Cause::BAD_CRC);
+        }
+        Some(Fault::Unsupported) | None => {}
+    }
+}

@@ -1,0 +1,122 @@
+//! Which sockets have something to say.
+//!
+//! epoll makes idle sockets free, but asking it is a system call on top of the read. So while one
+//! socket has all the traffic, that one is simply read, and epoll is asked only now and then.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::Timespec;
+pub(super) use rustix::event::epoll::EventFlags as Flags;
+use rustix::event::epoll::{self, EventData};
+use rustix::io::Errno;
+
+/// The most sockets served in one poll.
+const BURST: usize = 64;
+
+/// How many times running a socket must be the only one, to be favoured.
+const STREAK: u8 = 4;
+
+/// While one is favoured, the others wait for at most this long, or this many polls.
+const NEGLECT: Duration = Duration::from_micros(50);
+const NEGLECT_POLLS: u8 = 64;
+
+/// What the poller watches a socket for. Its owner keeps this, so that no change costs nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Interest(Flags);
+
+impl Interest {
+    pub const NONE: Self = Self(Flags::empty());
+}
+
+pub(super) struct Poller {
+    epoll: OwnedFd,
+    events: Vec<(u64, Flags)>,
+    /// The last socket that was readable alone, and how many times running.
+    favourite: (u64, u8),
+    /// When epoll is next asked, and how many more polls may pass without it.
+    due: (Duration, u8),
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            events: Vec::with_capacity(BURST),
+            favourite: (0, 0),
+            due: (Duration::ZERO, 0),
+        })
+    }
+
+    /// Reports `flags` of `socket` under `id`. A socket is watched for nothing before it is closed,
+    /// since a forked child could keep it open.
+    #[inline]
+    pub fn watch(
+        &mut self,
+        id: u64,
+        socket: impl AsFd,
+        interest: &mut Interest,
+        flags: Flags,
+    ) -> io::Result<()> {
+        if interest.0 == flags {
+            return Ok(());
+        }
+        match (interest.0.is_empty(), flags.is_empty()) {
+            (true, _) => epoll::add(&self.epoll, socket, EventData::new_u64(id), flags)?,
+            (_, true) => epoll::delete(&self.epoll, socket)?,
+            _ => epoll::modify(&self.epoll, socket, EventData::new_u64(id), flags)?,
+        }
+        (interest.0, self.favourite.1) = (flags, 0);
+        Ok(())
+    }
+
+    pub fn forget(&mut self, socket: impl AsFd, interest: &mut Interest) {
+        let _ = self.watch(0, socket, interest, Flags::empty());
+    }
+
+    /// The socket to read in place of [asking](Self::ask), if there is one.
+    #[inline]
+    pub fn favourite(&mut self, now: Duration) -> Option<u64> {
+        let (id, streak) = self.favourite;
+        self.due.1 = self.due.1.saturating_sub(1);
+        (streak >= STREAK && now < self.due.0 && self.due.1 > 0).then_some(id)
+    }
+
+    /// Makes the next poll ask.
+    pub fn doubt(&mut self) {
+        self.due.1 = 0;
+    }
+
+    /// Finds the sockets that are ready, for [`Poller::next`].
+    pub fn ask(&mut self, now: Duration) -> io::Result<()> {
+        let mut room = [MaybeUninit::uninit(); BURST];
+        let found = match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
+            Ok((found, _)) => found,
+            Err(Errno::INTR) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        self.events.extend(found.iter().rev().map(|event| (event.data.u64(), event.flags)));
+        self.due = (now + NEGLECT, NEGLECT_POLLS);
+        self.favourite = match self.events[..] {
+            [] => self.favourite,
+            [only] if only == (self.favourite.0, Flags::IN) => {
+                (only.0, self.favourite.1.saturating_add(1))
+            }
+            [(id, _), ..] => (id, 0),
+        };
+        Ok(())
+    }
+
+    #[inline]
+    pub fn next(&mut self) -> Option<(u64, Flags)> {
+        self.events.pop()
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
