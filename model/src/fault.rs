@@ -64,6 +64,8 @@ faults! {
     RepeatedRxId = "repeated-rx-id", Once;
     /// One Rx completion is longer than its buffer.
     BadRxLength = "bad-rx-length", Once;
+    /// One frame's completions all have a length of zero.
+    EmptyRxFrame = "empty-rx-frame", Once;
     /// One Rx completion has its must-be-zero bits set.
     MalformedRxCompletion = "malformed-rx-completion", Once;
     /// One frame's second completion is marked as a first.

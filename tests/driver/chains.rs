@@ -2,7 +2,7 @@
 
 use enara::{Chain, Config, Refusal, TxMode};
 use enara_defs::feature::TxOffloads;
-use enara_model::{Profile, Quirks};
+use enara_model::{Fault, Profile, Quirks};
 use enara_tests::frames::{self, Shape};
 use enara_tests::{Rig, model};
 
@@ -51,7 +51,8 @@ fn a_frame_of_several_empty_buffers_is_dropped_and_counted() {
     let device = model(Profile::nitro_v4()).quirks(Quirks::EMPTY_TAILS).quirk_odds(1);
     let mut rig = Rig::on(device, Config::new());
     let (frame, mut chain) = (frames::numbered(1, 100), Chain::new());
-    rig.model.deliver(&[]);
+    rig.model.inject(Fault::EmptyRxFrame);
+    rig.model.deliver(&frames::numbered(0, 100));
     rig.model.deliver(&frame);
     rig.settle();
     assert!(rig.queues[0].recv_chain(&mut chain).unwrap());

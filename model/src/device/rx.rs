@@ -158,6 +158,9 @@ impl RxQueue {
 
     /// `summary` holds what the last completion says of the whole frame.
     fn fill(&mut self, cx: &mut Context, mut frame: &[u8], plan: Plan, summary: RxCompletion) {
+        if cx.faults.strikes(Fault::EmptyRxFrame) {
+            frame = &[];
+        }
         let mut due = cx.due(Quirks::LATE_RX);
         let nanoseconds = if cx.settings.rx_timestamps { cx.nanoseconds() } else { 0 };
         for place in 0..plan.buffers {

@@ -70,6 +70,7 @@ fn rx_faults_strike_once() {
     assert_eq!(seen(Fault::BadRxId, |done| done.id.into()), [32, 1]);
     assert_eq!(seen(Fault::RepeatedRxId, |done| done.id.into()), [0, 0, 1]);
     assert_eq!(seen(Fault::BadRxLength, |done| done.len.into()), [2049, 60]);
+    assert_eq!(seen(Fault::EmptyRxFrame, |done| done.len.into()), [0, 60]);
     let must_be_zero =
         seen(Fault::MalformedRxCompletion, |c| c.status & RxCompletion::MUST_BE_ZERO);
     assert_eq!(must_be_zero, [RxCompletion::MUST_BE_ZERO, 0]);
