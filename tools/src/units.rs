@@ -66,15 +66,20 @@ pub fn rate(text: &str) -> Result<Rate, String> {
     }
 }
 
-/// A time such as `500ms`, `1.5s` or `2min 30s`. With no unit it is in seconds.
+/// A [`delay`] above zero.
 pub fn duration(text: &str) -> Result<Duration, String> {
+    Some(delay(text)?).filter(|time| !time.is_zero()).ok_or("expected a time above zero".into())
+}
+
+/// A time such as `0`, `500ms`, `1.5s` or `2min 30s`. With no unit it is in seconds.
+pub fn delay(text: &str) -> Result<Duration, String> {
     let text = ungroup(text)?.to_lowercase();
     let parsed = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text).ok(),
     };
-    (parsed.filter(|time| !time.is_zero() && *time <= LONGEST))
-        .ok_or_else(|| "expected a time above zero and up to a year, such as 500ms or 10s".into())
+    (parsed.filter(|time| *time <= LONGEST))
+        .ok_or_else(|| "expected a time of up to a year, such as 500ms or 10s".into())
 }
 
 /// The numbers of CPUs, each once.
@@ -188,6 +193,7 @@ mod tests {
         for text in ["1.5", "1.5s", "1500ms", "1,500 ms", "1s 500ms", " 1.5 S", "1.5 seconds"] {
             assert_eq!(duration(text), Ok(Duration::from_millis(1500)), "{text}");
         }
+        assert_eq!([delay("0"), delay("0s")], [Ok(Duration::ZERO), Ok(Duration::ZERO)]);
         assert_eq!(duration("1M"), Ok(Duration::from_secs(60)));
         for text in ["", "0", "-1", "nan", "1,5s", "1e30", "2years", "soon"] {
             assert!(duration(text).is_err(), "{text}");

@@ -80,7 +80,7 @@ fn quirk(name: &str) -> Result<Quirks, String> {
 
 fn timed_fault(text: &str) -> Result<(Fault, Duration), Box<dyn Error + Send + Sync>> {
     let (kind, time) = text.split_once('@').ok_or("expected KIND@TIME, such as link-down@30s")?;
-    Ok((kind.parse()?, units::duration(time)?))
+    Ok((kind.parse()?, units::delay(time)?))
 }
 
 fn kebab(constant: &str) -> String {

@@ -52,7 +52,7 @@ pub struct LoadArgs {
     pub flows: Option<u16>,
 
     /// How long to wait for the last replies
-    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = units::duration)]
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = units::delay)]
     pub linger: Duration,
 
     /// Give up on a peer that must answer and has been silent for this long
