@@ -1,4 +1,4 @@
-//! The comparison with DPDK as a bar chart.
+//! The charts in the docs.
 
 use std::path::Path;
 
@@ -34,6 +34,36 @@ pub fn draw(report: &Report, path: &Path) -> Result<()> {
     let (left, right) = page.margin(12, 0, 0, 8).titled(title, font(22))?.split_horizontally(460);
     panel(&left, "Warm caches", &warm, longest)?;
     panel(&right, "What the device wrote flushed from cache", &cold, longest)?;
+    page.present().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Each curve is the share of the link's payload rate against the percentage of loss.
+pub fn draw_loss(extended: &[(f64, f64)], standard: &[(f64, f64)], path: &Path) -> Result<()> {
+    let page = SVGBackend::new(path, (760, 420)).into_drawing_area();
+    page.fill(&WHITE)?;
+    let most = extended.last().map_or(1.0, |&(loss, _)| loss);
+    let mut chart = ChartBuilder::on(&page)
+        .caption("1 MiB writes on the simulated VPC: 25 Gb/s, 50 µs round trip", font(20))
+        .margin(16)
+        .x_label_area_size(48)
+        .y_label_area_size(60)
+        .build_cartesian_2d(0.0..most, 0.0..1.0)?;
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .label_style(font(14))
+        .x_desc("Frames lost in each direction, per cent")
+        .y_desc("Share of the link's payload rate")
+        .draw()?;
+    for (curve, colour, name) in
+        [(extended, OURS, "Extended"), (standard, THEIRS, "Standard RoCEv2")]
+    {
+        let (loss, share) = curve[curve.len() * 2 / 3];
+        let above = if share < 0.5 { 0.1 } else { -0.04 };
+        chart.draw_series([PathElement::new(curve, colour.stroke_width(3))])?;
+        chart.draw_series(curve.iter().map(|&point| Circle::new(point, 4, colour.filled())))?;
+        chart.draw_series([Text::new(name, (loss, share + above), font(17))])?;
+    }
     page.present().with_context(|| format!("cannot write {}", path.display()))
 }
 

@@ -59,6 +59,8 @@ enum Suite {
     Veth,
     /// What an RDMA write costs each end, beside a bound from the same run.
     Rdma(suites::rdma::Arguments),
+    /// RDMA's goodput on a simulated cloud network. It fails if the extension misses a gate.
+    Vpc(suites::vpc::Arguments),
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -74,6 +76,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),
+        Suite::Vpc(arguments) => suites::vpc::run(&arguments),
         Suite::Rdma(arguments) => suites::rdma::run(&arguments),
     }?;
     report.print(arguments.json)?;

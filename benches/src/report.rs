@@ -17,7 +17,8 @@ pub struct Figure {
 
 impl Figure {
     pub fn new(case: &str, subject: &str, metric: &str, value: f64) -> Self {
-        let value = (value * 100.0).round() / 100.0;
+        let scale = if value < 1.0 { 1000.0 } else { 100.0 };
+        let value = (value * scale).round() / scale;
         Self { case: case.into(), subject: subject.into(), metric: metric.into(), value }
     }
 }
@@ -43,7 +44,22 @@ impl Report {
     /// Fails the run, once the figures are printed, if `value` is above `most`.
     pub fn gate(&mut self, what: &str, value: f64, most: f64) {
         if value > most {
-            self.breaches.push(format!("{what} is {value:.1}, above its gate of {most:.1}"));
+            self.breaches.push(format!(
+                "{what} is {}, above its gate of {}",
+                show(value),
+                show(most)
+            ));
+        }
+    }
+
+    /// The same, if it is below `least`.
+    pub fn floor(&mut self, what: &str, value: f64, least: f64) {
+        if value < least {
+            self.breaches.push(format!(
+                "{what} is {}, below its gate of {}",
+                show(value),
+                show(least)
+            ));
         }
     }
 
@@ -76,13 +92,18 @@ impl Report {
         table.load_style(presets::NOTHING).set_header(["case".into()].into_iter().chain(titles));
         for case in cases {
             let cells = columns.iter().map(|(subject, metric)| {
-                self.value(case, subject, metric).map_or(String::new(), |it| format!("{it:.1}"))
+                self.value(case, subject, metric).map_or(String::new(), show)
             });
             table.add_row([case.into()].into_iter().chain(cells));
         }
         table.column_iter_mut().skip(1).for_each(|it| it.set_cell_alignment(CellAlignment::Right));
         table
     }
+}
+
+/// A share needs more places than a count.
+fn show(value: f64) -> String {
+    format!("{value:.*}", if value < 1.0 { 3 } else { 1 })
 }
 
 fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {

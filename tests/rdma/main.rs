@@ -1,6 +1,7 @@
 //! RDMA queue pairs through their public API, on models joined by a network that the test controls.
 
 mod connections;
+mod extension;
 mod external;
 mod field_reports;
 mod memory;
@@ -9,3 +10,4 @@ mod operations;
 mod security;
 mod simulation;
 mod sockets;
+mod vpc;

@@ -100,14 +100,14 @@ fn encodings_are_fixed_and_versioned() {
 #[test]
 fn an_idle_connection_takes_under_4_kib_beyond_its_queues() {
     const COUNT: usize = 1000;
-    let (mut net, options) =
-        (Setup::default().build(), QpOptions::new().send_depth(1).receive_depth(1));
-    net.log = None;
-    net.connect(CLIENT, &options);
-    let heap =
-        allocation_counter::measure(|| (0..COUNT).for_each(|_| _ = net.connect(CLIENT, &options)));
-    let each = heap.bytes_current as usize / (2 * COUNT);
-    assert!((500..4096).contains(&each), "{each}");
+    for setup in [Setup::default(), Setup::default().extended()] {
+        let (mut net, options) = (setup.build(), QpOptions::new().send_depth(1).receive_depth(1));
+        net.log = None;
+        net.connect(CLIENT, &options);
+        let connect = || (0..COUNT).for_each(|_| _ = net.connect(CLIENT, &options));
+        let each = allocation_counter::measure(connect).bytes_current as usize / (2 * COUNT);
+        assert!((500..4096).contains(&each), "{each}");
+    }
 }
 
 #[test]

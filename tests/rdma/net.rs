@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use enara::Port;
-use enara::model::{Builder, Model};
+use enara::model::{Builder, Conditions, Model, Vpc};
 use enara_rdma::{
     Buffer, Completion, Config, Domain, Endpoint, Event, Failure, Qp, QpOptions, Region, Request,
     RequestId, Rights,
@@ -62,6 +62,8 @@ pub struct Net {
     pub fate: Box<dyn FnMut(&Seen) -> Fate>,
     /// Every RoCE frame sent, unless this is turned off.
     pub log: Option<Vec<Seen>>,
+    /// If there is one, it carries the frames, and they have no fate and no log.
+    pub vpc: Option<Vpc>,
     ipv6: bool,
     in_flight: BTreeMap<(Duration, u64), (usize, Vec<u8>)>,
     sent: u64,
@@ -73,6 +75,8 @@ pub struct Net {
 pub struct Setup {
     pub nodes: usize,
     pub ipv6: bool,
+    pub extension: bool,
+    pub vpc: Option<Conditions>,
     pub seed: u64,
     pub model: Builder,
     pub config: Box<dyn Fn(usize, Config) -> Config>,
@@ -83,6 +87,8 @@ impl Default for Setup {
         Self {
             nodes: 2,
             ipv6: false,
+            extension: false,
+            vpc: None,
             seed: 0,
             model: Model::builder(),
             config: Box::new(|_, config| config),
@@ -95,10 +101,18 @@ impl Setup {
         Self { config: Box::new(move |_, config| config.path_mtu(bytes)), ..Self::default() }
     }
 
+    pub fn extended(self) -> Self {
+        Self { extension: true, ..self }
+    }
+
     pub fn build(self) -> Net {
+        let mut vpc = self.vpc.map(|conditions| Vpc::new(conditions, self.seed));
         let node = |index: usize| {
-            let model =
-                self.model.clone().mac(mac(index)).keep_sent().virtual_time().build().unwrap();
+            let model = self.model.clone().mac(mac(index)).keep_sent().virtual_time();
+            let model = match &mut vpc {
+                Some(vpc) => vpc.attach(model).unwrap(),
+                None => model.build().unwrap(),
+            };
             let port = enara::Config::new()
                 .mtu(4200)
                 .rx_ring(512)
@@ -111,6 +125,7 @@ impl Setup {
             };
             let config = Config::new()
                 .address(address.parse().unwrap())
+                .extension(self.extension)
                 .insecure_seed(self.seed * 64 + index as u64);
             let ep = Endpoint::on_port(
                 &Port::open_model(&model, port).unwrap(),
@@ -124,6 +139,7 @@ impl Setup {
             now: Duration::ZERO,
             fate: Box::new(|_| Fate::Pass),
             log: Some(Vec::new()),
+            vpc,
             ipv6: self.ipv6,
             in_flight: BTreeMap::new(),
             sent: 0,
@@ -277,7 +293,12 @@ impl Net {
         for index in 0..self.nodes.len() {
             let Node { ep, model, events } = &mut self.nodes[index];
             events.extend(std::iter::from_fn(|| ep.poll().ok()?));
-            model.take_sent().into_iter().for_each(|frame| self.carry(index, frame));
+            if self.vpc.is_none() {
+                model.take_sent().into_iter().for_each(|frame| self.carry(index, frame));
+            }
+        }
+        if let Some(vpc) = &self.vpc {
+            self.sent = vpc.traffic().delivered;
         }
         let busy = self.sent != sent_before
             || self.in_flight.first_key_value().is_some_and(|((due, _), _)| *due < self.now + MS);
@@ -289,7 +310,10 @@ impl Net {
             let (to, frame) = arrival.remove();
             self.nodes[to].model.deliver(&frame);
         }
-        self.nodes.iter().for_each(|node| node.model.advance(self.stride));
+        match &mut self.vpc {
+            Some(vpc) => vpc.advance(self.stride),
+            None => self.nodes.iter().for_each(|node| node.model.advance(self.stride)),
+        }
         if self.now >= self.next_tick {
             self.next_tick = self.now + 10 * MS;
             self.nodes.iter().filter_map(|node| node.ep.port()).for_each(Port::tick);

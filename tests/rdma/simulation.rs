@@ -104,14 +104,19 @@ impl Side {
 }
 
 /// Returns the retransmissions, sequence errors, timeouts, RNR NAKs and bad ICRCs that it met.
-fn simulate(seed: u64) -> [u64; 5] {
+fn simulate(seed: u64, extension: bool) -> [u64; 5] {
     let mut random = Rng::with_seed(seed);
     let model = Model::builder()
         .profile(random.choice(["no-llq", "nitro-v3", "nitro-v4"]).unwrap())
         .misbehave(seed);
-    let mut net =
-        Setup { seed, model, ipv6: random.bool(), ..Setup::path_mtu(256 << random.u8(..5)) }
-            .build();
+    let mut net = Setup {
+        seed,
+        model,
+        extension,
+        ipv6: random.bool(),
+        ..Setup::path_mtu(256 << random.u8(..5))
+    }
+    .build();
     let (mut weather, percent) = (random.fork(), random.u32(1..6));
     net.log = None;
     net.fate =
@@ -128,6 +133,7 @@ fn simulate(seed: u64) -> [u64; 5] {
         .send_depth(REQUESTS)
         .window(random.u32(1..300));
     let (near, far) = net.connect(CLIENT, &options);
+    assert_eq!(net.ep(CLIENT).connection(near).unwrap().extended, extension);
     let mut sides = [(CLIENT, near), (SERVER, far)].map(|(node, qp)| {
         let buffer = net.ep(node).alloc(8 + LONGEST).unwrap();
         let region = net.ep(node).register(Domain::default(), buffer, Rights::all()).unwrap();
@@ -173,9 +179,18 @@ fn simulate(seed: u64) -> [u64; 5] {
 
 #[test]
 fn each_message_arrives_once_in_order_and_intact_and_each_atomic_is_applied_once() {
+    simulate_many(false);
+}
+
+#[test]
+fn the_extension_keeps_the_same_promises() {
+    simulate_many(true);
+}
+
+fn simulate_many(extension: bool) {
     let mut met = [0; 5];
     let ran_all = for_each_seed(scaled(12, 300), |seed| {
-        met.iter_mut().zip(simulate(seed)).for_each(|(total, count)| *total += count)
+        met.iter_mut().zip(simulate(seed, extension)).for_each(|(total, count)| *total += count)
     });
     assert!(
         !ran_all || met.iter().all(|&count| count > 10),

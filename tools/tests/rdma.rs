@@ -238,13 +238,17 @@ fn mistakes_name_their_remedy() {
 #[test]
 fn a_capture_of_our_own_decodes_and_a_changed_byte_shows() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    json(enara("rdma bw --size 2500 --count 1 --capture").arg(file.path()), 0);
-    let report = json(&mut decode(file.path()), 0);
-    let frames = report["frames"].as_array().unwrap();
-    for name in ["RC_WRITE_FIRST", "RC_WRITE_MIDDLE", "RC_WRITE_LAST", "RC_ACK"] {
-        assert!(frames.iter().any(|frame| frame["name"] == name), "{report}");
+    for (flag, dialect) in [("", "EXT"), ("--standard", "RC")] {
+        let arguments = format!("rdma bw --size 3000 --count 1 {flag} --capture");
+        assert_eq!(json(enara(&arguments).arg(file.path()), 0)["extended"], flag.is_empty());
+        let report = json(&mut decode(file.path()), 0);
+        let frames = report["frames"].as_array().unwrap();
+        for name in ["WRITE_FIRST", "WRITE_MIDDLE", "WRITE_LAST", "ACK"] {
+            let name = format!("{dialect}_{name}");
+            assert!(frames.iter().any(|frame| frame["name"] == *name), "{report}");
+        }
+        assert_eq!(frames[0]["detail"], "CM REQ");
     }
-    assert_eq!(frames[0]["detail"], "CM REQ");
 
     let mut bytes = fs::read(file.path()).unwrap();
     *bytes.last_mut().unwrap() ^= 1;

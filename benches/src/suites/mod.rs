@@ -10,3 +10,4 @@ pub mod rdma;
 pub mod scaling;
 pub mod udp;
 pub mod veth;
+pub mod vpc;

@@ -47,6 +47,7 @@ pub struct Config {
     pub(crate) port: enara::Config,
     pub(crate) mtu: Option<usize>,
     pub(crate) path_mtu: Option<usize>,
+    pub(crate) extension: bool,
     pub(crate) max_queue_pairs: usize,
     pub(crate) max_memory: usize,
     pub(crate) mpa: MpaOptions,
@@ -64,6 +65,7 @@ impl Config {
             port: enara::Config::new(),
             mtu: None,
             path_mtu: None,
+            extension: true,
             max_queue_pairs: 16_384,
             max_memory: 16 << 30,
             mpa: MpaOptions { crc: false, revision: 2, extension: true },
@@ -95,6 +97,13 @@ impl Config {
     /// that the MTU allows. A connection uses the lesser of its two ends'.
     pub fn path_mtu(self, bytes: usize) -> Self {
         Self { path_mtu: Some(bytes), ..self }
+    }
+
+    /// Whether reliable connections over software RoCE use the wire extension, which copes with
+    /// loss, reordering and per-flow caps, when the peer is an endpoint that has it too. The default
+    /// is that they do. Its packets fill the MTU, unless there is a [path MTU](Config::path_mtu).
+    pub fn extension(self, extension: bool) -> Self {
+        Self { extension, ..self }
     }
 
     /// The settings of the port that [`Endpoint::open`](crate::Endpoint::open) opens. It gets one
@@ -213,6 +222,8 @@ impl QpOptions {
                 depth: 128,
                 window: 256,
                 ack_timeout: Duration::from_millis(4),
+                extended_window: 1024,
+                probe_timeout: Duration::ZERO,
                 give_up_after: Duration::from_secs(10),
                 rnr_retries: None,
             },
@@ -254,16 +265,19 @@ impl QpOptions {
     }
 
     /// The most unacknowledged packets, up to 65,536. Loss and congestion marks shrink it for a
-    /// while. The default is 256.
+    /// while. The default is 256. With the [extension](Config::extension) it is 1,024 or 4 MiB,
+    /// which is also the most.
     pub fn window(mut self, packets: u32) -> Self {
-        self.requester.window = packets;
+        (self.requester.window, self.requester.extended_window) = (packets, packets);
         self
     }
 
     /// The shortest wait before unacknowledged packets are sent again. It grows with the measured
-    /// round trip, and doubles with each try. The default is 4 ms.
+    /// round trip, and doubles with each try. The default is 4 ms, or with the
+    /// [extension](Config::extension) the round trip alone.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.requester.ack_timeout = timeout.clamp(Duration::from_micros(10), LONGEST);
+        self.requester.probe_timeout = self.requester.ack_timeout;
         self
     }
 

@@ -107,13 +107,21 @@ impl Endpoint {
 
     /// Every counter.
     pub fn stats(&self) -> Stats {
-        let RequesterStats { retransmits, timeouts, sequence_errors, rnr_naks } =
-            self.commons.resends;
+        let RequesterStats {
+            retransmits,
+            timeouts,
+            sequence_errors,
+            rnr_naks,
+            path_changes,
+            congestion_echoes,
+        } = self.commons.resends;
         Stats {
             retransmits,
             timeouts,
             sequence_errors,
             rnr_naks,
+            path_changes,
+            congestion_notices: self.commons.stats.congestion_notices + congestion_echoes,
             queue_pairs: self.router.all().map(|backend| backend.queue_pairs()).sum(),
             half_open: self.router.all().map(|backend| backend.half_open()).sum(),
             memory: self.pool.size(),
@@ -329,7 +337,9 @@ impl Endpoint {
         Ok(events.len() - before)
     }
 
-    /// Sends a burst of what has been posted now, and does not wait for the next poll.
+    /// Sends a burst of what has been posted now, and does not wait for the next poll. If there is
+    /// nothing, it sends any acknowledgements that are waiting for a reply to ride on: do that
+    /// before a long time without polling.
     pub fn flush(&mut self) -> Result<(), Error> {
         self.advance(false);
         self.router.check()

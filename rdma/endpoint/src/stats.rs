@@ -20,6 +20,8 @@ pub struct Stats {
     pub sequence_errors: u64,
     /// Times that the peer had no receive posted.
     pub rnr_naks: u64,
+    /// Times that an extended connection left a path that lost or delayed its packets.
+    pub path_changes: u64,
     /// Requests that came twice or too early.
     pub out_of_sequence: u64,
     /// Packets that a router marked as having met congestion.

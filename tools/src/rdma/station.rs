@@ -43,7 +43,7 @@ pub struct StationArgs {
     #[arg(long, value_name = "BYTES", value_parser = units::count::<usize>)]
     path_mtu: Option<usize>,
 
-    /// Use no wire extension. There is none, so every run is like this
+    /// Speak only standard RoCEv2, even to a peer that has the wire extension
     #[arg(long)]
     standard: bool,
 
@@ -138,7 +138,7 @@ impl StationArgs {
 
     fn config(&self, addresses: &[Address]) -> Config {
         // A server bounds each client's memory itself.
-        let config = Config::new().max_memory(usize::MAX);
+        let config = Config::new().max_memory(usize::MAX).extension(!self.standard);
         let config = self.port.mtu.into_iter().fold(config, Config::mtu);
         let config = self.path_mtu.into_iter().fold(config, Config::path_mtu);
         let policy = self.policy.map(|name| match name {
@@ -222,6 +222,7 @@ impl Station {
     /// Tells the peers, shuts the device down, and sums up what went over the wire.
     pub fn close(self, connection: Option<Connection>, stop: &Stop) -> Carried {
         let Self { endpoint, mut record, .. } = self;
+        let extended = connection.as_ref().map(|connection| connection.extended);
         let (transport, fallback) = match connection {
             Some(connection) => (connection.capabilities.transport, connection.fallback),
             None => (endpoint.capabilities().transport, endpoint.fallback().cloned()),
@@ -236,6 +237,7 @@ impl Station {
         }
         Carried {
             transport: transport.to_string(),
+            extended,
             fallback: fallback.map(|reason| reason.to_string()),
             tx_packets: stats.tx_packets,
             tx_zero_copy: stats.tx_zero_copy,
@@ -252,6 +254,9 @@ impl Station {
 #[derive(Serialize)]
 pub struct Carried {
     transport: String,
+    /// Whether a client's connection used the wire extension.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    extended: Option<bool>,
     /// Why a slower transport was used than the one that was asked for.
     fallback: Option<String>,
     tx_packets: u64,
@@ -270,11 +275,12 @@ impl Carried {
         let sent =
             format!("{tx_packets} packets, {retransmits} again, {tx_zero_copy} with no copy");
         let received = format!("{rx_packets} packets, {bad_icrc} with a wrong CRC");
+        let extension = if self.extended == Some(true) { ", with the wire extension" } else { "" };
         let rows = [
             // A card does not tell us of its packets.
             ("sent", (*tx_packets > 0).then_some(sent)),
             ("received", (*rx_packets > 0).then_some(received)),
-            ("transport", Some(self.transport.clone())),
+            ("transport", Some(format!("{}{extension}", self.transport))),
             ("fell back", self.fallback.clone()),
         ];
         rows.into_iter()

@@ -119,6 +119,13 @@ impl Inbox {
         }
     }
 
+    /// How many receives it has, unless it shares them.
+    #[inline]
+    pub fn posted(&self) -> Option<usize> {
+        let Source::Own(receives) = &self.source else { return None };
+        Some(receives.queue.len() + usize::from(self.current.is_some()))
+    }
+
     pub fn flush(&mut self, outbox: &mut Outbox) {
         self.finish(Err(Failure::Flushed), Detail::None, outbox);
         if let Source::Own(receives) = &mut self.source {

@@ -4,6 +4,7 @@ mod agenda;
 mod inbox;
 mod outbox;
 
+use enara_rdma_proto::extended::{Moment, Spares};
 use enara_rdma_proto::transport::RequesterStats;
 use rand_chacha::ChaCha12Rng;
 use rustc_hash::FxHashMap;
@@ -20,6 +21,9 @@ pub(crate) struct Commons {
     pub outbox: Outbox,
     pub stats: Stats,
     pub resends: RequesterStats,
+    /// For RoCE's wire extension: where early packets are held, and the latest poll.
+    pub spares: Spares,
+    pub moment: Moment,
     pub random: ChaCha12Rng,
     /// The most queue pairs on each back end.
     pub budget: usize,
@@ -38,6 +42,8 @@ impl Commons {
             outbox: Outbox::default(),
             stats: Stats::default(),
             resends: RequesterStats::default(),
+            spares: Spares::default(),
+            moment: Moment::default(),
             random,
             budget,
             backends,

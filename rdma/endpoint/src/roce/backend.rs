@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use enara::net::Host;
 use enara::{Moderation, Port, Protocol};
+use enara_rdma_proto::extended::payload_for_link;
 use enara_rdma_proto::wire::{PORT, PathMtu};
 
 use super::engine::Engine;
@@ -82,9 +83,12 @@ impl Roce {
     }
 
     fn new(wire: Wire, port: Option<Port>, mtu: usize, config: &Config) -> Result<Self, Error> {
+        let payload = payload_for_link(mtu).min(config.path_mtu.unwrap_or(usize::MAX));
         let mtu = config.choose_path_mtu(mtu)?;
-        let (engine, capabilities) =
-            (Engine::new(wire.addresses(), mtu), capabilities(config, mtu));
+        let (engine, capabilities) = (
+            Engine::new(wire.addresses(), mtu, config.extension.then_some(payload)),
+            capabilities(config, mtu),
+        );
         Ok(Self { engine, wire, port, capabilities, device_busy: false })
     }
 }
@@ -158,8 +162,10 @@ impl Backend for Roce {
     fn connection(&self, qp: Qp) -> Option<Connection> {
         let (local, peer) = self.engine.ends(qp)?;
         let mut capabilities = self.capabilities();
-        capabilities.path_mtu = self.engine.pair(qp)?.mtu().bytes();
-        Some(Connection { peer, local, capabilities, fallback: None })
+        let pair = self.engine.pair(qp)?;
+        capabilities.path_mtu = pair.extension().unwrap_or(pair.mtu().bytes());
+        let extended = pair.extension().is_some();
+        Some(Connection { peer, local, capabilities, extended, fallback: None })
     }
 
     #[inline(always)]
@@ -194,7 +200,12 @@ impl Backend for Roce {
         commons: &mut Commons,
     ) -> Result<(), Error> {
         let Self { engine, wire, .. } = self;
-        let received = if receive { engine.receive(now, wire, commons) } else { Ok(()) };
+        let received = if receive {
+            engine.receive(now, wire, commons)
+        } else {
+            engine.hurry(now);
+            Ok(())
+        };
         let busy = received.and_then(|()| engine.transmit(now, wire, commons));
         commons.outbox.last_ticket = wire.last_ticket();
         // A device that is gone sends nothing, whatever it may still read.

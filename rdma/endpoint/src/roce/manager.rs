@@ -45,6 +45,8 @@ struct Link {
     pair: Option<u32>,
     /// For one that a client asked for: its request, its id there, and the route that it came by.
     incoming: Option<(cm::Request, u32, Route)>,
+    /// The last message sent, and how often in a row. Each repeat tries another path.
+    repeats: (&'static str, u32),
     /// Whether it counts against the backlog.
     half_open: bool,
 }
@@ -218,7 +220,7 @@ impl Manager {
             && wire.reserve()
             && let Some((route, message)) = self.answers.pop_front()
         {
-            let path = wire.reverse(&route, Peer::source_port(cm::QP));
+            let path = wire.reverse(&route, Peer::source_port(route.source_port.into()));
             stage(wire, &path, &message, &mut self.sent, stats);
         }
         while self.agenda.ready() > 0
@@ -228,17 +230,20 @@ impl Manager {
             let Some(link) = self.links.get_mut(&id) else { continue };
             link.booking.serve();
             // An answer goes back by the hop that the request came by.
-            let back = link
+            let mut back = link
                 .incoming
                 .as_ref()
                 .map(|(.., route)| wire.reverse(route, Peer::source_port(id)));
-            let path = back.as_ref().map_or_else(|| link.peer.path(now, wire), Ok);
+            let path = back.as_mut().map_or_else(|| link.peer.path(now, wire), Ok);
             match path {
-                Ok(path) => link
-                    .connection
-                    .poll_transmit()
-                    .iter()
-                    .for_each(|message| stage(wire, path, message, &mut self.sent, stats)),
+                Ok(path) => {
+                    if let Some(message) = link.connection.poll_transmit() {
+                        let (name, (last, count)) = (message.body.name(), link.repeats);
+                        link.repeats = (name, if name == last { count.wrapping_add(1) } else { 0 });
+                        let port = Peer::source_port(id.wrapping_add(link.repeats.1));
+                        stage(wire, path.by_port(port), &message, &mut self.sent, stats);
+                    }
+                }
                 Err(NoPath::Until(time)) => self.agenda.wake(id, &mut link.booking, Some(time)),
                 Err(NoPath::Unreachable) => {
                     self.orders.extend(link.pair.map(|pair| {
@@ -325,7 +330,16 @@ impl Manager {
     ) -> u64 {
         let serial = serial();
         let booking = Booking::default();
-        let link = Link { connection, serial, peer, booking, pair, incoming, half_open: false };
+        let link = Link {
+            connection,
+            serial,
+            peer,
+            booking,
+            pair,
+            incoming,
+            repeats: ("", 0),
+            half_open: false,
+        };
         self.links.insert(id, Box::new(link));
         self.with_link(id, |_| ());
         serial
@@ -379,5 +393,10 @@ fn stage(wire: &mut Wire, path: &Path, message: &Message, sent: &mut u64, stats:
     let header = Header::new(Opcode::only(Service::Datagram, Kind::Send), cm::QP, Psn::new(*sent));
     let header = Header { queue_key: cm::QUEUE_KEY, source_qp: cm::QP, ..header };
     let copy = |into: &mut [u8]| into.copy_from_slice(&message.emit());
-    wire.stage(path, &header, Cargo { len: cm::MESSAGE_SIZE, span: None, copy }, stats);
+    wire.stage(
+        path,
+        &header,
+        Cargo { report: None, len: cm::MESSAGE_SIZE, span: None, copy },
+        stats,
+    );
 }

@@ -58,11 +58,11 @@ impl Peer {
     }
 
     #[inline]
-    pub fn path(&mut self, now: Duration, wire: &mut Wire) -> Result<&Path, NoPath> {
+    pub fn path(&mut self, now: Duration, wire: &mut Wire) -> Result<&mut Path, NoPath> {
         if self.path.is_none() || now >= self.next_look {
             self.search(now, wire);
         }
-        self.path.as_ref().ok_or_else(|| {
+        self.path.as_mut().ok_or_else(|| {
             let since = *self.searching_since.get_or_insert(now);
             if now - since < PATIENCE {
                 NoPath::Until(now + RETRY.max((now - since) / 4))

@@ -7,7 +7,8 @@ mod udp;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use enara_rdma_proto::wire::{Envelope, Header, Invalid, Opened, Route};
+use enara_rdma_proto::extended::Report;
+use enara_rdma_proto::wire::{Envelope, Header, Invalid, Opened, PORT, Route};
 
 pub(crate) use self::port::PortWire;
 pub(crate) use self::udp::UdpWire;
@@ -29,10 +30,22 @@ impl Path {
     pub fn new(route: Route) -> Self {
         Self { envelope: Envelope::new(&route), route }
     }
+
+    /// The same route from another source port, unless it is a socket's, which has only one.
+    #[inline(always)]
+    pub fn by_port(&mut self, port: u16) -> &Self {
+        if self.route.source_port != port && self.route.source_port != PORT {
+            self.route.source_port = port;
+            self.envelope.set_source_port(port);
+        }
+        self
+    }
 }
 
 /// A packet's payload.
 pub(crate) struct Cargo<'a, F: FnOnce(&mut [u8])> {
+    /// What the extension puts in front of it.
+    pub report: Option<[u8; Report::SIZE]>,
     pub len: usize,
     /// The payload, if it is in one piece of registered memory that will not change.
     pub span: Option<Span<'a>>,
@@ -41,13 +54,24 @@ pub(crate) struct Cargo<'a, F: FnOnce(&mut [u8])> {
 }
 
 impl<F: FnOnce(&mut [u8])> Cargo<'_, F> {
-    /// Copies as much of the start as `into` holds, which is all of it unless there is a span.
+    /// Where the payload starts in its frame.
     #[inline(always)]
-    fn load(self, into: &mut [u8]) {
+    fn start(&self, path: &Path, header: &Header) -> usize {
+        path.envelope.size() + header.size() + self.report.map_or(0, |report| report.len())
+    }
+
+    /// Fills `frame` from `start` to its end, which is the payload's unless there is a span.
+    #[inline(always)]
+    fn load(self, frame: &mut [u8], start: usize) -> Option<()> {
+        let (headers, into) = frame.split_at_mut_checked(start)?;
+        if let Some(report) = self.report {
+            *headers.last_chunk_mut()? = report;
+        }
         match self.span.and_then(|span| span.bytes.get(..into.len())) {
             Some(bytes) => into.copy_from_slice(bytes),
             None => (self.copy)(into),
         }
+        Some(())
     }
 }
 

@@ -102,7 +102,7 @@ impl PortWire {
         cargo: Cargo<'_, impl FnOnce(&mut [u8])>,
         observer: &mut Option<Observer>,
     ) -> Ticket {
-        let (headers, len) = (path.envelope.size() + header.size(), cargo.len);
+        let (headers, len) = (cargo.start(path, header), cargo.len);
         // What goes in the LLQ entry is copied in any case, so the splice starts behind that.
         let splice =
             cargo.span.filter(|_| len >= ZERO_COPY_FROM && observer.is_none()).and_then(|span| {
@@ -117,7 +117,7 @@ impl PortWire {
             |mut packet| {
                 let frame =
                     packet.append_stale(headers + copied + Envelope::trailer_size(len)).ok()?;
-                cargo.load(frame.get_mut(headers..headers + copied)?);
+                cargo.load(frame.get_mut(..headers + copied)?, headers)?;
                 path.envelope.seal(header, len, frame, spliced)?;
                 observer.iter_mut().for_each(|observe| observe(frame));
                 self.staged.push(packet).ok()

@@ -142,9 +142,9 @@ impl UdpWire {
         cargo: Cargo<'_, impl FnOnce(&mut [u8])>,
         observer: &mut Option<Observer>,
     ) -> Ticket {
-        let (headers, len) = (path.envelope.size() + header.size(), cargo.len);
+        let (headers, len) = (cargo.start(path, &header), cargo.len);
         self.frame.resize(headers + len + Envelope::trailer_size(len), 0);
-        cargo.load(&mut self.frame[headers..headers + len]);
+        cargo.load(&mut self.frame[..headers + len], headers);
         path.envelope.seal(&header, len, &mut self.frame, &[]);
         observer.iter_mut().for_each(|observe| observe(&self.frame));
         self.blocked = Some((path.route.to, path.envelope.size()));

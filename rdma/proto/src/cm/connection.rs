@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::{ACCEPT_DATA, Body, Message, Offer, REJECT_DATA, Reason, Request};
-use crate::Failure;
 use crate::transport::Agreement;
 use crate::wire::PathMtu;
+use crate::{Failure, extended};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -278,5 +278,6 @@ fn agree(ours: &Offer, theirs: &Offer, mtu: PathMtu) -> Agreement {
         peer_psn: ours.psn,
         mtu,
         reads: theirs.reads_served.min(ours.reads_made),
+        extension: extended::agree(ours.guid, theirs.guid),
     }
 }

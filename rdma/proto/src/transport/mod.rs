@@ -1,14 +1,17 @@
 //! The two halves of a queue pair. They never touch memory: the [`Requester`] names the part of a
 //! request's payload that a packet carries, and the [`Responder`] works through a [`Target`].
 
+pub(crate) mod executor;
 mod requester;
 mod responder;
 mod timer;
 mod window;
 mod work;
 
+pub use executor::{Access, Delivery, Target};
+pub(crate) use requester::Entry;
 pub use requester::{Requester, RequesterOptions, RequesterStats, Segment};
-pub use responder::{Access, Delivery, Reply, Responder, ResponderOptions, Target};
+pub use responder::{Reply, Responder, ResponderOptions};
 pub use work::{Operation, Work};
 
 use crate::wire::{PathMtu, Psn};
@@ -32,4 +35,6 @@ pub struct Agreement {
     pub mtu: PathMtu,
     /// How many unanswered reads and atomics the peer takes.
     pub reads: u8,
+    /// If both ends speak the [extension](crate::extended), the most payload in its packets.
+    pub extension: Option<u16>,
 }

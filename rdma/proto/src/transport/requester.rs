@@ -8,7 +8,7 @@ use super::timer::Timer;
 use super::window::Window;
 use super::{Agreement, MAX_READS, Operation, Work};
 use crate::Failure;
-use crate::wire::{Extra, Header, Kind, Opcode, PathMtu, Psn, Remote, Service, Syndrome};
+use crate::wire::{Header, Kind, PathMtu, Psn, Service, Syndrome};
 
 /// A long read is asked for this many packets at a time, so that the window bounds responses too.
 const READ_CHUNK: u64 = 16;
@@ -24,6 +24,10 @@ pub struct RequesterOptions {
     pub window: u32,
     /// The shortest wait for an acknowledgement.
     pub ack_timeout: Duration,
+    /// What the extension has in place of `window`.
+    pub extended_window: u32,
+    /// What it has in place of `ack_timeout`.
+    pub probe_timeout: Duration,
     /// How long to go on without one.
     pub give_up_after: Duration,
     /// How often to try again when the peer has no receive. `None` is without end.
@@ -41,6 +45,10 @@ pub struct RequesterStats {
     pub sequence_errors: u64,
     /// Times that the peer had no receive.
     pub rnr_naks: u64,
+    /// Times that the extension left a path.
+    pub path_changes: u64,
+    /// The extension's reports of marked packets.
+    pub congestion_echoes: u64,
 }
 
 /// A packet to send.
@@ -54,11 +62,11 @@ pub struct Segment<'a, T> {
     pub payload: Range<usize>,
 }
 
-struct Entry<T> {
-    work: Work,
+pub(crate) struct Entry<T> {
+    pub work: Work,
     /// The counts of its packets, or of its responses.
-    packets: Range<u64>,
-    token: T,
+    pub packets: Range<u64>,
+    pub token: T,
 }
 
 /// Sends requests in order, each with a token of type `T` that comes back when it is finished.
@@ -118,6 +126,13 @@ impl<T> Requester<T> {
         self.agreement = Some(agreement);
     }
 
+    /// Gives up what has been posted and its room, to a transport that takes over before the start.
+    pub(crate) fn hand_over(&mut self) -> (VecDeque<Entry<T>>, RequesterOptions) {
+        let options = self.options;
+        (self.options.depth, self.reads) = (0, VecDeque::new());
+        (std::mem::take(&mut self.queue), options)
+    }
+
     /// Whether another request fits.
     #[inline]
     pub fn has_room(&self) -> bool {
@@ -175,8 +190,12 @@ impl<T> Requester<T> {
         let offset = index as usize * mtu;
         let len = (work.len as usize - offset).min(span as usize * mtu);
         let last = count + span == packets.end;
-        let mut header =
-            self.header(&work, Psn::new(count), agreement.peer_qp, offset..offset + len);
+        let mut header = work.header(
+            self.options.service,
+            agreement.peer_qp,
+            Psn::new(count),
+            offset..offset + len,
+        );
 
         self.next += span;
         self.cursor += usize::from(last);
@@ -322,36 +341,6 @@ impl<T> Requester<T> {
             self.since_ack_request = 0;
         }
         wanted
-    }
-
-    #[inline(always)]
-    fn header(&self, work: &Work, psn: Psn, qp: u32, bytes: Range<usize>) -> Header {
-        let mut opcode = Opcode::only(self.options.service, work.operation.kind());
-        let mut remote = Remote { address: work.address, key: work.key, len: work.len };
-        let (mut operand, mut compare) = (0, 0);
-        match work.operation {
-            Operation::Send | Operation::Write => {
-                (opcode.first, opcode.last) = (bytes.start == 0, bytes.end == work.len as usize);
-                opcode.extra = if opcode.last { work.extra.0 } else { Extra::None };
-            }
-            Operation::Read => {
-                (remote.address, remote.len) =
-                    (work.address.wrapping_add(bytes.start as u64), bytes.len() as u32);
-            }
-            Operation::CompareSwap { compare: expected, swap } => {
-                (operand, compare) = (swap, expected)
-            }
-            Operation::FetchAdd { add } => operand = add,
-        }
-        let solicited = work.solicited && opcode.last;
-        Header {
-            remote,
-            operand,
-            compare,
-            solicited,
-            extra: work.extra.1,
-            ..Header::new(opcode, qp, psn)
-        }
     }
 
     /// Moves `unacked` up to `limit`, but never past a response that has not come. Says whether it got there.

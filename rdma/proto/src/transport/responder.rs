@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Agreement, MAX_MESSAGE, MAX_READS, Operation};
+use super::executor::{Executor, Step, Stop, query};
+use super::{Access, Agreement, MAX_READS, Target};
 use crate::Failure;
-use crate::wire::{Extra, Header, Kind, Opcode, PathMtu, Psn, Remote, RnrDelay, Service, Syndrome};
+use crate::wire::{Header, Kind, Opcode, PathMtu, Psn, Remote, RnrDelay, Service, Syndrome};
 
 /// How long an acknowledgement that nobody asked for waits for company.
 const ACK_DELAY: Duration = Duration::from_micros(500);
@@ -15,47 +16,6 @@ const CNP_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Room for every read and atomic that a peer may have open, and a repeat of each.
 const MAX_ANSWERS: usize = 2 * MAX_READS as usize;
-
-/// A way of using memory from afar.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it all")]
-pub enum Access {
-    Read,
-    Write,
-    Atomic,
-}
-
-/// A message that has used up a receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Delivery {
-    /// Whether it was a write with an immediate, which leaves the receive's buffer alone.
-    pub written: bool,
-    /// Its length.
-    pub len: u32,
-    /// What came with it, and the value.
-    pub extra: (Extra, u32),
-    /// Whether the sender wants the receiver woken.
-    pub solicited: bool,
-}
-
-/// The memory and receives behind a [`Responder`]. Each call that names memory checks its key,
-/// domain, rights and bounds.
-pub trait Target {
-    /// The room in the receive that the next message will use, taking one if need be.
-    fn reserve_receive(&mut self) -> Option<usize>;
-    /// Copies into that receive, within its room.
-    fn place(&mut self, offset: usize, bytes: &[u8]);
-    /// Completes that receive.
-    fn deliver(&mut self, delivery: Result<Delivery, Failure>);
-    /// Whether the whole range may be used in this way.
-    fn permits(&mut self, remote: Remote, access: Access) -> bool;
-    /// Writes `bytes` at the start of `remote`, if the whole of that may be written.
-    fn write(&mut self, remote: Remote, bytes: &[u8]) -> bool;
-    /// Applies an atomic operation, if that is permitted, and returns what it found.
-    fn atomic(&mut self, remote: Remote, operation: Operation) -> Option<u64>;
-    /// Kills a key, if the peer may.
-    fn invalidate(&mut self, key: u32) -> bool;
-}
 
 /// How a [`Responder`] behaves.
 #[derive(Clone, Copy, Debug)]
@@ -75,20 +35,6 @@ pub struct Reply {
     pub data: Option<Remote>,
 }
 
-/// The message that is part-way in.
-#[derive(Clone, Copy, PartialEq)]
-enum Inbound {
-    None,
-    Send {
-        len: usize,
-    },
-    /// `rest` is what has yet to come.
-    Write {
-        len: u32,
-        rest: Remote,
-    },
-}
-
 /// A response that is waiting to be sent, or part-way out.
 #[derive(Clone, Copy)]
 struct Answer {
@@ -104,15 +50,6 @@ enum Body {
     Atomic { found: u64 },
 }
 
-/// Why a request in sequence was not carried out.
-enum Stop {
-    NotReady,
-    /// Too many responses are waiting. The peer will send it again.
-    Busy,
-    Invalid,
-    Denied,
-}
-
 /// Serves one peer's requests.
 pub struct Responder {
     options: ResponderOptions,
@@ -120,7 +57,7 @@ pub struct Responder {
     mtu: PathMtu,
     expected: u64,
     messages: u32,
-    inbound: Inbound,
+    executor: Executor,
     answers: VecDeque<Answer>,
     /// What the latest atomics found, by count, so that a repeat is answered and not applied.
     atomics: [(u64, u64); MAX_READS as usize],
@@ -146,7 +83,7 @@ impl Responder {
             mtu: agreement.mtu,
             expected: agreement.peer_psn.first_count(),
             messages: 0,
-            inbound: Inbound::None,
+            executor: Executor::new(agreement.mtu.bytes()),
             answers: VecDeque::with_capacity(MAX_ANSWERS),
             atomics: [(0, 0); _],
             atomics_done: 0,
@@ -250,10 +187,10 @@ impl Responder {
             return;
         }
         if count > self.expected || header.opcode.first {
-            self.inbound = Inbound::None;
+            self.executor.abandon();
         }
         if self.execute(header, payload, target).is_err() {
-            self.inbound = Inbound::None;
+            self.executor.abandon();
         }
         self.expected = count + 1;
     }
@@ -287,109 +224,25 @@ impl Responder {
         payload: &[u8],
         target: &mut impl Target,
     ) -> Result<(), Stop> {
-        let Opcode { kind, first, last, .. } = header.opcode;
-        let fits = if last {
-            payload.len() <= self.mtu.bytes() && (first || !payload.is_empty())
-        } else {
-            payload.len() == self.mtu.bytes()
+        self.expected += match self.executor.execute(header, payload, target)? {
+            Step::Done => 1,
+            Step::Query => self.queue_answer(header, target)?,
         };
-        let packets = match (kind, self.inbound) {
-            _ if !fits || first != (self.inbound == Inbound::None) => return Err(Stop::Invalid),
-            (Kind::Send, Inbound::None) => self.receive(0, header, payload, target)?,
-            (Kind::Send, Inbound::Send { len }) => self.receive(len, header, payload, target)?,
-            (Kind::Write, Inbound::None) => {
-                self.write(header.remote.len, header.remote, header, payload, target)?
-            }
-            (Kind::Write, Inbound::Write { len, rest }) => {
-                self.write(len, rest, header, payload, target)?
-            }
-            (Kind::ReadRequest | Kind::CompareSwap | Kind::FetchAdd, _) => {
-                self.queue_answer(header, target)?
-            }
-            _ => return Err(Stop::Invalid),
-        };
-        self.expected += packets;
-        self.messages = self.messages.wrapping_add(last.into());
+        self.messages = self.messages.wrapping_add(header.opcode.last.into());
         (self.nak, self.discarding) = (None, None);
         Ok(())
     }
 
-    #[inline]
-    fn receive(
-        &mut self,
-        offset: usize,
-        header: &Header,
-        payload: &[u8],
-        target: &mut impl Target,
-    ) -> Result<u64, Stop> {
-        let (room, len) = (target.reserve_receive().ok_or(Stop::NotReady)?, offset + payload.len());
-        if len > room.min(MAX_MESSAGE) {
-            target.deliver(Err(Failure::TooLong));
-            return Err(Stop::Invalid);
-        }
-        target.place(offset, payload);
-        self.inbound = if header.opcode.last { Inbound::None } else { Inbound::Send { len } };
-        if header.opcode.extra == Extra::Invalidate && !target.invalidate(header.extra) {
-            return Err(Stop::Denied);
-        }
-        if header.opcode.last {
-            target.deliver(Ok(delivery(header, len as u32)));
-        }
-        Ok(1)
-    }
-
-    /// An empty write touches no memory, so its key and address do not matter.
-    #[inline]
-    fn write(
-        &mut self,
-        len: u32,
-        rest: Remote,
-        header: &Header,
-        payload: &[u8],
-        target: &mut impl Target,
-    ) -> Result<u64, Stop> {
-        let left = rest.len.checked_sub(payload.len() as u32).ok_or(Stop::Invalid)?;
-        if header.opcode.last != (left == 0) || len as usize > MAX_MESSAGE {
-            return Err(Stop::Invalid);
-        }
-        let notifies = header.opcode.extra == Extra::Immediate;
-        if notifies {
-            target.reserve_receive().ok_or(Stop::NotReady)?;
-        }
-        if len != 0 && !target.write(rest, payload) {
-            return Err(Stop::Denied);
-        }
-        let rest =
-            Remote { address: rest.address.wrapping_add(payload.len() as u64), len: left, ..rest };
-        self.inbound =
-            if header.opcode.last { Inbound::None } else { Inbound::Write { len, rest } };
-        if notifies {
-            target.deliver(Ok(delivery(header, len)));
-        }
-        Ok(1)
-    }
-
     fn queue_answer(&mut self, header: &Header, target: &mut impl Target) -> Result<u64, Stop> {
         let (remote, count) = (header.remote, self.expected);
-        let atomic = match header.opcode.kind {
-            _ if self.answers.len() == MAX_ANSWERS => return Err(Stop::Busy),
-            Kind::CompareSwap => {
-                Some(Operation::CompareSwap { compare: header.compare, swap: header.operand })
-            }
-            Kind::FetchAdd => Some(Operation::FetchAdd { add: header.operand }),
-            _ => None,
-        };
-        let body = match atomic {
-            Some(_) if !remote.address.is_multiple_of(8) => return Err(Stop::Invalid),
-            Some(operation) => {
-                let found = target.atomic(remote, operation).ok_or(Stop::Denied)?;
+        if self.answers.len() == MAX_ANSWERS {
+            return Err(Stop::Busy);
+        }
+        let body = match query(header, target)? {
+            Some(found) => {
                 self.atomics[self.atomics_done % MAX_READS as usize] = (count, found);
                 self.atomics_done = self.atomics_done.wrapping_add(1);
                 Body::Atomic { found }
-            }
-            None if remote.len as usize > MAX_MESSAGE => return Err(Stop::Invalid),
-            None if remote.len != 0 && !target.permits(remote, Access::Read) => {
-                return Err(Stop::Denied);
             }
             None => Body::Read { rest: remote, started: false },
         };
@@ -450,15 +303,10 @@ impl Responder {
         let mut header = self.header(Kind::ReadResponse, count);
         (header.opcode.first, header.opcode.last) = (!started, count + 1 == end);
         if !header.opcode.last {
-            let rest = Remote {
-                address: rest.address.wrapping_add(data.len.into()),
-                len: rest.len - data.len,
-                ..rest
-            };
             self.answers.push_front(Answer {
                 count: count + 1,
                 end,
-                body: Body::Read { rest, started: true },
+                body: Body::Read { rest: rest.skip(data.len), started: true },
             });
         }
         Some(Reply { header, data: Some(data).filter(|data| data.len != 0) })
@@ -470,15 +318,5 @@ impl Responder {
             msn: self.messages,
             ..Header::new(Opcode::only(Service::Reliable, kind), self.peer_qp, Psn::new(count))
         }
-    }
-}
-
-fn delivery(header: &Header, len: u32) -> Delivery {
-    let written = header.opcode.kind == Kind::Write;
-    Delivery {
-        written,
-        len,
-        extra: (header.opcode.extra, header.extra),
-        solicited: header.solicited,
     }
 }

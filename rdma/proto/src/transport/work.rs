@@ -1,6 +1,8 @@
 //! What a requester is asked to do.
 
-use crate::wire::{Extra, Kind};
+use std::ops::Range;
+
+use crate::wire::{Extra, Header, Kind, Opcode, Psn, Remote, Service};
 
 /// The operation of a [`Work`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +23,7 @@ impl Operation {
     }
 
     #[inline]
-    pub(super) fn kind(self) -> Kind {
+    fn kind(self) -> Kind {
         match self {
             Self::Send => Kind::Send,
             Self::Write => Kind::Write,
@@ -66,6 +68,43 @@ impl Work {
             signalled: true,
             fenced: false,
             solicited: false,
+        }
+    }
+
+    /// The headers of the packet that carries, or asks for, these `bytes` of the message.
+    #[inline(always)]
+    pub(crate) fn header(
+        &self,
+        service: Service,
+        qp: u32,
+        psn: Psn,
+        bytes: Range<usize>,
+    ) -> Header {
+        let mut opcode = Opcode::only(service, self.operation.kind());
+        let mut remote = Remote { address: self.address, key: self.key, len: self.len };
+        let (mut operand, mut compare) = (0, 0);
+        match self.operation {
+            Operation::Send | Operation::Write => {
+                (opcode.first, opcode.last) = (bytes.start == 0, bytes.end == self.len as usize);
+                opcode.extra = if opcode.last { self.extra.0 } else { Extra::None };
+            }
+            Operation::Read => {
+                (remote.address, remote.len) =
+                    (self.address.wrapping_add(bytes.start as u64), bytes.len() as u32);
+            }
+            Operation::CompareSwap { compare: expected, swap } => {
+                (operand, compare) = (swap, expected)
+            }
+            Operation::FetchAdd { add } => operand = add,
+        }
+        let solicited = self.solicited && opcode.last;
+        Header {
+            remote,
+            operand,
+            compare,
+            solicited,
+            extra: self.extra.1,
+            ..Header::new(opcode, qp, psn)
         }
     }
 }

@@ -98,6 +98,13 @@ impl Envelope {
         }
     }
 
+    /// Moves to another path through the network.
+    pub fn set_source_port(&mut self, port: u16) {
+        let at = self.size() - UDP;
+        self.bytes[at..at + 2].copy_from_slice(&port.to_be_bytes());
+        self.last.take();
+    }
+
     /// The bytes in front of the transport headers.
     #[inline]
     pub fn size(&self) -> usize {

@@ -1,6 +1,6 @@
 //! The base transport header and the extended headers behind it.
 
-use super::{Extra, Kind, Opcode, Psn, Service, Syndrome};
+use super::{Dialect, Extra, Kind, Opcode, Psn, Service, Syndrome};
 
 /// The base transport header's length.
 pub(super) const BASE: usize = 12;
@@ -21,6 +21,15 @@ pub struct Remote {
     pub key: u32,
     /// Its length.
     pub len: u32,
+}
+
+impl Remote {
+    /// The range without its first `bytes`.
+    #[inline]
+    pub fn skip(self, bytes: u32) -> Self {
+        let address = self.address.wrapping_add(bytes.into());
+        Self { address, len: self.len.saturating_sub(bytes), ..self }
+    }
 }
 
 /// All the transport headers of a packet. Fields that its opcode lacks are zero.
@@ -161,7 +170,8 @@ impl Header {
             header.extra = bytes.u32()?;
         }
         let payload = bytes.0.get(..bytes.0.len().checked_sub(usize::from(flags >> 4 & 3))?)?;
-        let may_have_payload = matches!(opcode.kind, Kind::Send | Kind::Write | Kind::ReadResponse);
+        let may_have_payload = matches!(opcode.kind, Kind::Send | Kind::Write | Kind::ReadResponse)
+            || opcode.dialect == Dialect::Reporting;
         (packet.len().is_multiple_of(4) && (may_have_payload || payload.is_empty()))
             .then_some((header, payload))
     }

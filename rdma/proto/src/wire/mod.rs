@@ -11,6 +11,6 @@ mod syndrome;
 pub use frame::{Envelope, Invalid, Opened, Opener, PORT, Route, gid, open_captured};
 pub use header::{Header, Remote};
 pub use mtu::PathMtu;
-pub use opcode::{Extra, Kind, Opcode, Service};
+pub use opcode::{Dialect, Extra, Kind, Opcode, Service};
 pub use psn::Psn;
 pub use syndrome::{RnrDelay, Syndrome};

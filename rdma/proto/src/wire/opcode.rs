@@ -43,11 +43,25 @@ pub enum Extra {
     Invalidate,
 }
 
+/// Whose opcode it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Dialect {
+    /// The standard's.
+    Standard = 0,
+    /// The [extension](crate::extended)'s, from the range that is left to manufacturers.
+    Extended = 0xc0,
+    /// The same, with a report in front of the payload.
+    Reporting = 0xe0,
+}
+
 /// A valid opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opcode {
     /// The kind of queue pair.
     pub service: Service,
+    /// The set of opcodes.
+    pub dialect: Dialect,
     /// The operation.
     pub kind: Kind,
     /// Whether the packet starts its message.
@@ -73,7 +87,8 @@ impl Opcode {
     /// A packet that is a whole message.
     #[inline(always)]
     pub const fn only(service: Service, kind: Kind) -> Self {
-        Self { service, kind, first: true, last: true, extra: Extra::None }
+        let dialect = Dialect::Standard;
+        Self { service, dialect, kind, first: true, last: true, extra: Extra::None }
     }
 
     /// `None` for the opcodes of services and operations that we do not speak.
@@ -100,7 +115,7 @@ impl Opcode {
             Kind::Cnp => return CNP,
         };
         match self.service {
-            Service::Reliable => operation,
+            Service::Reliable => self.dialect as u8 | operation,
             Service::Unreliable => 0x20 | operation,
             Service::Datagram => 0x60 | operation,
         }
@@ -116,7 +131,7 @@ impl Opcode {
         let operation = byte & 0x1f;
         let service = match (byte >> 5, operation) {
             _ if byte == CNP => return Some(Self::only(Service::Reliable, Kind::Cnp)),
-            (0, _) => Service::Reliable,
+            (0 | 6 | 7, _) => Service::Reliable,
             (1, ..12) => Service::Unreliable,
             (3, 4 | 5) => Service::Datagram,
             _ => return None,
@@ -139,7 +154,12 @@ impl Opcode {
             22 | 23 => (Kind::Send, operation == 23, true, Extra::Invalidate),
             _ => return None,
         };
-        Some(Self { service, kind, first, last, extra })
+        let dialect = match byte >> 5 {
+            6 => Dialect::Extended,
+            7 => Dialect::Reporting,
+            _ => Dialect::Standard,
+        };
+        Some(Self { service, dialect, kind, first, last, extra })
     }
 }
 
@@ -147,6 +167,7 @@ impl Opcode {
 impl fmt::Display for Opcode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let service = match self.service {
+            _ if self.dialect != Dialect::Standard => "EXT",
             Service::Reliable => "RC",
             Service::Unreliable => "UC",
             Service::Datagram => "UD",

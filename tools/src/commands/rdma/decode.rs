@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use enara_rdma_proto::cm::{self, Message};
+use enara_rdma_proto::extended;
 use enara_rdma_proto::wire::{
     Extra, Header, Invalid, Kind, Opened, Service, Syndrome, open_captured,
 };
@@ -25,7 +26,7 @@ pub struct Args {
 pub struct Decoded {
     frames: Vec<Frame>,
     bad_icrc: u64,
-    /// RoCE whose headers make no sense, or whose opcode is not of RC, UC or UD.
+    /// RoCE whose headers make no sense, or whose opcode is not of RC, UC, UD or the extension.
     malformed: u64,
     /// RoCE whose end the capture left out.
     snapped: u64,
@@ -86,7 +87,9 @@ impl Decoded {
         match open_captured(&mut frame) {
             Ok((opened, icrc_ok)) => {
                 self.bad_icrc += u64::from(!icrc_ok);
-                self.frames.push(Frame::new(number, &opened, icrc_ok));
+                let frame = Frame::new(number, &opened, icrc_ok);
+                self.malformed += u64::from(frame.is_none());
+                self.frames.extend(frame);
             }
             Err(Invalid::NotRoce) => self.skipped += 1,
             Err(_) if is_snapped => self.snapped += 1,
@@ -97,8 +100,10 @@ impl Decoded {
 }
 
 impl Frame {
-    fn new(number: u64, Opened { route, header, payload, .. }: &Opened<'_>, icrc_ok: bool) -> Self {
-        Self {
+    fn new(number: u64, opened: &Opened<'_>, icrc_ok: bool) -> Option<Self> {
+        let Opened { route, header, .. } = opened;
+        let (report, payload) = extended::Report::split(header, opened.payload)?;
+        Some(Self {
             number,
             from: route.from,
             to: route.to,
@@ -108,12 +113,12 @@ impl Frame {
             dest_qp: header.qp,
             payload: payload.len(),
             icrc_ok,
-            detail: detail(header, payload),
-        }
+            detail: detail(header, report, payload),
+        })
     }
 }
 
-fn detail(header: &Header, payload: &[u8]) -> String {
+fn detail(header: &Header, report: Option<extended::Report>, payload: &[u8]) -> String {
     let Header { opcode, remote, operand, compare, extra, .. } = *header;
     let place = || format!("at {:#x} with key {:#x}", remote.address, remote.key);
     let main = match opcode.kind {
@@ -137,7 +142,15 @@ fn detail(header: &Header, payload: &[u8]) -> String {
         Extra::Immediate => Some(format!("immediate {extra:#x}")),
         Extra::Invalidate => Some(format!("invalidates {extra:#x}")),
     };
-    main.into_iter().chain(extra).collect::<Vec<_>>().join(", ")
+    let report =
+        report.map(|extended::Report { expected: [request, response], credit, .. }| {
+            format!(
+                "expects request {} and response {}, credit {credit}",
+                request.get(),
+                response.get()
+            )
+        });
+    main.into_iter().chain(extra).chain(report).collect::<Vec<_>>().join(", ")
 }
 
 fn nak(syndrome: Syndrome) -> Option<String> {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use enara_rdma_proto::cm;
+use enara_rdma_proto::extended::ACK_DELAY;
 use enara_rdma_proto::wire::{Invalid, Opened};
 
 use super::{Engine, settle};
@@ -21,6 +22,7 @@ impl Engine {
         wire: &mut Wire,
         commons: &mut Commons,
     ) -> Result<(), Error> {
+        commons.moment = commons.moment.next(now);
         wire.receive(|opened| self.handle(now, opened, commons))?;
         while let Some((time, number)) = self.agenda.next_due(now) {
             self.fire_timer(now, time, number, commons);
@@ -28,6 +30,22 @@ impl Engine {
         self.manager.fire_timers(now);
         self.follow_orders(commons);
         Ok(())
+    }
+
+    /// If there is nothing to send, lets go of the acknowledgements that wait for a packet to ride on.
+    #[inline]
+    pub fn hurry(&mut self, now: Duration) {
+        if self.agenda.ready() > 0 {
+            return;
+        }
+        while let Some((time, number)) = self.agenda.next_due(now + ACK_DELAY) {
+            if let Some(pair) = self.pairs.get_mut(&number)
+                && pair.booking.fire(time)
+            {
+                pair.hurry();
+                self.agenda.mark_ready(number, &mut pair.booking); // The turn sets its timer again.
+            }
+        }
     }
 
     /// Sends a burst, and says whether something is still waiting on the device.

@@ -23,6 +23,8 @@ pub(super) struct Engine {
     manager: Manager,
     addresses: Vec<IpAddr>,
     mtu: PathMtu,
+    /// The payload size that the wire extension is offered with, if it is.
+    extension: Option<usize>,
     /// Names this endpoint to peers' connection managers, once it has met one.
     guid: Option<u64>,
     /// The queue pairs that are connecting, and may yet move to TCP.
@@ -31,13 +33,14 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(addresses: Vec<IpAddr>, mtu: PathMtu) -> Self {
+    pub fn new(addresses: Vec<IpAddr>, mtu: PathMtu, extension: Option<usize>) -> Self {
         Self {
             pairs: FxHashMap::default(),
             agenda: Agenda::default(),
             manager: Manager::new(mtu),
             addresses,
             mtu,
+            extension,
             guid: None,
             undecided: FxHashMap::default(),
             stranded: VecDeque::new(),
@@ -76,7 +79,13 @@ impl Engine {
     #[inline]
     pub fn post_receive(&mut self, qp: Qp, receive: Receive) -> Result<(), Refused> {
         let pair = live(&mut self.pairs, qp).ok_or(Refusal::Closed);
-        Receives::offer(pair.and_then(|pair| pair.inbox.own()), receive)
+        let receives = pair.and_then(|pair| {
+            if pair.is_starved() {
+                self.agenda.mark_ready(qp.number, &mut pair.booking);
+            }
+            pair.inbox.own()
+        });
+        Receives::offer(receives, receive)
     }
 
     pub fn close(&mut self, qp: Qp, commons: &mut Commons) {

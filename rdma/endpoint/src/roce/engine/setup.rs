@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use enara_rdma_proto::cm::{self, Notice, Offer, Reason};
+use enara_rdma_proto::extended;
 use enara_rdma_proto::transport::{Agreement, MAX_READS};
 use enara_rdma_proto::wire::{PathMtu, Psn};
 use rand_chacha::rand_core::Rng;
@@ -66,6 +67,7 @@ impl Engine {
             peer_psn,
             mtu: mtu.min(self.mtu),
             reads: MAX_READS,
+            extension: None,
         });
         pair.state = State::Open;
         self.agenda.mark_ready(qp.number, &mut pair.booking);
@@ -210,6 +212,8 @@ impl Engine {
         commons: &mut Commons,
     ) -> Result<(Qp, Offer), Error> {
         let guid = *self.guid.get_or_insert_with(|| commons.random.next_u64());
+        let extension = self.extension.filter(|_| options.requester.service == Service::Reliable);
+        let guid = extension.map_or(guid, |payload| extended::offer(guid, payload));
         let pair = self.add_pair(options, commons)?;
         let (qp, psn) = (pair.qp(), pair.first_psn);
         Ok((qp, Offer { qp: qp.number, psn, reads_served: MAX_READS, reads_made: MAX_READS, guid }))

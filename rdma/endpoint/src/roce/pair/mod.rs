@@ -1,13 +1,16 @@
 //! One queue pair: a requester, a responder, and their memory.
 
+mod extended;
+
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use enara_rdma_proto::extended::{Report, Transport};
 use enara_rdma_proto::transport::{
     Agreement, Delivery, MAX_MESSAGE, Reply, Requester, Responder, ResponderOptions, Segment,
     Target, Work,
 };
-use enara_rdma_proto::wire::{Kind, Opened, PathMtu, Psn, Route};
+use enara_rdma_proto::wire::{Dialect, Kind, Opened, PathMtu, Psn, Route};
 
 use super::peer::{NoPath, Peer};
 use crate::commons::{Booking, Commons, Inbox, Landing, NO_TICKET, Outbox, Receive, Ticket};
@@ -63,6 +66,8 @@ pub(super) struct Pair {
     pub queue_key: u32,
     requester: Requester<Token>,
     responder: Option<Responder>,
+    /// In place of those two, once the extension is agreed.
+    extended: Option<Box<Transport<Token>>>,
     /// Where each datagram that is waiting goes.
     destinations: VecDeque<QpAddress>,
     options: ResponderOptions,
@@ -85,6 +90,7 @@ impl Pair {
             queue_key,
             requester: Requester::new(options.requester),
             responder: None,
+            extended: None,
             destinations: VecDeque::new(),
             options: options.responder(),
             mtu,
@@ -98,6 +104,7 @@ impl Pair {
                 peer_psn: Psn::default(),
                 mtu,
                 reads: 0,
+                extension: None,
             });
             pair.destinations.reserve(options.requester.depth);
             pair.state = State::Open;
@@ -129,9 +136,12 @@ impl Pair {
 
     /// Gets ready for the peer's packets. Ours go once the state is [`State::Open`].
     pub fn agree(&mut self, agreement: Agreement) {
+        self.mtu = agreement.mtu;
+        if let Some(mtu) = agreement.extension {
+            return self.extend(&agreement, mtu);
+        }
         self.requester.start(agreement);
-        (self.responder, self.mtu) =
-            (Some(Responder::new(self.options, &agreement)), agreement.mtu);
+        self.responder = Some(Responder::new(self.options, &agreement));
     }
 
     /// The length of the message, if this queue pair can take it now. `len` is that of its payload,
@@ -147,7 +157,8 @@ impl Pair {
         let service = self.service();
         let longest = if service == Service::Datagram { self.mtu.bytes() } else { MAX_MESSAGE };
         let len = measure(work, len, limit, addressed, service, longest)?;
-        if self.requester.has_room() { Ok(len) } else { Err(Refusal::Full) }
+        let extended = || self.extended.as_ref().is_some_and(|transport| transport.has_room());
+        if self.requester.has_room() || extended() { Ok(len) } else { Err(Refusal::Full) }
     }
 
     #[inline(always)]
@@ -155,13 +166,20 @@ impl Pair {
         if let Some(to) = to {
             self.destinations.push_back(to);
         }
-        self.requester.post(work, Token { id, payload, ticket: NO_TICKET, found: 0 });
+        let token = Token { id, payload, ticket: NO_TICKET, found: 0 };
+        match &mut self.extended {
+            None => self.requester.post(work, token),
+            Some(transport) => transport.post(work, token),
+        }
     }
 
     /// Takes a packet that is addressed to this queue pair, and says whether it was the peer's.
     #[inline]
     pub fn handle(&mut self, now: Duration, opened: &Opened<'_>, commons: &mut Commons) -> bool {
         let Opened { route, congested, header, payload } = opened;
+        if header.opcode.dialect != Dialect::Standard {
+            return self.handle_extended(opened, commons);
+        }
         if header.opcode.service != self.service() && header.opcode.kind != Kind::Cnp {
             commons.stats.malformed += 1;
             return false;
@@ -173,6 +191,7 @@ impl Pair {
         let from_peer = self.is_from_peer(route);
         let Some(responder) = self.responder.as_mut().filter(|_| from_peer) else {
             commons.stats.wrong_source += u64::from(!from_peer);
+            commons.stats.malformed += u64::from(from_peer && self.extended.is_some());
             return false;
         };
         commons.stats.congestion_marks += u64::from(*congested);
@@ -223,7 +242,10 @@ impl Pair {
 
     pub fn handle_timeout(&mut self, now: Duration, commons: &mut Commons) {
         let before = commons.resends.timeouts;
-        self.requester.handle_timeout(now, &mut commons.resends);
+        match &mut self.extended {
+            None => self.requester.handle_timeout(now, &mut commons.resends),
+            Some(transport) => transport.handle_timeout(now, &mut commons.resends),
+        }
         if commons.resends.timeouts != before {
             self.peer.iter_mut().for_each(Peer::doubt);
         }
@@ -232,17 +254,23 @@ impl Pair {
     #[inline]
     pub fn deadline(&self) -> Option<Duration> {
         // While there is no path nothing can be sent, however overdue.
-        let transport =
-            [self.requester.deadline(), self.responder.as_ref().and_then(Responder::deadline)];
-        self.search_at.or_else(|| {
-            transport.into_iter().flatten().min().filter(|_| self.state != State::Closed)
-        })
+        let deadline = match &self.extended {
+            None => {
+                let responder = self.responder.as_ref().and_then(Responder::deadline);
+                [self.requester.deadline(), responder].into_iter().flatten().min()
+            }
+            Some(transport) => transport.deadline(),
+        };
+        self.search_at.or(deadline.filter(|_| self.state != State::Closed))
     }
 
     /// What has gone wrong, if the queue pair is yet to be closed for it.
     #[inline]
     pub fn failure(&self) -> Option<Failure> {
-        let failure = self.requester.failure().or_else(|| self.responder.as_ref()?.failure());
+        let failure = self.requester.failure().or_else(|| match &self.responder {
+            Some(responder) => responder.failure(),
+            None => self.extended.as_ref()?.failure(),
+        });
         failure
             .or(self.unreachable.then_some(Failure::Unreachable))
             .filter(|_| self.state != State::Closed)
@@ -254,6 +282,10 @@ impl Pair {
             self.requester.abort();
             self.responder.iter_mut().for_each(Responder::abort);
             self.finish_requests(commons);
+            if let Some(transport) = &mut self.extended {
+                transport.abort(&mut commons.spares, reason != Some(Failure::Disconnected));
+                extended::finish_requests(transport, self.inbox.qp, &mut commons.outbox);
+            }
             self.inbox.flush(&mut commons.outbox);
             commons.outbox.push(Event::Closed { qp: self.qp(), reason, data });
         }
@@ -277,17 +309,11 @@ impl Pair {
         commons: &mut Commons,
     ) -> Turn {
         let (Some(peer), Some(responder)) = (&mut self.peer, &mut self.responder) else {
-            return Turn::Idle;
+            return self.transmit_extended(now, wire, commons);
         };
         let path = match peer.path(now, wire) {
             Ok(path) => path,
-            Err(no_path) => {
-                match no_path {
-                    NoPath::Until(time) => self.search_at = Some(time),
-                    NoPath::Unreachable => self.unreachable = true,
-                }
-                return Turn::Idle;
-            }
+            Err(no_path) => return self.wait_for_path(no_path),
         };
         for _ in 0..TURN {
             if !wire.reserve() {
@@ -295,19 +321,27 @@ impl Pair {
             } else if let Some(reply) =
                 responder.poll_transmit(now, &mut Landing { inbox: &mut self.inbox, commons })
             {
-                stage_reply(wire, path, &reply, &self.inbox, commons);
+                stage_reply(wire, path, &reply, None, &self.inbox, commons);
             } else if self.state != State::Open
                 || !self.requester.poll_transmit(
                     now,
                     &mut commons.resends,
                     #[inline(always)]
-                    |segment| stage_segment(wire, path, segment, &mut commons.stats),
+                    |segment| stage_segment(wire, path, segment, None, &mut commons.stats),
                 )
             {
                 return Turn::Idle;
             }
         }
         Turn::Cut
+    }
+
+    fn wait_for_path(&mut self, no_path: NoPath) -> Turn {
+        match no_path {
+            NoPath::Until(time) => self.search_at = Some(time),
+            NoPath::Unreachable => self.unreachable = true,
+        }
+        Turn::Idle
     }
 
     fn transmit_datagrams(
@@ -325,7 +359,7 @@ impl Pair {
                 self.peer = wire.source(to.ip).ok().map(|local| Peer::new(local, to.ip, source_qp));
             }
             let path = match self.peer.as_mut().map(|peer| peer.path(now, wire)) {
-                Some(Ok(path)) => Some(path),
+                Some(Ok(path)) => Some(&*path),
                 Some(Err(NoPath::Until(time))) => {
                     self.search_at = Some(time);
                     return Turn::Idle;
@@ -340,7 +374,7 @@ impl Pair {
             self.requester.poll_transmit(now, &mut commons.resends, |mut segment| {
                 (segment.header.qp, segment.header.source_qp) = (to.number, source_qp);
                 segment.header.queue_key = to.queue_key;
-                path.inspect(|path| stage_segment(wire, path, segment, stats));
+                path.inspect(|path| stage_segment(wire, path, segment, None, stats));
             });
             // A datagram is finished as soon as it is sent, and its failure is its own.
             let sent = path.map(drop).ok_or(Failure::Unreachable);
@@ -398,17 +432,30 @@ fn finish(qp: Qp, work: &Work, token: Token, outcome: Result<(), Failure>, outbo
 }
 
 #[inline(always)]
-fn stage_segment(wire: &mut Wire, path: &Path, segment: Segment<'_, Token>, stats: &mut Stats) {
+fn stage_segment(
+    wire: &mut Wire,
+    path: &Path,
+    segment: Segment<'_, Token>,
+    report: Option<[u8; Report::SIZE]>,
+    stats: &mut Stats,
+) {
     let Segment { header, token, payload: range } = segment;
     let (payload, start) = (&token.payload, range.start);
     let copy = move |into: &mut [u8]| payload.gather(start, into);
-    let cargo = Cargo { len: range.len(), span: payload.span(range), copy };
+    let cargo = Cargo { report, len: range.len(), span: payload.span(range), copy };
     token.ticket = token.ticket.max(wire.stage(path, &header, cargo, stats));
 }
 
 /// Live memory is copied, so that the ICRC is of the bytes that leave.
 #[inline]
-fn stage_reply(wire: &mut Wire, path: &Path, reply: &Reply, inbox: &Inbox, commons: &mut Commons) {
+fn stage_reply(
+    wire: &mut Wire,
+    path: &Path,
+    reply: &Reply,
+    report: Option<[u8; Report::SIZE]>,
+    inbox: &Inbox,
+    commons: &mut Commons,
+) {
     let source = reply.data.and_then(|data| commons.keys.open(inbox.domain, data, Rights::READ));
     let len = reply.data.filter(|_| source.is_some()).map_or(0, |data| data.len as usize);
     let span = match source {
@@ -420,5 +467,5 @@ fn stage_reply(wire: &mut Wire, path: &Path, reply: &Reply, inbox: &Inbox, commo
             memory.read(offset, into);
         }
     };
-    wire.stage(path, &reply.header, Cargo { len, span, copy }, &mut commons.stats);
+    wire.stage(path, &reply.header, Cargo { report, len, span, copy }, &mut commons.stats);
 }

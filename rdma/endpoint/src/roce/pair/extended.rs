@@ -1,0 +1,149 @@
+//! A queue pair whose two ends speak the wire extension.
+
+use std::time::Duration;
+
+use enara_rdma_proto::extended::{Framing, Host, Spares, Transport};
+use enara_rdma_proto::transport::{Agreement, RequesterStats};
+use enara_rdma_proto::wire::{Kind, Opened};
+
+use super::{Pair, State, TURN, Token, Turn, finish, stage_reply, stage_segment};
+use crate::Qp;
+use crate::commons::{Commons, Landing, Outbox};
+use crate::roce::peer::Peer;
+use crate::wire::{Cargo, Path, Wire};
+
+impl Host for Landing<'_> {
+    #[inline]
+    fn spares(&mut self) -> &mut Spares {
+        &mut self.commons.spares
+    }
+
+    #[inline]
+    fn stats(&mut self) -> &mut RequesterStats {
+        &mut self.commons.resends
+    }
+}
+
+impl Pair {
+    pub(super) fn extend(&mut self, agreement: &Agreement, mtu: u16) {
+        let (delay, port) = (self.options.rnr_delay, Peer::source_port(self.link.unwrap_or(0)));
+        let transport = Transport::new(&mut self.requester, agreement, mtu.into(), delay, port);
+        self.extended = Some(Box::new(transport));
+    }
+
+    /// The most payload in its packets, if it is extended.
+    pub fn extension(&self) -> Option<usize> {
+        self.extended.as_ref().map(|transport| transport.mtu())
+    }
+
+    /// Whether a receive that is posted now would be used at once.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.extended.as_ref().is_some_and(|transport| transport.is_starved())
+    }
+
+    /// Stops holding an acknowledgement back.
+    pub fn hurry(&mut self) {
+        self.extended.iter_mut().for_each(|transport| transport.hurry());
+    }
+
+    /// As [`Pair::handle`], for a packet that is not of the queue pair's standard service.
+    #[inline(always)]
+    pub(super) fn handle_extended(&mut self, opened: &Opened<'_>, commons: &mut Commons) -> bool {
+        let (header, from_peer) = (&opened.header, self.is_from_peer(&opened.route));
+        let Some(transport) = self.extended.as_mut().filter(|_| from_peer) else {
+            // Before the reply to its request, a client cannot know what is agreed.
+            let is_early = self.state == State::Connecting && self.responder.is_none();
+            commons.stats.wrong_source += u64::from(self.extended.is_some());
+            commons.stats.malformed += u64::from(self.extended.is_none() && !is_early);
+            return false;
+        };
+        let place = |token: &mut Token, offset, bytes: &[u8]| match header.opcode.kind {
+            Kind::AtomicAck => token.found = header.operand,
+            _ => token.payload.scatter(offset, bytes),
+        };
+        let (moment, qp) = (commons.moment, self.inbox.qp);
+        let landing = &mut Landing { inbox: &mut self.inbox, commons };
+        let Some(in_sequence) = transport.handle(moment, opened, landing, place) else {
+            commons.stats.malformed += 1;
+            return false;
+        };
+        commons.stats.out_of_sequence += u64::from(!in_sequence);
+        commons.stats.congestion_marks += u64::from(opened.congested);
+        finish_requests(transport, qp, &mut commons.outbox);
+        true
+    }
+
+    #[inline(never)]
+    pub(super) fn transmit_extended(
+        &mut self,
+        now: Duration,
+        wire: &mut Wire,
+        commons: &mut Commons,
+    ) -> Turn {
+        let (Some(transport), Some(peer)) = (&mut self.extended, &mut self.peer) else {
+            return Turn::Idle;
+        };
+        if transport.is_starved() {
+            transport.resume(&mut Landing { inbox: &mut self.inbox, commons });
+        }
+        let path = match peer.path(now, wire) {
+            Ok(_) if self.state == State::Connecting => return Turn::Idle,
+            Ok(path) => path,
+            Err(no_path) => return self.wait_for_path(no_path),
+        };
+        transport.begin_turn(now, self.inbox.posted());
+        let mut turn = Turn::Cut;
+        if transport.has_news() && wire.reserve() {
+            acknowledge(transport, path, wire, commons);
+        }
+        for _ in 0..TURN {
+            if !wire.reserve() {
+                break;
+            }
+            let is_open = self.state == State::Open;
+            if let Some((reply, Framing { port, report })) =
+                transport.poll_response(&mut Landing { inbox: &mut self.inbox, commons })
+            {
+                stage_reply(wire, path.by_port(port), &reply, report, &self.inbox, commons);
+            } else if !is_open
+                || !transport.poll_request(
+                    &mut commons.resends,
+                    #[inline(always)]
+                    |segment, Framing { port, report }| {
+                        stage_segment(wire, path.by_port(port), segment, report, &mut commons.stats)
+                    },
+                )
+            {
+                if transport.owes_ack() {
+                    acknowledge(transport, path, wire, commons);
+                }
+                turn = Turn::Idle;
+                break;
+            }
+        }
+        transport.end_turn();
+        turn
+    }
+}
+
+#[inline(always)]
+pub(super) fn finish_requests(transport: &mut Transport<Token>, qp: Qp, outbox: &mut Outbox) {
+    while let Some((work, token, outcome)) = transport.poll_finished() {
+        finish(qp, &work, token, outcome, outbox);
+    }
+}
+
+#[inline(never)]
+fn acknowledge(
+    transport: &mut Transport<Token>,
+    path: &mut Path,
+    wire: &mut Wire,
+    commons: &mut Commons,
+) {
+    transport.acknowledge(|header, Framing { port, report }, maps| {
+        let copy = |into: &mut [u8]| into.copy_from_slice(maps);
+        let cargo = Cargo { report, len: maps.len(), span: None, copy };
+        wire.stage(path.by_port(port), header, cargo, &mut commons.stats);
+    });
+}

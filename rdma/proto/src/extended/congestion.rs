@@ -1,0 +1,169 @@
+//! How many bytes may be in the network, and how fast they leave.
+//!
+//! As in Swift, delay above a target shrinks the window in proportion, once a round trip. The delay
+//! is the least of the round, so only a queue that every path meets counts. Growth goes with the
+//! root of the window, so flows that share a queue settle on equal windows, and the queue deepens
+//! only slowly with their number.
+
+use super::{MICROSECOND, MILLISECOND, NEVER, Nanos};
+
+const INITIAL: f32 = 65_536.0;
+/// Delay alone takes the window no lower than this, and loss no lower than `SMALLEST`. A window of
+/// less than a packet works through pacing.
+const SMALL: f32 = 8192.0;
+const SMALLEST: f32 = 512.0;
+
+/// The queueing that is borne, beyond a quarter of the shortest round trip.
+const ALLOWANCE: Nanos = 30 * MICROSECOND;
+
+/// Above this share, loss is taken for a queue too shallow to show as delay.
+const HEAVY_LOSS: f32 = 0.1;
+/// The packets that the share is taken over.
+const LOSS_MEMORY: f32 = 64.0;
+
+/// If the delay is above the target for this long, the route has become longer.
+const PATIENCE: Nanos = 2000 * MILLISECOND;
+
+/// One measurement of the round trip.
+#[derive(Clone, Copy)]
+pub(super) struct Trip {
+    pub whole: Nanos,
+    /// Without the time that the packets may have waited for a poll, which is not the network's.
+    pub network: Nanos,
+}
+
+struct Round {
+    began_at: Nanos,
+    least: Trip,
+    arrived: u32,
+    lost: u32,
+    marked: bool,
+    /// Whether the window or the pace held anything back.
+    limited: bool,
+}
+
+impl Round {
+    fn new(now: Nanos) -> Self {
+        let least = Trip { whole: NEVER, network: NEVER };
+        Self { began_at: now, least, arrived: 0, lost: 0, marked: false, limited: false }
+    }
+}
+
+pub(super) struct Congestion {
+    pub window: u32,
+    largest: f32,
+    starting: bool,
+    loss: f32,
+    round: Round,
+    /// The round trip with no queue, and the shortest of the last round.
+    base: Nanos,
+    previous: Nanos,
+    /// The round trip in the network now, and since when that has been above the target.
+    pub delay: Nanos,
+    high_since: Nanos,
+    /// When the next packet may leave, and the time that each byte adds to that, in 65,536ths.
+    pub paced_until: Nanos,
+    pace: Nanos,
+}
+
+impl Congestion {
+    pub fn new(largest: usize) -> Self {
+        Self {
+            window: INITIAL as u32,
+            largest: INITIAL.max(largest as f32),
+            starting: true,
+            loss: 0.0,
+            round: Round::new(0),
+            base: NEVER,
+            previous: 0,
+            delay: 0,
+            high_since: NEVER,
+            paced_until: 0,
+            pace: 0,
+        }
+    }
+
+    #[inline]
+    pub fn allows(&mut self, now: Nanos, in_flight: u32) -> bool {
+        let allowed = in_flight < self.window && self.paced_until <= now;
+        if !allowed {
+            self.round.limited = true;
+        }
+        allowed
+    }
+
+    /// A pause earns a burst of a quarter of a round trip, and no more.
+    #[inline]
+    pub fn on_turn(&mut self, now: Nanos) {
+        self.paced_until = self.paced_until.max(now.saturating_sub(self.delay / 4));
+    }
+
+    #[inline]
+    pub fn on_sent(&mut self, bytes: u32) {
+        self.paced_until += (Nanos::from(bytes) * self.pace) >> 16;
+    }
+
+    #[inline]
+    pub fn on_arrived(&mut self, packets: u32) {
+        self.round.arrived = self.round.arrived.saturating_add(packets);
+    }
+
+    /// Light loss says little about queues, so it costs only half of what was lost.
+    pub fn on_lost(&mut self, bytes: u32) {
+        self.round.lost = self.round.lost.saturating_add(1);
+        self.window -= (bytes / 2).min(self.window / 8).min(self.window - SMALLEST as u32);
+    }
+
+    pub fn on_marked(&mut self) {
+        self.round.marked = true;
+    }
+
+    #[inline]
+    pub fn on_round_trip(&mut self, now: Nanos, trip: Trip) {
+        let least = &mut self.round.least;
+        *least =
+            Trip { whole: least.whole.min(trip.whole), network: least.network.min(trip.network) };
+        if now.saturating_sub(trip.whole) >= self.round.began_at {
+            self.end_round(now);
+        }
+    }
+
+    fn end_round(&mut self, now: Nanos) {
+        let Round { least, arrived, lost, marked, limited, .. } =
+            std::mem::replace(&mut self.round, Round::new(now));
+        let target = self.find_target(now, least);
+        let packets = arrived as f32 + lost as f32;
+        self.loss += (lost as f32 - packets * self.loss) / packets.max(LOSS_MEMORY);
+
+        let (window, excess) = (self.window as f32, self.delay.saturating_sub(target));
+        let overflowing = lost > 0 && self.loss > HEAVY_LOSS;
+        self.starting &= excess == 0 && !overflowing && !marked;
+        let is_clear = lost == 0 && self.delay - self.base <= (target - self.base) / 2;
+        let growth = match () {
+            () if overflowing => -0.3 * window,
+            () if marked => -window / 8.0,
+            () if !limited => 0.0,
+            () if self.starting => window,
+            () if is_clear => (window / 8.0).max(16.0 * window.sqrt()),
+            () => 16.0 * window.sqrt(),
+        };
+        let cut = window / 2.0 * excess as f32 / self.delay.max(1) as f32;
+        let floor = if self.loss > HEAVY_LOSS / 10.0 { SMALLEST } else { SMALL.min(window) };
+        self.window = (window + growth - cut).clamp(floor, self.largest) as u32;
+        let gain = if self.starting { 2.0 } else { 1.25 };
+        self.pace = (self.delay as f32 * 65_536.0 / (gain * self.window as f32)) as Nanos;
+    }
+
+    fn find_target(&mut self, now: Nanos, least: Trip) -> Nanos {
+        // A thread that is preempted just after reading the clock makes one round look too short.
+        self.base = self.base.min(least.whole.max(self.previous));
+        (self.previous, self.delay) = (least.whole, least.network.max(self.base));
+        let target = |base: Nanos| base + base / 4 + ALLOWANCE;
+        self.high_since =
+            if self.delay > target(self.base) { self.high_since.min(now) } else { NEVER };
+        if now.saturating_sub(self.high_since) > PATIENCE {
+            (self.base, self.high_since) = (self.base.midpoint(self.delay), now);
+        }
+        target(self.base)
+    }
+}

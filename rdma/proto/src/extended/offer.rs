@@ -1,0 +1,35 @@
+//! Agreeing on the extension, in the GUIDs of the connection manager's request and reply.
+//!
+//! A GUID means nothing to a peer beyond telling adapters apart, so nobody else can mind ours, and
+//! the private data stays the program's.
+
+use super::OVERHEAD;
+
+/// A locally administered prefix, which no manufacturer has.
+const MAGIC: [u8; 3] = [0xee, b'n', b'a'];
+const VERSION: u8 = 1;
+/// A GUID that is made from a MAC address has this where we have the version.
+const FROM_MAC: u8 = 0xff;
+/// Payloads are whole cache lines.
+const UNIT: usize = 64;
+
+/// The most payload that fits a link with this MTU.
+pub fn payload_for_link(mtu: usize) -> usize {
+    (mtu.saturating_sub(OVERHEAD) / UNIT).min(u8::MAX.into()) * UNIT
+}
+
+/// A GUID that offers the extension with up to `payload` bytes in a packet, and ends as `guid` does.
+pub fn offer(guid: u64, payload: usize) -> u64 {
+    let ([a, b, c], [.., x, y, z]) = (MAGIC, guid.to_be_bytes());
+    u64::from_be_bytes([a, b, c, VERSION, (payload / UNIT) as u8, x, y, z])
+}
+
+/// The payload size, if both GUIDs offer the extension. Every later version speaks this one too.
+pub fn agree(ours: u64, theirs: u64) -> Option<u16> {
+    let offered = |guid: u64| match guid.to_be_bytes() {
+        [_, _, _, 0 | FROM_MAC, ..] | [_, _, _, _, 0, ..] => None,
+        [a, b, c, _, units, ..] if [a, b, c] == MAGIC => Some(units),
+        _ => None,
+    };
+    Some(u16::from(offered(ours)?.min(offered(theirs)?)) * UNIT as u16)
+}

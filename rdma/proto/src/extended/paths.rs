@@ -1,0 +1,136 @@
+//! The source ports that a connection is spread over, each of which the network hashes to a path.
+//!
+//! Acknowledgements come back by the peer's path of the same number, and a sender cannot tell which
+//! direction is bad. So when it leaves a path it changes that path's tag, and the peer moves too.
+
+use super::report::TAG;
+use super::{MICROSECOND, NEVER, Nanos};
+
+const PATHS: usize = 8;
+
+/// Each path has a range of this many ports to itself.
+const RANGE: u16 = 2048;
+
+/// The bytes that go by one path before the next has a turn. A connection with less than this in
+/// the network stays where it is, and so stays in order.
+const STRIDE: u32 = 16 << 10;
+
+/// A path is left after losses in this many round trips with nothing arriving in between, or after
+/// this many slow round trips in a row.
+const MOST_LOSSES: u8 = 3;
+const MOST_SLOW: u8 = 8;
+
+/// The ports that may stand in for `port`, starting with the next.
+pub fn alternatives(port: u16) -> impl Iterator<Item = u16> {
+    (1..RANGE).map(move |step| port & !(RANGE - 1) | port.wrapping_add(step) % RANGE)
+}
+
+#[derive(Clone, Copy, Default)]
+struct Path {
+    port: u16,
+    /// Its number, and above that how often we have left it. The same of the peer's.
+    tag: u8,
+    peer_tag: u8,
+    /// The latest round trip.
+    trip: Nanos,
+    losses: u8,
+    slow: u8,
+    /// What left before this says nothing new about it.
+    judged_at: Nanos,
+}
+
+pub(super) struct Paths {
+    paths: [Path; PATHS],
+    pub current: u8,
+    /// The bytes since the last turn.
+    run: u32,
+    pub changes: u64,
+}
+
+impl Paths {
+    /// `home` is 49,152 or above, and so are all the others.
+    pub fn new(home: u16) -> Self {
+        let path = |index| {
+            let (port, tag) = (home ^ (index as u16 * RANGE), index as u8);
+            Path { port, tag, peer_tag: tag, trip: NEVER, ..Path::default() }
+        };
+        Self { paths: std::array::from_fn(path), current: 0, run: 0, changes: 0 }
+    }
+
+    /// The port and the tag of a path, which may be named by any tag of its own.
+    #[inline]
+    pub fn get(&self, path: u8) -> (u16, u8) {
+        let Path { port, tag, .. } = self.paths[usize::from(path) % PATHS];
+        (port, tag)
+    }
+
+    /// A packet of the peer's has come with this tag.
+    #[inline]
+    pub fn follow(&mut self, tag: u8) {
+        let path = &mut self.paths[usize::from(tag) % PATHS];
+        path.port ^= u16::from(std::mem::replace(&mut path.peer_tag, tag) ^ tag) << 5;
+    }
+
+    #[inline]
+    pub fn on_sent(&mut self, bytes: u32, in_flight: u32) {
+        self.run += bytes;
+        if self.run >= STRIDE {
+            self.run = 0;
+            if in_flight >= STRIDE {
+                self.turn();
+            }
+        }
+    }
+
+    pub fn turn(&mut self) {
+        (self.current, self.run) = ((self.current + 1) % PATHS as u8, 0);
+    }
+
+    #[inline]
+    pub fn on_arrived(&mut self, path: u8) {
+        self.paths[usize::from(path) % PATHS].losses = 0;
+    }
+
+    /// Only a packet that others have overtaken counts, so an outage moves no port.
+    pub fn on_lost(&mut self, path: u8, sent_at: Nanos, now: Nanos) {
+        let lossy = &mut self.paths[usize::from(path) % PATHS];
+        if sent_at >= lossy.judged_at {
+            (lossy.losses, lossy.judged_at) = (lossy.losses + 1, now);
+        }
+        if lossy.losses >= MOST_LOSSES {
+            self.leave(path, now);
+        }
+        if path == self.current {
+            self.turn();
+        }
+    }
+
+    /// `usual` is the recent round trip on the best path. A queue that all paths share raises each
+    /// one's latest, and so counts against none.
+    #[inline]
+    pub fn on_round_trip(&mut self, tag: u8, trip: Nanos, usual: Nanos, now: Nanos) {
+        let is_worse = |other: Nanos| trip / 2 > other.saturating_add(100 * MICROSECOND);
+        let is_slow = is_worse(usual) && self.paths.iter().any(|other| is_worse(other.trip));
+        let path = &mut self.paths[usize::from(tag) % PATHS];
+        if path.tag == tag {
+            (path.trip, path.slow) = (trip, if is_slow { path.slow + 1 } else { 0 });
+        }
+        if path.slow >= MOST_SLOW {
+            self.leave(tag, now);
+        }
+    }
+
+    /// The peer would rather have `port` than the one in its range.
+    pub fn steer(&mut self, port: u16) {
+        let same_range = |path: &&mut Path| path.port / RANGE == port / RANGE;
+        self.paths.iter_mut().filter(same_range).for_each(|path| path.port = port);
+    }
+
+    fn leave(&mut self, path: u8, now: Nanos) {
+        let path = &mut self.paths[usize::from(path) % PATHS];
+        let port = alternatives(path.port).next().unwrap_or(path.port);
+        let tag = (path.tag + PATHS as u8) & TAG as u8;
+        *path = Path { port, tag, losses: 0, slow: 0, judged_at: now, ..*path };
+        self.changes += 1;
+    }
+}

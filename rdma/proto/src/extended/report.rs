@@ -1,0 +1,126 @@
+//! What one end tells the other about what it has received.
+
+use super::{MAX_SPAN, Nanos};
+use crate::wire::{Dialect, Header, Kind, Psn};
+
+const ECHOING: u8 = 0x80;
+const URGENT: u8 = 0x40;
+const MARKED: u8 = 0x20;
+const BLIND: u8 = 0x1f;
+
+/// The bits of a stamp that name its packet's path. The others are the time in nanoseconds.
+pub(super) const TAG: u32 = 0x3f;
+
+/// The most bytes in one lane's map.
+pub(super) const MAX_MAP: usize = MAX_SPAN / 8;
+
+/// The 16 bytes in front of the payload of a [reporting](Dialect::Reporting) packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// When this packet left, and by which path.
+    pub stamp: u32,
+    /// The latest stamp received, moved on by the time that it has been kept. Each comes back once.
+    pub echo: Option<u32>,
+    /// The echoed packet may have waited for a poll, but for under 2 to this power of nanoseconds.
+    pub blind: u8,
+    /// Whether the sender's window or credit depends on an acknowledgement at once.
+    pub urgent: bool,
+    /// Whether a router has marked a packet since the last report.
+    pub marked: bool,
+    /// The first request that has not been carried out, and the first response that has not come.
+    pub expected: [Psn; 2],
+    /// The receives that are posted for the requests from there on.
+    pub credit: u8,
+}
+
+impl Report {
+    /// The length on the wire.
+    pub const SIZE: usize = 16;
+    /// The credit that sets no limit.
+    pub const PLENTY: u8 = u8::MAX;
+
+    /// Splits what follows a packet's headers into its report, if it has one, and the rest.
+    #[inline(always)]
+    pub fn split<'a>(header: &Header, bytes: &'a [u8]) -> Option<(Option<Self>, &'a [u8])> {
+        if header.opcode.dialect != Dialect::Reporting {
+            return Some((None, bytes));
+        }
+        let (report, rest) = bytes.split_first_chunk::<{ Self::SIZE }>()?;
+        let word = |index: usize| u32::from_be_bytes(report.as_chunks().0[index]);
+        let (flags, credit) = (report[8], report[12]);
+        let report = Self {
+            stamp: word(0),
+            echo: (flags & ECHOING != 0).then(|| word(1)),
+            blind: flags & BLIND,
+            urgent: flags & URGENT != 0,
+            marked: flags & MARKED != 0,
+            expected: [Psn::new(word(2).into()), Psn::new(word(3).into())],
+            credit,
+        };
+        let may_have_more = !matches!(
+            header.opcode.kind,
+            Kind::ReadRequest | Kind::CompareSwap | Kind::FetchAdd | Kind::AtomicAck
+        );
+        (may_have_more || rest.is_empty()).then_some((Some(report), rest))
+    }
+
+    /// The bytes on the wire.
+    #[inline]
+    pub fn emit(&self) -> [u8; Self::SIZE] {
+        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        let flags = flag(self.echo.is_some(), ECHOING)
+            | flag(self.urgent, URGENT)
+            | flag(self.marked, MARKED)
+            | self.blind & BLIND;
+        let words = [
+            self.stamp,
+            self.echo.unwrap_or(0),
+            u32::from(flags) << 24 | self.expected[0].get(),
+            u32::from(self.credit) << 24 | self.expected[1].get(),
+        ];
+        zerocopy::transmute!(words.map(u32::to_be_bytes))
+    }
+
+    /// The value of [`Report::blind`] for a wait of at most `time`.
+    #[inline]
+    pub(super) fn blind_for(time: Nanos) -> u8 {
+        (Nanos::BITS - time.leading_zeros()).min(BLIND.into()) as u8
+    }
+}
+
+/// Which packets of a lane have come, from the first that is expected. The lowest bit is first.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Map<'a>(&'a [u8]);
+
+impl<'a> Map<'a> {
+    /// The maps of both lanes, from behind an acknowledgement's report. Each follows its length.
+    pub fn parse_both(bytes: &'a [u8]) -> Option<[Self; 2]> {
+        let parse = |bytes: &'a [u8]| {
+            let (&len, rest) =
+                bytes.split_first().filter(|(len, _)| usize::from(**len) <= MAX_MAP)?;
+            rest.split_at_checked(len.into())
+        };
+        if bytes.is_empty() {
+            return Some(Default::default());
+        }
+        let (requests, rest) = parse(bytes)?;
+        let (responses, rest) = parse(rest)?;
+        rest.is_empty().then_some([Self(requests), Self(responses)])
+    }
+
+    /// Writes a map and its length over zeros, and returns how many bytes that took.
+    pub fn emit(arrived: impl ExactSizeIterator<Item = bool>, into: &mut [u8]) -> usize {
+        let len = arrived.len().div_ceil(8);
+        into[0] = len as u8;
+        for (index, arrived) in arrived.enumerate() {
+            into[1 + index / 8] |= u8::from(arrived) << (index % 8);
+        }
+        1 + len
+    }
+
+    /// The places of the packets that have come.
+    #[inline]
+    pub fn arrived(self) -> impl Iterator<Item = usize> {
+        (0..8 * self.0.len()).filter(move |index| self.0[index / 8] >> (index % 8) & 1 != 0)
+    }
+}

@@ -1,0 +1,234 @@
+//! Our own requests: which may start, what each packet of them holds, and where responses go.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::arrivals::Arrivals;
+use super::{NEVER, Nanos, Report, nanos, packets, span};
+use crate::Failure;
+use crate::transport::{Agreement, Entry, MAX_READS, Operation, RequesterOptions, Work};
+use crate::wire::{Extra, Header, Kind, RnrDelay, Syndrome};
+
+/// A read or atomic that is on its way.
+struct Query {
+    /// The count of its one request packet, and those of its responses.
+    request: u64,
+    responses: Range<u64>,
+}
+
+pub(super) struct Requester<T> {
+    pub responses: Arrivals<()>,
+    /// What went wrong, and the packet whose request is to blame.
+    pub failure: Option<(Failure, u64)>,
+    queue: VecDeque<Entry<T>>,
+    depth: usize,
+    pub mtu: u32,
+    /// One past the last packet that is posted.
+    end: u64,
+    /// The first entry with a packet that has never been sent.
+    cursor: usize,
+    queries: VecDeque<Query>,
+    most_queries: usize,
+    /// The unfinished messages that have started and need a receive, and how many the peer has.
+    claims: usize,
+    credit: u8,
+    rnr_retries: Option<u32>,
+    starved_since: Nanos,
+}
+
+#[inline]
+fn needs_receive(work: &Work) -> bool {
+    matches!(work.operation, Operation::Send) || work.extra.0 == Extra::Immediate
+}
+
+impl<T> Requester<T> {
+    pub fn new(
+        queue: VecDeque<Entry<T>>,
+        options: &RequesterOptions,
+        agreement: &Agreement,
+        mtu: usize,
+    ) -> Self {
+        let mut requester = Self {
+            responses: Arrivals::new(agreement.first_psn, span(mtu)),
+            failure: None,
+            queue,
+            depth: options.depth,
+            mtu: mtu as u32,
+            end: agreement.first_psn.first_count(),
+            cursor: 0,
+            queries: VecDeque::new(),
+            most_queries: agreement.reads.clamp(1, MAX_READS).into(),
+            claims: 0,
+            credit: 0,
+            rnr_retries: options.rnr_retries,
+            starved_since: NEVER,
+        };
+        for _ in 0..requester.queue.len() {
+            let posted = requester.queue.pop_front();
+            posted.into_iter().for_each(|entry| requester.post(entry.work, entry.token));
+        }
+        requester
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.queue.len() < self.depth
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, work: Work, token: T) {
+        let first = self.end;
+        self.end += if work.operation.needs_response() { 1 } else { packets(work.len, self.mtu) };
+        self.queue.push_back(Entry { work, packets: first..self.end, token });
+    }
+
+    #[inline]
+    pub fn is_querying(&self) -> bool {
+        !self.queries.is_empty()
+    }
+
+    /// The place in the queue of the packet `next`, which has never been sent, if it may go.
+    #[inline(always)]
+    pub fn fresh(&self, next: u64) -> Option<usize> {
+        let Entry { work, packets, .. } = self.queue.get(self.cursor)?;
+        (next > packets.start || self.may_start(work)).then_some(self.cursor)
+    }
+
+    /// The place in the queue of a packet that has been sent.
+    pub fn find(&self, count: u64) -> usize {
+        self.queue.partition_point(|entry| entry.packets.end <= count)
+    }
+
+    #[inline(always)]
+    pub fn entry(&mut self, index: usize) -> Option<&mut Entry<T>> {
+        self.queue.get_mut(index)
+    }
+
+    /// The bytes of a message that one of its packets carries, or asks for.
+    #[inline(always)]
+    pub fn bytes(&self, work: &Work, packet: u64) -> Range<usize> {
+        let (len, start) = (work.len as usize, packet as usize * self.mtu as usize);
+        if work.operation.needs_response() {
+            0..len
+        } else {
+            start..len.min(start + self.mtu as usize)
+        }
+    }
+
+    /// The [fresh](Requester::fresh) packet `count`, which is of `work`, is leaving.
+    #[inline(always)]
+    pub fn on_sent(&mut self, work: &Work, count: u64, first: bool, last: bool) {
+        self.claims += usize::from(first && needs_receive(work));
+        self.cursor += usize::from(last);
+        if work.operation.needs_response() {
+            let start = self.queries.back().map_or(self.responses.expected, |it| it.responses.end);
+            let responses = start..start + packets(work.len, self.mtu);
+            self.queries.push_back(Query { request: count, responses });
+        }
+    }
+
+    /// Whether there is a next message and, if so, whether it has to wait for credit.
+    #[inline(always)]
+    pub fn next_lacks_credit(&self) -> Option<bool> {
+        self.queue.get(self.cursor).map(|next| self.lacks_credit(&next.work))
+    }
+
+    /// Takes a report that is up to date, and says whether it has `moved` the lane on.
+    #[inline]
+    pub fn on_credit(&mut self, credit: u8, moved: bool) {
+        if moved {
+            (self.credit, self.starved_since) = (0, NEVER);
+        }
+        self.credit = self.credit.max(credit);
+    }
+
+    /// The peer has no receive for the packet `count`.
+    pub fn on_starved(&mut self, now: Nanos, delay: RnrDelay, count: u64) {
+        self.starved_since = self.starved_since.min(now);
+        let patience = |retries| Nanos::from(retries) * nanos(delay.duration());
+        if self.rnr_retries.is_some_and(|retries| now - self.starved_since >= patience(retries)) {
+            self.failure.get_or_insert((Failure::ReceiverNotReady, count));
+        }
+    }
+
+    /// Places a response, in whatever order it comes, and returns how early it is if it is new.
+    #[inline]
+    pub fn on_response(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        place: impl FnOnce(&mut T, usize, &[u8]),
+    ) -> Option<usize> {
+        let ahead = self.responses.place_of(header.psn).filter(|_| self.failure.is_none())?;
+        let count = self.responses.expected + ahead as u64;
+        let query = self.queries.iter().find(|query| query.responses.contains(&count))?;
+        let (request, mtu) = (query.request, self.mtu as usize);
+        let (offset, index) = ((count - query.responses.start) as usize * mtu, self.find(request));
+        let Entry { work, token, .. } = self.queue.get_mut(index)?;
+        let refused = header.syndrome != Syndrome::Ack;
+        match (work.operation, header.opcode.kind) {
+            // It is sent again, and by then the reads before it are finished.
+            _ if refused && ahead > 0 => return None,
+            _ if refused => self.failure = Some((Failure::AccessDenied, request)),
+            (Operation::Read, Kind::ReadResponse)
+                if payload.len() == mtu.min(work.len as usize - offset) =>
+            {
+                place(token, offset, payload);
+            }
+            (Operation::CompareSwap { .. } | Operation::FetchAdd { .. }, Kind::AtomicAck) => {
+                place(token, 0, &header.operand.to_ne_bytes());
+            }
+            _ => self.failure = Some((Failure::BadResponse, request)),
+        }
+        if self.failure.is_some() {
+            return None;
+        } else if ahead > 0 {
+            self.responses.keep(ahead, ());
+            return Some(ahead);
+        }
+        self.responses.advance();
+        while self.responses.take_next().is_some() {
+            self.responses.advance();
+        }
+        while self.queries.pop_front_if(|it| it.responses.end <= self.responses.expected).is_some()
+        {
+        }
+        Some(0)
+    }
+
+    /// The oldest request, if it is finished. The peer has carried out all before packet `done`.
+    #[inline]
+    pub fn poll_finished(&mut self, done: u64) -> Option<(Work, T, Result<(), Failure>)> {
+        let packets = &self.queue.front()?.packets;
+        let answered = || self.queries.front().is_none_or(|query| query.request >= packets.end);
+        let outcome = match self.failure {
+            _ if packets.end <= done && answered() => Ok(()),
+            Some((failure, culprit)) if packets.contains(&culprit) => Err(failure),
+            Some(_) => Err(Failure::Flushed),
+            None => return None,
+        };
+        let Entry { work, token, .. } = self.queue.pop_front()?;
+        self.cursor = self.cursor.saturating_sub(1);
+        self.claims = self.claims.saturating_sub(needs_receive(&work).into());
+        Some((work, token, outcome))
+    }
+
+    /// A packet of the oldest request.
+    pub fn oldest(&self) -> u64 {
+        self.queue.front().map_or(self.end, |entry| entry.packets.start)
+    }
+
+    #[inline(always)]
+    fn may_start(&self, work: &Work) -> bool {
+        let is_blocked = (work.fenced && self.is_querying())
+            || (work.operation.needs_response() && self.queries.len() >= self.most_queries);
+        !is_blocked && !self.lacks_credit(work)
+    }
+
+    /// One message goes beyond the credit. The peer keeps it until there is a receive, and its
+    /// acknowledgement then brings more, so no credit needs a packet or a timer of its own.
+    #[inline(always)]
+    fn lacks_credit(&self, work: &Work) -> bool {
+        self.claims > self.credit.into() && self.credit != Report::PLENTY && needs_receive(work)
+    }
+}

@@ -1,0 +1,470 @@
+//! One end of an extended connection.
+
+use std::time::Duration;
+
+use super::feedback::Feedback;
+use super::report::{MAX_MAP, Map, TAG};
+use super::requester::Requester;
+use super::responder::Responder;
+use super::sender::Sender;
+use super::{ACK_DELAY, Host, NEVER, Nanos, REQUESTS, RESPONSES, Report, Spares, nanos};
+use crate::Failure;
+use crate::transport::{self, Agreement, Operation, Reply, RequesterStats, Segment, Work};
+use crate::wire::{Dialect, Extra, Header, Kind, Opcode, Opened, Psn, RnrDelay, Service, Syndrome};
+
+/// When packets were taken in.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Moment {
+    now: Nanos,
+    /// The time since the poll before, which is the longest that they can have waited.
+    blind: Nanos,
+}
+
+impl Moment {
+    /// The poll that follows this one.
+    #[inline]
+    pub fn next(self, now: Duration) -> Self {
+        Self { now: nanos(now), blind: nanos(now).saturating_sub(self.now) }
+    }
+}
+
+/// What a packet has besides its headers and payload.
+#[derive(Clone, Copy, Debug)]
+pub struct Framing {
+    /// Its UDP source port.
+    pub port: u16,
+    /// What goes between the two.
+    pub report: Option<[u8; Report::SIZE]>,
+}
+
+/// Sends requests, each with a token of type `T`, and serves the peer's.
+///
+/// A turn at sending is [`Transport::begin_turn`], any of the `poll_` methods that give packets,
+/// and [`Transport::end_turn`].
+pub struct Transport<T> {
+    requester: Requester<T>,
+    responder: Responder,
+    sender: Sender,
+    feedback: Feedback,
+    peer_qp: u32,
+    /// The time of this turn, and the receives that there were at its start.
+    now: Nanos,
+    credit: u8,
+    /// The stamp of the last report, while nothing has come since.
+    reported: Option<u32>,
+    /// Whether the last packet was a response, so that the lanes take turns.
+    responded: bool,
+    /// Whether to ask for an acknowledgement though there is nothing to send again.
+    asking: bool,
+    /// Whether the peer has left our responses unacknowledged for so long that we wait for it.
+    dormant: bool,
+    /// A port that the peer should use.
+    advice: Option<u16>,
+    /// The connection manager's port.
+    home: u16,
+    rnr_delay: RnrDelay,
+    give_up_after: Nanos,
+}
+
+impl<T> Transport<T> {
+    /// Takes over from `standard`, which has not started, with packets of up to `mtu` bytes of
+    /// payload. `port` is the source port of the connection manager's messages.
+    pub fn new(
+        standard: &mut transport::Requester<T>,
+        agreement: &Agreement,
+        mtu: usize,
+        rnr_delay: RnrDelay,
+        port: u16,
+    ) -> Self {
+        let (queue, options) = standard.hand_over();
+        Self {
+            requester: Requester::new(queue, &options, agreement, mtu),
+            responder: Responder::new(agreement, mtu),
+            sender: Sender::new(&options, agreement, mtu, port),
+            feedback: Feedback::new(),
+            peer_qp: agreement.peer_qp,
+            now: 0,
+            credit: 0,
+            reported: None,
+            responded: false,
+            // The first answer gives the credit, and the round trip before we have made any queue.
+            asking: true,
+            dormant: false,
+            advice: None,
+            home: port,
+            rnr_delay,
+            give_up_after: nanos(options.give_up_after),
+        }
+    }
+
+    /// The most payload in a packet.
+    pub fn mtu(&self) -> usize {
+        self.requester.mtu as usize
+    }
+
+    /// Whether another request fits.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.requester.has_room()
+    }
+
+    /// Queues a request. The caller has checked [`Transport::has_room`].
+    #[inline(always)]
+    pub fn post(&mut self, work: Work, token: T) {
+        self.requester.post(work, token);
+    }
+
+    /// Takes a packet of the extension's, and says whether it was in sequence. `None` means that it
+    /// made no sense. `place` is as for [`transport::Requester::handle_response`].
+    ///
+    /// Finished requests must be taken with [`Transport::poll_finished`] before the next turn.
+    #[inline(always)]
+    pub fn handle(
+        &mut self,
+        moment: Moment,
+        Opened { header, payload, congested, .. }: &Opened<'_>,
+        host: &mut impl Host,
+        place: impl FnOnce(&mut T, usize, &[u8]),
+    ) -> Option<bool> {
+        let (Opcode { kind, last, extra, .. }, now) = (header.opcode, moment.now);
+        let (report, payload) = Report::split(header, payload)?;
+        if header.opcode.dialect == Dialect::Standard {
+            return None;
+        } else if let Some(report) = &report {
+            self.handle_report(moment, header, report, payload, host.stats())?;
+        }
+        (self.reported, self.dormant) = (None, false);
+        self.feedback.marked |= congested;
+        let mut wanted_by = now;
+        let in_sequence = match kind {
+            Kind::Ack if !header.ack_request => return report.map(|_| true),
+            Kind::Ack => report.is_some(),
+            Kind::ReadResponse | Kind::AtomicAck => {
+                let had_early = self.requester.responses.has_early();
+                let ahead = self.requester.on_response(header, payload, place);
+                ahead.inspect(|_| self.sender.on_progress()) == Some(0) && !had_early
+            }
+            _ => {
+                if last && (kind == Kind::Send || extra == Extra::Immediate) {
+                    wanted_by = self.feedback.on_message(now);
+                }
+                self.responder.on_request(header, payload, host)
+            }
+        };
+        self.feedback.owe(match header.ack_request {
+            _ if !in_sequence || report.is_some_and(|report| report.urgent) => now,
+            true => wanted_by,
+            false => now + nanos(ACK_DELAY),
+        });
+        Some(in_sequence)
+    }
+
+    /// Asks the peer to use `port` in place of the one that it [stands in for](super::alternatives).
+    pub fn advise(&mut self, port: u16) {
+        self.advice = Some(port);
+        self.feedback.owe(0);
+    }
+
+    /// Stops holding an acknowledgement back.
+    pub fn hurry(&mut self) {
+        if self.feedback.due_at != NEVER {
+            self.feedback.owe(0);
+        }
+    }
+
+    /// Whether a message is waiting for a receive.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.responder.starved
+    }
+
+    /// Gives a message that is [waiting](Transport::is_starved) another try.
+    pub fn resume(&mut self, host: &mut impl Host) {
+        let before = self.responder.requests.expected;
+        self.responder.resume(host);
+        if self.responder.requests.expected > before {
+            self.feedback.owe(0);
+        }
+    }
+
+    /// `receives` is how many are posted, unless they are shared with other queue pairs.
+    #[inline]
+    pub fn begin_turn(&mut self, now: Duration, receives: Option<usize>) {
+        self.now = nanos(now);
+        self.credit = receives.and_then(|count| count.try_into().ok()).unwrap_or(Report::PLENTY);
+        self.sender.on_turn(self.now);
+    }
+
+    /// Whether an acknowledgement is due that says more than data could carry, and so goes first.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.asking
+            || (self.feedback.due_at <= self.now
+                && (self.has_early() || self.responder.starved || self.advice.is_some()))
+    }
+
+    /// Whether an acknowledgement can wait no longer for a packet to ride on.
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.feedback.due_at <= self.now
+    }
+
+    /// Gives `send` an acknowledgement, with its payload.
+    pub fn acknowledge(&mut self, send: impl FnOnce(&Header, Framing, &[u8])) {
+        let mut maps = [0; 2 * (1 + MAX_MAP)];
+        let mut len = 0;
+        if self.has_early() {
+            len = self.responder.requests.emit_map(&mut maps);
+            len += self.requester.responses.emit_map(&mut maps[len..]);
+        }
+        let opcode = Opcode::only(Service::Reliable, Kind::Ack);
+        let mut header = Header::new(opcode, self.peer_qp, Psn::default());
+        header.ack_request = std::mem::take(&mut self.asking);
+        header.msn = self.advice.take().map_or(0, u32::from);
+        header.syndrome = match self.responder.refusal() {
+            Some((_, syndrome)) => syndrome,
+            None if self.responder.starved => Syndrome::ReceiverNotReady(self.rnr_delay),
+            None => Syndrome::Ack,
+        };
+        let path = if header.ack_request { self.sender.paths.current } else { self.feedback.path };
+        let mut framing = self.frame(&mut header, path, true, false);
+        if self.requester.failure.is_some() {
+            framing.port = self.home; // The disconnection must not overtake it.
+        }
+        send(&header, framing, &maps[..len]);
+    }
+
+    /// The next response, if it may leave.
+    #[inline(always)]
+    pub fn poll_response(&mut self, host: &mut impl Host) -> Option<(Reply, Framing)> {
+        let lane = &self.sender.lanes[RESPONSES];
+        if lane.first == self.responder.end || self.requester.failure.is_some() {
+            return None;
+        }
+        let fresh = lane.next < self.responder.end && self.sender.has_room(RESPONSES);
+        let (count, again) = lane.next_lost().map_or((lane.next, false), |lost| (lost, true));
+        let gives_way = self.responded && !lane.probing && self.next_request().is_some();
+        if !(again || fresh) || gives_way || !self.sender.may_send(self.now, RESPONSES) {
+            return None;
+        }
+        let mut reply = self.responder.response(count, self.peer_qp, host)?;
+        host.stats().retransmits += u64::from(again);
+        let path = self.sender.paths.current;
+        let urgent = self.sender.on_sent(RESPONSES, reply.data.map_or(0, |data| data.len as usize));
+        self.responded = true;
+        let framing = self.frame(&mut reply.header, path, urgent, urgent);
+        Some((reply, framing))
+    }
+
+    /// Gives `send` the next request packet, and says whether there was one that may leave.
+    #[inline(always)]
+    pub fn poll_request(
+        &mut self,
+        stats: &mut RequesterStats,
+        send: impl FnOnce(Segment<'_, T>, Framing),
+    ) -> bool {
+        let Some((index, count)) = self.next_request() else { return false };
+        if !self.sender.may_send(self.now, REQUESTS) {
+            return false;
+        }
+        // Each of the two busy operations gets its own copy of the path, with the others compiled out.
+        match self.requester.entry(index).map(|entry| entry.work.operation) {
+            Some(Operation::Write) => self.send(Operation::Write, index, count, stats, send),
+            Some(Operation::Send) => self.send(Operation::Send, index, count, stats, send),
+            Some(other) => self.send(other, index, count, stats, send),
+            None => None,
+        }
+        .is_some()
+    }
+
+    /// Sets the timers.
+    #[inline]
+    pub fn end_turn(&mut self) {
+        let responding = self.sender.lanes[RESPONSES].len() > 0 && !self.dormant;
+        self.sender.watch(self.now, self.is_requesting() || responding);
+    }
+
+    /// When [`Transport::handle_timeout`] or a turn is next due.
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        // Nothing tells a queue pair when a shared queue gets a receive.
+        let retry = match self.responder.starved && self.credit == Report::PLENTY {
+            true => self.now + nanos(self.rnr_delay.duration()),
+            false => NEVER,
+        };
+        let deadline = self.sender.deadline().min(self.feedback.due_at).min(retry);
+        (deadline != NEVER).then(|| Duration::from_nanos(deadline))
+    }
+
+    /// Finds what is lost, probes, or gives up.
+    pub fn handle_timeout(&mut self, now: Duration, stats: &mut RequesterStats) {
+        if self.requester.failure.is_some() {
+            return;
+        }
+        let Some(waited) = self.sender.on_timeout(nanos(now), stats) else { return };
+        self.asking = !self.sender.lanes.iter().any(|lane| lane.probing);
+        // A peer that has all its responses owes us nothing, and need not be polling.
+        self.dormant = waited >= self.give_up_after;
+        if self.dormant && self.is_requesting() {
+            self.requester.failure = Some((Failure::TimedOut, self.requester.oldest()));
+        }
+    }
+
+    /// What has ended the connection, if anything has.
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        let ours = self.requester.failure.map(|(failure, _)| failure);
+        ours.or_else(|| self.responder.refusal().map(|(failure, _)| failure))
+    }
+
+    /// Stops for good, and flushes every request that is not finished. With `farewell`, one more
+    /// acknowledgement goes, in case the last was lost or is on a slow path.
+    pub fn abort(&mut self, spares: &mut Spares, farewell: bool) {
+        self.requester.failure.get_or_insert((Failure::Flushed, 0));
+        self.responder.abort(spares);
+        (self.asking, self.feedback.due_at) = (false, if farewell { 0 } else { NEVER });
+    }
+
+    /// The oldest request, if it is finished. Each comes back exactly once, in order.
+    #[inline]
+    pub fn poll_finished(&mut self) -> Option<(Work, T, Result<(), Failure>)> {
+        self.requester.poll_finished(self.sender.lanes[REQUESTS].first)
+    }
+
+    fn handle_report(
+        &mut self,
+        Moment { now, blind }: Moment,
+        header: &Header,
+        report: &Report,
+        payload: &[u8],
+        stats: &mut RequesterStats,
+    ) -> Option<()> {
+        let is_ack = header.opcode.kind == Kind::Ack;
+        let maps = if is_ack { Map::parse_both(payload)? } else { Default::default() };
+        let [requests, responses] = &self.sender.lanes;
+        let [done, answered] = report.expected;
+        let (done, answered) =
+            (done.count_near(requests.first), answered.count_near(responses.first));
+        if done > requests.next || answered > responses.next {
+            return None;
+        }
+        if !is_ack || header.ack_request {
+            self.feedback.on_stamp(now, blind, report.stamp);
+            self.sender.paths.follow(self.feedback.path);
+        }
+        if self.requester.failure.is_some() {
+            return Some(());
+        }
+        let (is_current, is_pending) = (done >= requests.first, done < requests.next);
+        if is_current {
+            self.requester.on_credit(report.credit, done > requests.first);
+        }
+        self.sender.on_report((now, blind), report, [done, answered], maps, stats);
+        self.responder.on_acknowledged(answered);
+        if is_ack && header.msn != 0 {
+            self.sender.paths.steer(header.msn as u16);
+        }
+        if is_ack && is_current && is_pending {
+            self.handle_verdict(now, header.syndrome, done, stats);
+        }
+        Some(())
+    }
+
+    fn handle_verdict(
+        &mut self,
+        now: Nanos,
+        verdict: Syndrome,
+        count: u64,
+        stats: &mut RequesterStats,
+    ) {
+        let failure = match verdict {
+            Syndrome::Ack | Syndrome::SequenceError => return,
+            Syndrome::ReceiverNotReady(delay) => {
+                stats.rnr_naks += 1;
+                self.sender.on_excuse();
+                return self.requester.on_starved(now, delay, count);
+            }
+            Syndrome::InvalidRequest => Failure::InvalidRequest,
+            Syndrome::AccessError => Failure::AccessDenied,
+            Syndrome::RemoteError => Failure::RemoteError,
+        };
+        self.requester.failure = Some((failure, count));
+    }
+
+    /// The place in the queue of the packet to send next, and its count.
+    #[inline(always)]
+    fn next_request(&self) -> Option<(usize, u64)> {
+        let lane = &self.sender.lanes[REQUESTS];
+        match lane.next_lost() {
+            Some(lost) => Some((self.requester.find(lost), lost)),
+            None if self.sender.has_room(REQUESTS) => {
+                Some((self.requester.fresh(lane.next)?, lane.next))
+            }
+            None => None,
+        }
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        operation: Operation,
+        index: usize,
+        count: u64,
+        stats: &mut RequesterStats,
+        send: impl FnOnce(Segment<'_, T>, Framing),
+    ) -> Option<()> {
+        let entry = self.requester.entry(index)?;
+        let (work, packet) = (Work { operation, ..entry.work }, count - entry.packets.start);
+        let (bytes, is_query) = (self.requester.bytes(&work, packet), operation.needs_response());
+        let mut header =
+            work.header(Service::Reliable, self.peer_qp, Psn::new(count), bytes.clone());
+        let (payload, Opcode { first, last, .. }) =
+            (if is_query { 0..0 } else { bytes }, header.opcode);
+        if count == self.sender.lanes[REQUESTS].next {
+            self.requester.on_sent(&work, count, first, last);
+        } else {
+            stats.retransmits += 1;
+        }
+        let path = self.sender.paths.current;
+        let mut urgent = self.sender.on_sent(REQUESTS, payload.len());
+        if last {
+            let lacks_credit = self.requester.next_lacks_credit();
+            header.ack_request = !is_query && (work.signalled || lacks_credit.is_none());
+            urgent |= lacks_credit == Some(true);
+        }
+        self.responded = false;
+        self.feedback.on_request(self.now);
+        let framing = self.frame(&mut header, path, is_query || urgent, urgent);
+        let token = &mut self.requester.entry(index)?.token;
+        send(Segment { header, token, payload }, framing);
+        Some(())
+    }
+
+    /// Unless it is `needed`, a packet has a report only if that would differ from the last.
+    #[inline(always)]
+    fn frame(&mut self, header: &mut Header, path: u8, needed: bool, urgent: bool) -> Framing {
+        let (port, tag) = self.sender.paths.get(path);
+        let stamp = self.now as u32 & !TAG | u32::from(tag);
+        let report = (needed || self.reported != Some(stamp)).then(|| self.report(stamp, urgent));
+        header.opcode.dialect =
+            if report.is_some() { Dialect::Reporting } else { Dialect::Extended };
+        Framing { port, report }
+    }
+
+    fn report(&mut self, stamp: u32, urgent: bool) -> [u8; Report::SIZE] {
+        self.reported = Some(stamp);
+        let expected = [self.responder.requests.expected, self.requester.responses.expected];
+        let (expected, credit) = (expected.map(Psn::new), self.credit);
+        Report { stamp, urgent, expected, credit, ..self.feedback.settle(self.now) }.emit()
+    }
+
+    #[inline]
+    fn has_early(&self) -> bool {
+        self.responder.requests.has_early() || self.requester.responses.has_early()
+    }
+
+    #[inline]
+    fn is_requesting(&self) -> bool {
+        self.sender.lanes[REQUESTS].len() > 0 || self.requester.is_querying()
+    }
+}

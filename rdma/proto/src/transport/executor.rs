@@ -1,0 +1,227 @@
+//! Checks requests that are in sequence, and carries them out.
+
+use super::{MAX_MESSAGE, Operation};
+use crate::Failure;
+use crate::wire::{Extra, Header, Kind, Opcode, Remote};
+
+/// A way of using memory from afar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Access {
+    Read,
+    Write,
+    Atomic,
+}
+
+/// A message that has used up a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Delivery {
+    /// Whether it was a write with an immediate, which leaves the receive's buffer alone.
+    pub written: bool,
+    /// Its length.
+    pub len: u32,
+    /// What came with it, and the value.
+    pub extra: (Extra, u32),
+    /// Whether the sender wants the receiver woken.
+    pub solicited: bool,
+}
+
+/// The memory and receives behind a responder. Each call that names memory checks its key,
+/// domain, rights and bounds.
+pub trait Target {
+    /// The room in the receive that the next message will use, taking one if need be.
+    fn reserve_receive(&mut self) -> Option<usize>;
+    /// Copies into that receive, within its room.
+    fn place(&mut self, offset: usize, bytes: &[u8]);
+    /// Completes that receive.
+    fn deliver(&mut self, delivery: Result<Delivery, Failure>);
+    /// Whether the whole range may be used in this way.
+    fn permits(&mut self, remote: Remote, access: Access) -> bool;
+    /// Writes `bytes` at the start of `remote`, if the whole of that may be written.
+    fn write(&mut self, remote: Remote, bytes: &[u8]) -> bool;
+    /// Applies an atomic operation, if that is permitted, and returns what it found.
+    fn atomic(&mut self, remote: Remote, operation: Operation) -> Option<u64>;
+    /// Kills a key, if the peer may.
+    fn invalidate(&mut self, key: u32) -> bool;
+}
+
+/// The message that is part-way in.
+#[derive(Clone, Copy, PartialEq)]
+enum Inbound {
+    None,
+    Send {
+        len: usize,
+    },
+    /// `rest` is what has yet to come.
+    Write {
+        len: u32,
+        rest: Remote,
+    },
+}
+
+/// What became of a request.
+pub(crate) enum Step {
+    Done,
+    /// It is a read or an atomic, which is left for [`query`].
+    Query,
+}
+
+/// Why a request was not carried out.
+pub(crate) enum Stop {
+    NotReady,
+    /// Too many responses are waiting.
+    Busy,
+    Invalid,
+    Denied,
+}
+
+pub(crate) struct Executor {
+    /// The payload of every packet but a message's last.
+    mtu: usize,
+    inbound: Inbound,
+}
+
+impl Executor {
+    pub fn new(mtu: usize) -> Self {
+        Self { mtu, inbound: Inbound::None }
+    }
+
+    /// Forgets the message that is part-way in.
+    pub fn abandon(&mut self) {
+        self.inbound = Inbound::None;
+    }
+
+    #[inline(always)]
+    pub fn execute(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        target: &mut impl Target,
+    ) -> Result<Step, Stop> {
+        let Opcode { kind, first, last, .. } = header.opcode;
+        let fits = if last {
+            payload.len() <= self.mtu && (first || !payload.is_empty())
+        } else {
+            payload.len() == self.mtu
+        };
+        match (kind, self.inbound) {
+            _ if !fits || first != (self.inbound == Inbound::None) => Err(Stop::Invalid),
+            (Kind::Send, Inbound::None) => self.receive(0, header, payload, target),
+            (Kind::Send, Inbound::Send { len }) => self.receive(len, header, payload, target),
+            (Kind::Write, Inbound::None) => {
+                self.write(header.remote.len, header.remote, header, payload, target)
+            }
+            (Kind::Write, Inbound::Write { len, rest }) => {
+                self.write(len, rest, header, payload, target)
+            }
+            (Kind::ReadRequest | Kind::CompareSwap | Kind::FetchAdd, _) => Ok(Step::Query),
+            _ => Err(Stop::Invalid),
+        }
+    }
+
+    /// Places a packet that is `ahead` packets early, if it is in the middle of the write that is
+    /// part-way in. Everything before that write is done, and its end still comes last.
+    pub fn write_early(
+        &self,
+        ahead: usize,
+        header: &Header,
+        payload: &[u8],
+        target: &mut impl Target,
+    ) -> bool {
+        let (Opcode { kind, first, last, .. }, skipped) = (header.opcode, ahead * self.mtu);
+        matches!(self.inbound, Inbound::Write { rest, .. }
+            if (kind, first, last, payload.len()) == (Kind::Write, false, false, self.mtu)
+                && skipped + self.mtu < rest.len as usize
+                && target.write(rest.skip(skipped as u32), payload))
+    }
+
+    /// Steps over a packet that was [written early](Executor::write_early).
+    pub fn pass(&mut self) {
+        if let Inbound::Write { rest, .. } = &mut self.inbound {
+            *rest = rest.skip(self.mtu as u32);
+        }
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        offset: usize,
+        header: &Header,
+        payload: &[u8],
+        target: &mut impl Target,
+    ) -> Result<Step, Stop> {
+        let (room, len) = (target.reserve_receive().ok_or(Stop::NotReady)?, offset + payload.len());
+        if len > room.min(MAX_MESSAGE) {
+            target.deliver(Err(Failure::TooLong));
+            return Err(Stop::Invalid);
+        }
+        target.place(offset, payload);
+        self.inbound = if header.opcode.last { Inbound::None } else { Inbound::Send { len } };
+        if header.opcode.extra == Extra::Invalidate && !target.invalidate(header.extra) {
+            return Err(Stop::Denied);
+        }
+        if header.opcode.last {
+            target.deliver(Ok(delivery(header, len as u32)));
+        }
+        Ok(Step::Done)
+    }
+
+    /// An empty write touches no memory, so its key and address do not matter.
+    #[inline]
+    fn write(
+        &mut self,
+        len: u32,
+        rest: Remote,
+        header: &Header,
+        payload: &[u8],
+        target: &mut impl Target,
+    ) -> Result<Step, Stop> {
+        let left = rest.len.checked_sub(payload.len() as u32).ok_or(Stop::Invalid)?;
+        if header.opcode.last != (left == 0) || len as usize > MAX_MESSAGE {
+            return Err(Stop::Invalid);
+        }
+        let notifies = header.opcode.extra == Extra::Immediate;
+        if notifies {
+            target.reserve_receive().ok_or(Stop::NotReady)?;
+        }
+        if len != 0 && !target.write(rest, payload) {
+            return Err(Stop::Denied);
+        }
+        let rest =
+            Remote { address: rest.address.wrapping_add(payload.len() as u64), len: left, ..rest };
+        self.inbound =
+            if header.opcode.last { Inbound::None } else { Inbound::Write { len, rest } };
+        if notifies {
+            target.deliver(Ok(delivery(header, len)));
+        }
+        Ok(Step::Done)
+    }
+}
+
+/// Checks a read, or applies an atomic and returns what it found.
+pub(crate) fn query(header: &Header, target: &mut impl Target) -> Result<Option<u64>, Stop> {
+    let remote = header.remote;
+    let atomic = match header.opcode.kind {
+        Kind::CompareSwap => {
+            Operation::CompareSwap { compare: header.compare, swap: header.operand }
+        }
+        Kind::FetchAdd => Operation::FetchAdd { add: header.operand },
+        _ if remote.len as usize > MAX_MESSAGE => return Err(Stop::Invalid),
+        _ if remote.len == 0 || target.permits(remote, Access::Read) => return Ok(None),
+        _ => return Err(Stop::Denied),
+    };
+    if !remote.address.is_multiple_of(8) {
+        return Err(Stop::Invalid);
+    }
+    target.atomic(remote, atomic).map(Some).ok_or(Stop::Denied)
+}
+
+fn delivery(header: &Header, len: u32) -> Delivery {
+    let written = header.opcode.kind == Kind::Write;
+    Delivery {
+        written,
+        len,
+        extra: (header.opcode.extra, header.extra),
+        solicited: header.solicited,
+    }
+}
