@@ -1,6 +1,7 @@
 //! RDMA queue pairs through their public API, on models joined by a network that the test controls.
 
 mod connections;
+mod cores;
 mod extension;
 mod external;
 mod field_reports;

@@ -130,7 +130,7 @@ pub struct Connection {
     pub local: SocketAddr,
     /// Its transport, and what that offers with this peer.
     pub capabilities: Capabilities,
-    /// Whether it uses the [wire extension](crate::Config::extension).
+    /// Whether it uses software RoCE's [wire extension](crate::Config::extension).
     pub extended: bool,
     /// For a client that preferred RDMA and is on TCP: why.
     pub fallback: Option<Error>,

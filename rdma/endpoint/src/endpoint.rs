@@ -78,6 +78,30 @@ impl Endpoint {
         Self::new(device::combine(roce, policy, &config)?, &config)
     }
 
+    /// Runs RoCE on every queue of a port, with one endpoint for each core and one address for all.
+    ///
+    /// They share nothing else: memory, keys and connections are each one's own. Clients are spread
+    /// over all of them, so each must [listen](Endpoint::listen). A frame that arrives on the wrong
+    /// queue is handed over by that queue's endpoint, so each must also be polled for as long as
+    /// any is in use. A peer with the [extension](Config::extension) is steered to the right queue.
+    pub fn on_each_queue(port: &Port, config: Config) -> Result<Vec<Self>, Error> {
+        config.check()?;
+        if config.policy.is_some_and(|policy| policy != Policy::RequireRdma) {
+            return Err(invalid(
+                "endpoints that share an address cannot share TCP's ports: require RDMA, and open `tcp` apart",
+            ));
+        }
+        let open = |(roce, index): (Roce, u64)| {
+            let config =
+                Config { seed: config.seed.map(|seed| seed ^ index << 48), ..config.clone() };
+            Self::new(
+                device::combine(Ok(Rdma::software(roce)), Policy::RequireRdma, &config)?,
+                &config,
+            )
+        };
+        Roce::on_each_queue(port, &config)?.into_iter().zip(0..).map(open).collect()
+    }
+
     /// The port underneath, if there is one.
     pub fn port(&self) -> Option<&Port> {
         self.port.as_ref()

@@ -12,6 +12,8 @@ pub struct Stats {
     pub tx_dropped: u64,
     /// RoCE packets received, good or bad, and frames on TCP.
     pub rx_packets: u64,
+    /// Those that arrived on another endpoint's [queue](crate::Endpoint::on_each_queue).
+    pub handed_over: u64,
     /// Packets sent again.
     pub retransmits: u64,
     /// Times that an acknowledgement did not come in time.

@@ -258,6 +258,7 @@ impl Backend for Iwarp {
             peer: link.stream.peer,
             local: link.stream.local,
             capabilities: self.describe(link.max_payload, extended),
+            extended: false,
             fallback: link.fallback.clone(),
         })
     }

@@ -5,14 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use enara::net::Host;
-use enara::{Moderation, Port, Protocol};
+use enara::{Moderation, Port, Protocol, Queue};
 use enara_rdma_proto::extended::payload_for_link;
 use enara_rdma_proto::wire::{PORT, PathMtu};
 
 use super::engine::Engine;
 use crate::backend::{Backend, Dial, Stranded};
 use crate::commons::{Commons, Receive, Ticket};
-use crate::wire::{Observer, PortWire, UdpWire, Wire};
+use crate::wire::{Observer, PortWire, Siblings, UdpWire, Wire};
 use crate::{
     Capabilities, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
     QpOptions, Refused, Request, RequestId, Support, Transport, invalid,
@@ -54,19 +54,18 @@ impl Roce {
     }
 
     pub fn on_port(port: &Port, config: &Config) -> Result<Self, Error> {
-        if config.addresses.is_empty() {
-            return Err(invalid(
-                "an endpoint on a port needs an address: give one such as 192.0.2.1/24",
-            ));
-        } else if !port.takes(Protocol::Udp, PORT) {
-            return Err(invalid(format!(
-                "the port leaves RoCE to the kernel: add udp={PORT} to its device string"
-            )));
-        }
-        let host = Host::new(port, config.addresses.clone(), config.gateways.clone())?;
-        let mtu = port.info().mtu.min(config.mtu.unwrap_or(usize::MAX));
-        let wire = Wire::port(PortWire::new(port.take_queue(0)?, host));
-        Self::new(wire, Some(port.clone()), mtu, config)
+        let host = host(port, config)?;
+        Self::on_queue(port, port.take_queue(0)?, host, None, config)
+    }
+
+    pub fn on_each_queue(port: &Port, config: &Config) -> Result<Vec<Self>, Error> {
+        let host = host(port, config)?;
+        let queues = (0..port.info().queues).map(|index| port.take_queue(index));
+        let queues = queues.collect::<Result<Vec<_>, _>>()?;
+        let siblings = Siblings::new(port, &queues)?;
+        let open =
+            |(queue, siblings)| Self::on_queue(port, queue, host.clone(), Some(siblings), config);
+        queues.into_iter().zip(siblings).map(open).collect()
     }
 
     /// What it offers on a link with jumbo frames.
@@ -82,15 +81,39 @@ impl Roce {
         self.wire.observer = Some(observer);
     }
 
+    fn on_queue(
+        port: &Port,
+        queue: Queue,
+        host: Host,
+        siblings: Option<Siblings>,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let mtu = port.info().mtu.min(config.mtu.unwrap_or(usize::MAX));
+        Self::new(Wire::port(PortWire::new(queue, host, siblings)), Some(port.clone()), mtu, config)
+    }
+
     fn new(wire: Wire, port: Option<Port>, mtu: usize, config: &Config) -> Result<Self, Error> {
         let payload = payload_for_link(mtu).min(config.path_mtu.unwrap_or(usize::MAX));
         let mtu = config.choose_path_mtu(mtu)?;
         let (engine, capabilities) = (
-            Engine::new(wire.addresses(), mtu, config.extension.then_some(payload)),
+            Engine::new(&wire, mtu, config.extension.then_some(payload)),
             capabilities(config, mtu),
         );
         Ok(Self { engine, wire, port, capabilities, device_busy: false })
     }
+}
+
+fn host(port: &Port, config: &Config) -> Result<Host, Error> {
+    if config.addresses.is_empty() {
+        return Err(invalid(
+            "an endpoint on a port needs an address: give one such as 192.0.2.1/24",
+        ));
+    } else if !port.takes(Protocol::Udp, PORT) {
+        return Err(invalid(format!(
+            "the port leaves RoCE to the kernel: add udp={PORT} to its device string"
+        )));
+    }
+    Host::new(port, config.addresses.clone(), config.gateways.clone())
 }
 
 fn capabilities(config: &Config, mtu: PathMtu) -> Capabilities {

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::peer::{NoPath, Peer};
 use crate::commons::{Agenda, Booking, Commons};
 use crate::ids::serial;
-use crate::wire::{Cargo, Path, Wire};
+use crate::wire::{Cargo, Path, Share, Wire};
 use crate::{Error, ErrorKind, Event, Failure, Incoming, Service, Stats, Transport};
 
 /// The most requests held before they are established: in all, and from one address. Clients ask
@@ -53,6 +53,7 @@ struct Link {
 
 pub(super) struct Manager {
     mtu: PathMtu,
+    share: Share,
     listeners: HashSet<SocketAddr>,
     /// By ids that we chose at random.
     links: FxHashMap<u32, Box<Link>>,
@@ -67,9 +68,10 @@ pub(super) struct Manager {
 }
 
 impl Manager {
-    pub fn new(mtu: PathMtu) -> Self {
+    pub fn new(mtu: PathMtu, share: Share) -> Self {
         Self {
             mtu,
+            share,
             listeners: HashSet::new(),
             links: FxHashMap::default(),
             by_client: HashMap::new(),
@@ -314,7 +316,7 @@ impl Manager {
     fn new_id(&self, random: &mut impl Rng) -> u32 {
         loop {
             let id = random.next_u32();
-            if id != 0 && !self.links.contains_key(&id) {
+            if id != 0 && self.share.owns(id) && !self.links.contains_key(&id) {
                 return id;
             }
         }

@@ -2,6 +2,7 @@
 //! frames.
 
 mod port;
+mod siblings;
 mod udp;
 
 use std::net::IpAddr;
@@ -11,6 +12,7 @@ use enara_rdma_proto::extended::Report;
 use enara_rdma_proto::wire::{Envelope, Header, Invalid, Opened, PORT, Route};
 
 pub(crate) use self::port::PortWire;
+pub(crate) use self::siblings::{Share, Siblings};
 pub(crate) use self::udp::UdpWire;
 use crate::commons::{NO_TICKET, Ticket};
 use crate::memory::Span;
@@ -167,6 +169,12 @@ impl Wire {
     #[inline]
     pub fn flush(&mut self, stats: &mut Stats) -> Result<bool, Error> {
         carrier!(&mut self.carrier, wire => wire.flush(stats))
+    }
+
+    /// The other endpoints on this address, if there are any.
+    #[inline]
+    pub fn siblings(&self) -> Option<&Siblings> {
+        if let Carrier::Port(wire) = &self.carrier { wire.siblings.as_ref() } else { None }
     }
 
     /// The latest ticket given out.

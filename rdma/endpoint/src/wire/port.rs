@@ -8,10 +8,10 @@ use enara::net::Host;
 use enara::{Batch, Queue};
 use enara_rdma_proto::wire::{Envelope, Header, Invalid, Opened, Opener, Route};
 
-use super::{Cargo, NO_TICKET, Observer, Path, Ticket};
+use super::{Cargo, NO_TICKET, Observer, Path, Siblings, Ticket};
 use crate::{Error, Stats};
 
-const BURST: usize = 64;
+pub(super) const BURST: usize = 64;
 
 /// Below this, a copy costs less than the descriptors that would avoid it.
 const ZERO_COPY_FROM: usize = 1024;
@@ -19,6 +19,7 @@ const ZERO_COPY_FROM: usize = 1024;
 pub(crate) struct PortWire {
     queue: Queue,
     host: Host,
+    pub(super) siblings: Option<Siblings>,
     received: Batch,
     /// Empty packets, for what is staged next.
     spare: Batch,
@@ -31,12 +32,13 @@ pub(crate) struct PortWire {
 }
 
 impl PortWire {
-    pub fn new(queue: Queue, host: Host) -> Self {
+    pub fn new(queue: Queue, host: Host, siblings: Option<Siblings>) -> Self {
         Self {
             // An earlier endpoint on this queue may have left splices behind.
             last_ticket: queue.newest_splice().unwrap_or(NO_TICKET),
             queue,
             host,
+            siblings,
             received: Batch::with_capacity(BURST),
             spare: Batch::new(),
             staged: Batch::with_capacity(BURST),
@@ -69,7 +71,9 @@ impl PortWire {
         observer: &mut Option<Observer>,
         handle: &mut impl FnMut(Result<Opened<'_>, Invalid>),
     ) -> Result<bool, Error> {
-        if self.queue.recv(&mut self.received)? == 0 {
+        if let Some(siblings) = &mut self.siblings {
+            siblings.receive(&mut self.queue, &mut self.received)?;
+        } else if self.queue.recv(&mut self.received)? == 0 {
             return Ok(false);
         }
         let mut only_roce = true;
@@ -165,12 +169,12 @@ impl PortWire {
     }
 
     pub(super) fn arm(&mut self) -> Result<bool, Error> {
-        self.queue.arm()
+        Ok(self.queue.arm()? && self.siblings.as_ref().is_none_or(Siblings::arm))
     }
 }
 
 impl AsFd for PortWire {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.queue.as_fd()
+        self.siblings.as_ref().map_or_else(|| self.queue.as_fd(), Siblings::as_fd)
     }
 }

@@ -296,6 +296,21 @@ pub fn open_captured(frame: &mut [u8]) -> Result<(Opened<'_>, bool), Invalid> {
     checked.parse().map(|opened| (opened, icrc_ok))
 }
 
+/// The queue pair that a frame is for, with nothing checked.
+#[inline]
+pub fn addressee(frame: &[u8]) -> Option<u32> {
+    let start = UDP + if read_envelope(frame)?.0.to.is_ipv6() { IPV6_END } else { IPV4_END };
+    Some(u32::from_be_bytes(*frame.get(start + VARIANT..)?.first_chunk()?) & 0xff_ffff)
+}
+
+/// A frame's route, headers and payload, with its ICRC unchecked and nothing spoilt.
+pub fn peek(frame: &[u8]) -> Option<(Route, Header, &[u8])> {
+    let (route, _, end) = read_envelope(frame)?;
+    let start = UDP + if route.to.is_ipv6() { IPV6_END } else { IPV4_END };
+    let (header, payload) = Header::parse(frame.get(start..end.checked_sub(ICRC)?)?)?;
+    Some((route, header, payload))
+}
+
 /// A frame whose ICRC has been taken.
 struct Checked<'a> {
     route: Route,

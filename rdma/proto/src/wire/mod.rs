@@ -8,7 +8,9 @@ mod opcode;
 mod psn;
 mod syndrome;
 
-pub use frame::{Envelope, Invalid, Opened, Opener, PORT, Route, gid, open_captured};
+pub use frame::{
+    Envelope, Invalid, Opened, Opener, PORT, Route, addressee, gid, open_captured, peek,
+};
 pub use header::{Header, Remote};
 pub use mtu::PathMtu;
 pub use opcode::{Dialect, Extra, Kind, Opcode, Service};

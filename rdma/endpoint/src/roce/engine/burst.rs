@@ -10,7 +10,7 @@ use super::{Engine, settle};
 use crate::Error;
 use crate::commons::Commons;
 use crate::roce::pair::{State, Turn};
-use crate::wire::Wire;
+use crate::wire::{Siblings, Wire};
 
 impl Engine {
     /// Takes in a burst of packets and then sees to the timers, so that a program that paused finds
@@ -24,6 +24,9 @@ impl Engine {
     ) -> Result<(), Error> {
         commons.moment = commons.moment.next(now);
         wire.receive(|opened| self.handle(now, opened, commons))?;
+        if let Some(siblings) = wire.siblings() {
+            self.pass_on_advice(siblings, commons);
+        }
         while let Some((time, number)) = self.agenda.next_due(now) {
             self.fire_timer(now, time, number, commons);
         }
@@ -74,6 +77,14 @@ impl Engine {
             self.transmit_management(now, wire, commons);
         }
         wire.flush(&mut commons.stats)
+    }
+
+    #[inline(never)]
+    fn pass_on_advice(&mut self, siblings: &Siblings, commons: &mut Commons) {
+        commons.stats.handed_over += siblings.taken;
+        for &(number, route, port) in &siblings.advice {
+            self.with_pair(number, commons, |pair, _| pair.advise(&route, port));
+        }
     }
 
     fn fire_timer(&mut self, now: Duration, time: Duration, number: u32, commons: &mut Commons) {

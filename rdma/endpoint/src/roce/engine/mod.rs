@@ -14,6 +14,7 @@ use super::manager::Manager;
 use super::pair::Pair;
 use crate::backend::{Dial, Stranded};
 use crate::commons::{Agenda, Commons, Receive, Receives};
+use crate::wire::{Share, Wire};
 use crate::{Failure, Qp, Refusal, Refused, Request, RequestId};
 
 pub(super) struct Engine {
@@ -22,6 +23,7 @@ pub(super) struct Engine {
     agenda: Agenda,
     manager: Manager,
     addresses: Vec<IpAddr>,
+    share: Share,
     mtu: PathMtu,
     /// The payload size that the wire extension is offered with, if it is.
     extension: Option<usize>,
@@ -33,12 +35,14 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(addresses: Vec<IpAddr>, mtu: PathMtu, extension: Option<usize>) -> Self {
+    pub fn new(wire: &Wire, mtu: PathMtu, extension: Option<usize>) -> Self {
+        let share = wire.siblings().map_or(Share::WHOLE, |siblings| siblings.share);
         Self {
             pairs: FxHashMap::default(),
             agenda: Agenda::default(),
-            manager: Manager::new(mtu),
-            addresses,
+            manager: Manager::new(mtu, share),
+            addresses: wire.addresses(),
+            share,
             mtu,
             extension,
             guid: None,

@@ -223,7 +223,10 @@ impl Engine {
         commons.admit(options, self.pairs.len())?;
         let number = loop {
             let number = commons.random.next_u32() >> 8;
-            if QP_NUMBERS.contains(&number) && !self.pairs.contains_key(&number) {
+            if QP_NUMBERS.contains(&number)
+                && self.share.owns(number)
+                && !self.pairs.contains_key(&number)
+            {
                 break number;
             }
         };

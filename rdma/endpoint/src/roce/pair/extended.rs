@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use enara_rdma_proto::extended::{Framing, Host, Spares, Transport};
 use enara_rdma_proto::transport::{Agreement, RequesterStats};
-use enara_rdma_proto::wire::{Kind, Opened};
+use enara_rdma_proto::wire::{Kind, Opened, Route};
 
 use super::{Pair, State, TURN, Token, Turn, finish, stage_reply, stage_segment};
 use crate::Qp;
@@ -45,6 +45,13 @@ impl Pair {
     /// Stops holding an acknowledgement back.
     pub fn hurry(&mut self) {
         self.extended.iter_mut().for_each(|transport| transport.hurry());
+    }
+
+    /// A frame that came by `route` would have reached our own queue from `port`.
+    pub fn advise(&mut self, route: &Route, port: u16) {
+        if self.is_from_peer(route) {
+            self.extended.iter_mut().for_each(|transport| transport.advise(port));
+        }
     }
 
     /// As [`Pair::handle`], for a packet that is not of the queue pair's standard service.
