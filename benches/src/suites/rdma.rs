@@ -18,6 +18,8 @@ use crate::trial::{Meter, Mode, Trial};
 use crate::{callgrind, dpdk, rig, timing};
 
 const IDLE_PAIRS: usize = 10_000;
+/// What the wire extension may cost on a clean link, against standard RoCE with the same payload.
+const EXTENSION_GATE: f64 = 1.15;
 const ENDS: [&str; 2] = ["enara-client", "enara-server"];
 
 #[derive(clap::Args)]
@@ -56,13 +58,21 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
         )]);
     }
     report.add(figures);
+    for load in [SMALL, LARGE] {
+        let cost = |case: &str| report.value(case, "enara", Mode::Instructions.metric());
+        let case = format!("{}-extended", load.name);
+        let (standard, extended) = (cost(load.name)?, cost(&case)?);
+        report.gate(&format!("the instructions of {case}"), extended, EXTENSION_GATE * standard);
+    }
     Ok(report)
 }
 
 fn trials() -> Result<Vec<Trial>> {
     let mut trials = vec![copy_and_crc()];
-    for (suffix, idle) in [("", 0), ("-idle", IDLE_PAIRS)] {
-        let link = Rc::new(RefCell::new(Link::new(idle)?));
+    for (suffix, idle, extended) in
+        [("", 0, false), ("-idle", IDLE_PAIRS, false), ("-extended", 0, true)]
+    {
+        let link = Rc::new(RefCell::new(Link::new(idle, extended)?));
         for (load, (end, subject)) in [SMALL, LARGE]
             .into_iter()
             .flat_map(|load| ENDS.into_iter().enumerate().map(move |end| (load, end)))
@@ -107,7 +117,7 @@ struct Link {
 }
 
 impl Link {
-    fn new(idle: usize) -> Result<Self> {
+    fn new(idle: usize, extended: bool) -> Result<Self> {
         let (model, far) = rig::model().join(rig::model())?;
         let open = |model: &Model, address: &str| -> Result<Endpoint> {
             let port = Port::open_model(
@@ -125,8 +135,16 @@ impl Link {
             server.establish(far, client.address(near)?)?;
             Ok(near)
         };
-        let qp = establish(&options)?;
+        let mut qp = establish(&options)?;
         (0..idle).try_for_each(|_| establish(&options).map(drop))?;
+        if extended {
+            qp = client.connect(server.listen("192.0.2.2:7471".parse()?)?, &options, b"")?;
+            while !accept(&mut server, &options)? {
+                client.poll()?;
+                model.step();
+            }
+            ensure!(client.connection(qp).is_some_and(|it| it.extended), "no extension was agreed");
+        }
         let mut source = |step: usize| {
             let bytes: Vec<u8> = (0..LARGE.len).map(|at| (at * step % 251) as u8).collect();
             client.alloc_from(&bytes).map(enara_rdma::Buffer::freeze)
@@ -176,6 +194,18 @@ impl Link {
         }
         ensure!(self.client.stats().retransmits == 0, "a packet was lost");
         self.model.violations().first().map_or(Ok(()), |violation| bail!("{violation}"))
+    }
+}
+
+/// Polls once, and says whether the connection has come up.
+fn accept(server: &mut Endpoint, options: &QpOptions) -> Result<bool> {
+    match server.poll()? {
+        None => Ok(false),
+        Some(Event::Incoming(incoming)) => {
+            Ok(server.accept(incoming, options, b"").map(|_| false)?)
+        }
+        Some(Event::Connected { .. }) => Ok(true),
+        Some(other) => bail!("unexpected {other:?}"),
     }
 }
 
