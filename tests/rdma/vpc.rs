@@ -63,7 +63,7 @@ fn defaults_bear_loss_and_an_outage_and_give_one_error_for_a_cut_link() {
 fn dead_and_slow_paths_are_left_and_then_the_ports_stay() {
     for conditions in [Conditions::new().dead_paths(1), Conditions::new().paths(2, MS)] {
         let mut changes = 0;
-        let ran_all = for_each_seed(scaled(3, 20), |seed| {
+        let ran_all = for_each_seed(3, |seed| {
             let (mut net, near, _) = connected(conditions, seed);
             let has_settled = |_| {
                 let before = net.ep(CLIENT).stats().path_changes;

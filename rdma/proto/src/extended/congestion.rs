@@ -56,10 +56,10 @@ pub(super) struct Congestion {
     loss: f32,
     round: Round,
     /// The round trip with no queue, and the shortest of the last round.
-    base: Nanos,
+    pub base: Nanos,
     previous: Nanos,
     /// The round trip in the network now, and since when that has been above the target.
-    pub delay: Nanos,
+    delay: Nanos,
     high_since: Nanos,
     /// When the next packet may leave, and the time that each byte adds to that, in 65,536ths.
     pub paced_until: Nanos,
@@ -151,7 +151,9 @@ impl Congestion {
         let floor = if self.loss > HEAVY_LOSS / 10.0 { SMALLEST } else { SMALL.min(window) };
         self.window = (window + growth - cut).clamp(floor, self.largest) as u32;
         let gain = if self.starting { 2.0 } else { 1.25 };
-        self.pace = (self.delay as f32 * 65_536.0 / (gain * self.window as f32)) as Nanos;
+        // Hosts that were not polling showed nothing of the network, and have their own bursts.
+        let spread = if window < SMALL { self.delay } else { least.network };
+        self.pace = (spread as f32 * 65_536.0 / (gain * self.window as f32)) as Nanos;
     }
 
     fn find_target(&mut self, now: Nanos, least: Trip) -> Nanos {

@@ -3,6 +3,7 @@
 //! Acknowledgements come back by the peer's path of the same number, and a sender cannot tell which
 //! direction is bad. So when it leaves a path it changes that path's tag, and the peer moves too.
 
+use super::congestion::Trip;
 use super::report::TAG;
 use super::{MICROSECOND, NEVER, Nanos};
 
@@ -105,18 +106,21 @@ impl Paths {
         }
     }
 
-    /// `usual` is the recent round trip on the best path. A queue that all paths share raises each
-    /// one's latest, and so counts against none.
+    /// `base` is the shortest round trip. A queue that all paths share raises each one's latest, and
+    /// so counts against none.
     #[inline]
-    pub fn on_round_trip(&mut self, tag: u8, trip: Nanos, usual: Nanos, now: Nanos) {
-        let is_worse = |other: Nanos| trip / 2 > other.saturating_add(100 * MICROSECOND);
-        let is_slow = is_worse(usual) && self.paths.iter().any(|other| is_worse(other.trip));
+    pub fn on_round_trip(&mut self, tag: u8, trip: Trip, base: Nanos, now: Nanos) {
+        let is_worse = |other: Nanos| trip.network / 2 > other.saturating_add(100 * MICROSECOND);
+        let is_slow = is_worse(base) && self.paths.iter().any(|other| is_worse(other.trip));
         let path = &mut self.paths[usize::from(tag) % PATHS];
         if path.tag == tag {
-            (path.trip, path.slow) = (trip, if is_slow { path.slow + 1 } else { 0 });
+            (path.trip, path.slow) = (trip.whole, if is_slow { path.slow + 1 } else { 0 });
         }
         if path.slow >= MOST_SLOW {
             self.leave(tag, now);
+        }
+        if is_worse(base) && tag % PATHS as u8 == self.current {
+            self.turn(); // With a small window, nothing else would try the others.
         }
     }
 

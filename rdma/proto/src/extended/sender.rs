@@ -196,7 +196,7 @@ impl Sender {
         let slowest = self.slowest.unwrap_or(2 * whole);
         self.slowest = Some(whole.max(slowest - slowest.saturating_sub(whole) / 64));
         self.congestion.on_round_trip(now, trip);
-        self.paths.on_round_trip((echo & TAG) as u8, trip.network, self.congestion.delay, now);
+        self.paths.on_round_trip((echo & TAG) as u8, trip, self.congestion.base, now);
     }
 
     #[inline]
