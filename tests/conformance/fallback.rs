@@ -3,8 +3,6 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
-use enara::Port;
-use enara::model::Model;
 use enara_rdma::{
     Config, Endpoint, ErrorKind, Failure, Policy, Qp, QpOptions, Request, Rights, Service,
     Transport,
@@ -77,18 +75,14 @@ fn with_a_tcp_only_peer_the_connection_keeps_its_name_and_what_was_posted() {
 
 #[test]
 fn a_network_that_drops_roce_costs_under_a_second() {
-    // Nothing is on this model's wire, and its clock is the test's.
-    let model = Model::builder().keep_sent().virtual_time().build().unwrap();
-    let port = enara::Config::new().interrupts(enara::Moderation::Off);
-    let config = prefer().address("127.0.0.9/8".parse().unwrap());
-    let client = Endpoint::on_port(&Port::open_model(&model, port).unwrap(), config).unwrap();
-    let mut pair = pair(client, "tcp", Config::new());
+    let mut pair = pair(open("udp", prefer()), "tcp", Config::new());
+    let _swallows = UdpSocket::bind((pair.address.ip(), 4791)).unwrap();
+    // The second is the endpoint's own, so a busy machine stretches both waits alike.
+    let timer = options().service(Service::Unreliable).give_up_after(Duration::from_secs(1));
+    pair.ends[CLIENT].connect(pair.address, &timer, b"").unwrap();
     let near = pair.ends[CLIENT].connect(pair.address, &options(), b"").unwrap();
-    for _ in 0..90 {
-        assert!(pair.ends[CLIENT].poll().unwrap().is_none());
-        model.advance(Duration::from_millis(10));
-    }
-    assert!(!model.take_sent().is_empty());
+    assert_eq!(pair.until_closed(CLIENT).1, Some(Failure::TimedOut));
+    assert_eq!(transport(&pair, near).0, Transport::Iwarp);
     let incoming = pair.incoming();
     pair.ends[SERVER].accept(incoming, &options(), b"").unwrap();
     pair.connected(CLIENT, near);
