@@ -3,9 +3,12 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::Range;
 
-use enara_rdma_proto::wire::gid;
+use enara_rdma_proto::wire::{PathMtu, gid};
 
 use crate::{Error, invalid, out_of_range};
+
+/// Numbers 0 and 1 are for management, and the last is for multicast.
+pub(crate) const QP_NUMBERS: Range<u32> = 2..0xff_ffff;
 
 /// The first byte of both encodings.
 const VERSION: u8 = 1;
@@ -107,6 +110,16 @@ impl QpAddress {
         let [number, psn, key] =
             [self.number, self.first_psn, self.queue_key].map(u32::to_be_bytes);
         encode(&[&gid(self.ip), &number, &psn, &self.path_mtu.to_be_bytes(), &key])
+    }
+
+    /// Its path MTU, if that and its number are possible for a connection.
+    pub(crate) fn check(self) -> Result<PathMtu, Error> {
+        let Self { number, path_mtu, .. } = self;
+        PathMtu::new(path_mtu.into()).filter(|_| QP_NUMBERS.contains(&number)).ok_or_else(|| {
+            invalid(format!(
+                "the peer's queue pair number {number} or path MTU {path_mtu} is impossible: check what it sent"
+            ))
+        })
     }
 
     /// Reads the start of `bytes`.

@@ -82,6 +82,11 @@ pub(crate) trait Backend: AsFd + Send {
         Ok(None)
     }
 
+    /// What a card has refused since it last had the commons to say so in.
+    fn error(&self) -> Option<&Error> {
+        None
+    }
+
     /// A shared queue has a new receive. A card must have it before the message comes, and on TCP
     /// one may be waiting.
     fn draw_receives(&mut self, _: ReceiveQueue, _: &mut Commons) {}

@@ -209,7 +209,6 @@ pub struct QpOptions {
     pub(crate) rnr_delay: Duration,
     pub(crate) first_psn: Option<u32>,
     pub(crate) queue_key: Option<u32>,
-    #[expect(dead_code, reason = "for cards")]
     pub(crate) inline: Option<usize>,
 }
 

@@ -4,7 +4,7 @@ use crate::backend::Backend;
 use crate::iwarp::Iwarp;
 use crate::roce::Roce;
 use crate::router::{Rdma, Router};
-use crate::{Capabilities, Config, Error, ErrorKind, Policy, invalid};
+use crate::{Capabilities, Config, Error, ErrorKind, Policy, invalid, verbs};
 
 /// Names the device that `auto` stands for.
 const VARIABLE: &str = "ENARA_DEVICE";
@@ -17,7 +17,7 @@ pub struct Device {
     pub name: String,
     /// The network interface that it sends through, if it has just one.
     pub interface: Option<String>,
-    /// The protocol on the wire: `roce`, `iwarp`, `infiniband` or `efa`.
+    /// The protocol on the wire: `roce`, `iwarp`, `infiniband` or `efa`, or `none` if that is unknown.
     pub protocol: &'static str,
     /// What it offers, or why it cannot be used now.
     pub capabilities: Result<Capabilities, Error>,
@@ -33,10 +33,12 @@ pub fn devices() -> Vec<Device> {
         protocol,
         capabilities,
     };
-    vec![
+    let mut devices = verbs::devices();
+    devices.extend([
         software("udp", "roce", Roce::describe(&config)),
         software("tcp", "iwarp", open_tcp(&config).map(|tcp| tcp.capabilities())),
-    ]
+    ]);
+    devices
 }
 
 pub(crate) fn open(device: &str, mut config: Config) -> Result<Router, Error> {
@@ -79,7 +81,7 @@ pub(crate) fn combine(
 fn open_rdma(device: &str, config: &Config) -> Result<Rdma, Error> {
     let (kind, name) = device.split_once(':').unwrap_or((device, ""));
     if kind.trim().eq_ignore_ascii_case("verbs") {
-        return open_verbs(Some(name.trim()).filter(|name| !name.is_empty()), config)
+        return verbs::open(Some(name.trim()).filter(|name| !name.is_empty()), config)
             .map(Rdma::Card);
     }
     Roce::open(device, config).map(Rdma::software)
@@ -87,10 +89,6 @@ fn open_rdma(device: &str, config: &Config) -> Result<Rdma, Error> {
 
 fn open_tcp(config: &Config) -> Result<Box<dyn Backend>, Error> {
     Ok(Box::new(Iwarp::open(config)?))
-}
-
-fn open_verbs(_name: Option<&str>, _: &Config) -> Result<Box<dyn Backend>, Error> {
-    Err(Error::new(ErrorKind::Unsupported, "this build has no verbs back end: use udp"))
 }
 
 /// Moves a device string's `address=`, `gateway=` and `mtu=` into `config`, and returns the rest.

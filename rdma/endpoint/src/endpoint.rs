@@ -126,7 +126,7 @@ impl Endpoint {
     /// What a card last refused to do, and why. It is the detail behind
     /// [`Failure::DeviceRefused`](crate::Failure::DeviceRefused) and [`Refusal::Unregistered`].
     pub fn device_error(&self) -> Option<&Error> {
-        self.commons.device_error.as_ref()
+        self.router.all().find_map(|backend| backend.error()).or(self.commons.device_error.as_ref())
     }
 
     /// Every counter.

@@ -56,6 +56,7 @@ mod roce;
 mod router;
 mod sleep;
 mod stats;
+mod verbs;
 mod wire;
 
 pub use address::{QpAddress, RemoteRegion};

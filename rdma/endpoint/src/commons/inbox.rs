@@ -71,7 +71,6 @@ impl Receives {
 
     /// The oldest, for a card. If `fairly`, half are left for another back end.
     #[inline]
-    #[expect(dead_code, reason = "for cards")]
     pub fn draw(&mut self, fairly: bool) -> Option<Receive> {
         let is_due = !fairly || self.drawn < self.queue.len();
         self.queue.pop_front_if(|_| is_due).inspect(|_| self.drawn += 1)

@@ -28,7 +28,6 @@ pub(crate) struct Commons {
     /// The most queue pairs on each back end.
     pub budget: usize,
     /// The back ends that the endpoint was opened with.
-    #[expect(dead_code, reason = "for cards")]
     pub backends: usize,
     /// What a card last refused to do.
     pub device_error: Option<Error>,

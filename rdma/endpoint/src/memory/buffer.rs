@@ -100,7 +100,6 @@ impl Buffer {
 
     /// Sets the length, within the capacity, and leaves the bytes as the block's last user did.
     #[inline]
-    #[expect(dead_code, reason = "for cards")]
     pub(crate) fn with_stale_bytes(mut self, len: usize) -> Self {
         self.len = len.min(self.capacity());
         self

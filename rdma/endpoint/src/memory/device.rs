@@ -10,7 +10,6 @@ use super::buffer::Slab;
 pub(crate) struct Piece<'a> {
     pub address: u64,
     pub len: usize,
-    #[expect(dead_code, reason = "for cards")]
     pub slab: &'a Arc<Slab>,
 }
 
@@ -23,7 +22,6 @@ pub(crate) struct DeviceKey {
 
 impl DeviceKey {
     /// Dropping `registration` kills the key. Until that succeeds it must keep the memory.
-    #[expect(dead_code, reason = "for cards")]
     pub fn new(key: u32, registration: impl Any + Send) -> Self {
         Self { key, registration: Arc::new(Mutex::new(Some(Box::new(registration)))) }
     }

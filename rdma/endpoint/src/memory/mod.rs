@@ -16,6 +16,7 @@ mod pool;
 mod region;
 mod words;
 
+pub(crate) use buffer::Slab;
 pub use buffer::{Buffer, Frozen};
 pub(crate) use device::{DeviceKey, Piece};
 pub(crate) use external::Extent;
@@ -26,3 +27,4 @@ pub(crate) use payload::Span;
 pub use payload::{Payload, Sink};
 pub(crate) use pool::Pool;
 pub use region::{Exposure, Region, Rights};
+pub(crate) use words::Words;

@@ -132,7 +132,6 @@ impl Payload {
 
     /// Those that have any bytes.
     #[inline]
-    #[expect(dead_code, reason = "for cards")]
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
         let (buffers, shares) = self.lists();
         let all = buffers.iter().map(Buffer::piece).chain(shares.iter().map(Frozen::piece));

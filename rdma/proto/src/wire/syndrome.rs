@@ -58,6 +58,11 @@ impl RnrDelay {
         (1..32).map(Self).find(|step| step.duration() >= delay).unwrap_or(Self(0))
     }
 
+    /// Its number on the wire, and in verbs.
+    pub fn code(self) -> u8 {
+        self.0
+    }
+
     /// The steps go 1, 2, 3, 4, 6, 8, 12 and so on, in units of 10 µs. Code 0 is the longest.
     pub fn duration(self) -> Duration {
         let units = match self.0 {

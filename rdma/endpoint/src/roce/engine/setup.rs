@@ -6,10 +6,11 @@ use std::time::Duration;
 use enara_rdma_proto::cm::{self, Notice, Offer, Reason};
 use enara_rdma_proto::extended;
 use enara_rdma_proto::transport::{Agreement, MAX_READS};
-use enara_rdma_proto::wire::{PathMtu, Psn};
+use enara_rdma_proto::wire::Psn;
 use rand_chacha::rand_core::Rng;
 
 use super::{Engine, live};
+use crate::address::QP_NUMBERS;
 use crate::backend::{Dial, Stranded, closed, padded};
 use crate::commons::Commons;
 use crate::ids::serial;
@@ -20,9 +21,6 @@ use crate::wire::Wire;
 use crate::{
     Error, ErrorKind, Event, Failure, Incoming, Qp, QpAddress, QpOptions, Service, invalid,
 };
-
-/// Numbers 0 and 1 are for management, and the last is for multicast.
-const QP_NUMBERS: std::ops::Range<u32> = 2..0xff_ffff;
 
 impl Engine {
     pub fn create(&mut self, options: &QpOptions, commons: &mut Commons) -> Result<Qp, Error> {
@@ -48,14 +46,7 @@ impl Engine {
                 "only a new reliable or unreliable queue pair can be established: create one",
             ));
         }
-        let Some(mtu) =
-            PathMtu::new(peer.path_mtu.into()).filter(|_| QP_NUMBERS.contains(&peer.number))
-        else {
-            return Err(invalid(format!(
-                "the peer's queue pair number {} or path MTU {} is impossible: check what it sent",
-                peer.number, peer.path_mtu
-            )));
-        };
+        let mtu = peer.check()?;
         // The peer was told our first address, unless that is of the other family.
         let ip = peer.ip.to_canonical();
         let told = Some(self.addresses[0]).filter(|told| told.is_ipv4() == ip.is_ipv4());

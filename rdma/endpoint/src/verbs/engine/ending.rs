@@ -1,0 +1,161 @@
+//! Ending queue pairs and shared queues.
+//!
+//! Nothing here waits for the device to flush, since not every device does. Once a queue pair has been
+//! destroyed the device is done with its memory, so what is left is flushed in software.
+
+use super::Engine;
+use super::manager::decline;
+use crate::backend::Stranded;
+use crate::commons::Commons;
+use crate::verbs::card::Protocol;
+use crate::verbs::pair::{Pair, State};
+use crate::verbs::sys::Fault;
+use crate::{Error, ErrorKind, Event, Failure};
+
+/// Why a queue pair ends.
+#[derive(Default)]
+pub(super) struct Ending {
+    /// `None` if the program closed it, and a flush if only the queue pair may know.
+    pub reason: Option<Failure>,
+    pub cause: Option<Error>,
+    /// A rejection's.
+    pub data: Vec<u8>,
+}
+
+impl Ending {
+    pub fn because(reason: Failure, cause: Error) -> Self {
+        Self { cause: Some(cause), ..reason.into() }
+    }
+}
+
+impl From<Failure> for Ending {
+    fn from(reason: Failure) -> Self {
+        Self { reason: Some(reason), ..Self::default() }
+    }
+}
+
+impl From<Fault> for Ending {
+    fn from(fault: Fault) -> Self {
+        Self::because(Failure::DeviceRefused, fault.into())
+    }
+}
+
+impl Engine {
+    #[cold]
+    pub(super) fn end(&mut self, token: u32, ending: Ending, commons: &mut Commons) {
+        let Some(pair) = self.pairs.get(&token) else { return };
+        if let (State::Answering(_), Some(link)) = (&pair.state, &pair.link) {
+            decline(link);
+        }
+        pair.stop(self.card.protocol);
+        // Some providers throw a queue pair's completions away with it.
+        self.harvest(true);
+        let Some(pair) = self.pairs.remove(&token) else { return };
+        let reason = ending.reason.map(|given| true_reason(&pair, given));
+        let Pair {
+            qp,
+            state,
+            device,
+            link,
+            mut sends,
+            mut receives,
+            options,
+            bookings,
+            deadline,
+            ..
+        } = *pair;
+        deadline.map(|deadline| self.deadlines.remove(&(deadline, token)));
+        self.sharers.remove(&device.number);
+
+        let is_dialling = matches!(state, State::Dialling(_));
+        let is_gone = if is_dialling
+            && self.card.protocol == Protocol::Iwarp
+            && !receives.are_with_device()
+        {
+            // Linux holds whoever destroys a half-made iWARP connection until the peer answers.
+            _ = std::thread::Builder::new().spawn(move || drop((link, device)));
+            true
+        } else {
+            let is_gone = device.close();
+            drop(link);
+            is_gone
+        };
+        // Others leave them, and they take up places until they are polled.
+        self.harvest(true);
+        if is_gone {
+            bookings.into_iter().for_each(|booking| self.completions.release(booking));
+            self.domains.leave(options.domain);
+        }
+        self.report(commons);
+        if let Some(cause) = &ending.cause {
+            commons.device_error = Some(cause.clone());
+        }
+
+        match (state, reason) {
+            (State::Dialling(dial), Some(failure))
+                if dial.patience.is_some() && failure != Failure::Rejected && is_gone =>
+            {
+                let reason = ending.cause.unwrap_or_else(|| self.explain(failure));
+                let (receives, requests) = (receives.take_all(), sends.take_all());
+                self.stranded.push_back(Stranded { qp, dial: *dial, reason, receives, requests });
+            }
+            _ => {
+                sends.flush(is_gone, &mut commons.outbox);
+                receives.flush(is_gone, &mut commons.outbox);
+                commons.outbox.push(Event::Closed { qp, reason, data: ending.data });
+            }
+        }
+    }
+
+    /// A device cannot give receives back while queue pairs draw on them, so those end first.
+    pub(super) fn end_shared(&mut self, token: u32, commons: &mut Commons) {
+        let queue = self.shared.get(&token).map(|shared| shared.queue);
+        for user in self.tokens(|pair| pair.options.receive_queue == queue) {
+            self.end(user, Ending::default(), commons);
+        }
+        let Some(shared) = self.shared.remove(&token) else { return };
+        commons.receive_queues.entry(shared.queue).and_modify(|source| source.drawn = 0);
+        let (booking, domain) = (shared.booking, shared.layout.domain);
+        shared.close(&mut commons.outbox);
+        self.completions.release(booking);
+        self.domains.leave(domain);
+    }
+
+    pub(super) fn end_all(&mut self, reason: Option<Failure>, commons: &mut Commons) {
+        self.decline_all();
+        self.listeners.clear();
+        for token in self.tokens(|_| true) {
+            self.end(token, Ending { reason, cause: self.lost.clone(), data: Vec::new() }, commons);
+        }
+        while let Some(&token) = self.shared.keys().next() {
+            self.end_shared(token, commons);
+        }
+        self.deadlines.clear();
+    }
+
+    /// Oldest first.
+    fn tokens(&self, wanted: impl Fn(&Pair) -> bool) -> Vec<u32> {
+        let mut found: Vec<_> =
+            self.pairs.values().filter(|pair| wanted(pair)).map(|pair| pair.qp).collect();
+        found.sort_unstable();
+        found.into_iter().map(|qp| qp.number).collect()
+    }
+
+    fn explain(&self, failure: Failure) -> Error {
+        let kind =
+            if failure == Failure::TimedOut { ErrorKind::TimedOut } else { ErrorKind::Other };
+        Error::new(kind, format!("no connection through {}: {failure}", self.card.name()))
+    }
+}
+
+/// What the device reported comes before what followed from it.
+fn true_reason(pair: &Pair, given: Failure) -> Failure {
+    match (pair.failure, given) {
+        (Some(failure), _) if failure != Failure::Flushed => failure,
+        (_, Failure::Flushed) if pair.sends.was_refused() => Failure::DeviceRefused,
+        // iWARP flushes as soon as the stream ends, and a RoCE responder need not say why it gave up.
+        (_, Failure::Flushed) if pair.link.is_some() => Failure::Disconnected,
+        (_, Failure::Flushed) => Failure::RemoteError,
+        _ => given,
+    }
+}

@@ -1,0 +1,212 @@
+//! One turn of the loop: completions, the libraries' events, and then each queue pair that stirred.
+
+use std::time::Duration;
+
+use enara_rdma_abi::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::Engine;
+use super::ending::Ending;
+use super::manager::decline;
+use crate::commons::Commons;
+use crate::verbs::completions::{Tag, outcome};
+use crate::verbs::pair::State;
+use crate::{Error, ErrorKind, Failure};
+
+/// How often a program that never sleeps pays a system call to hear of connections and errors.
+const EVENT_INTERVAL: Duration = Duration::from_micros(200);
+
+/// The most events from each descriptor in one turn.
+const EVENT_BURST: usize = 256;
+
+impl Engine {
+    #[inline]
+    pub(super) fn turn(
+        &mut self,
+        now: Duration,
+        receive: bool,
+        commons: &mut Commons,
+    ) -> Result<(), Error> {
+        if receive {
+            self.harvest(false);
+        }
+        if now >= self.events_due {
+            self.events_due = now + EVENT_INTERVAL;
+            self.read_events(now, commons);
+        }
+        // Those that stir again meanwhile wait for the next turn.
+        let count = self.stirred.len();
+        for index in 0..count {
+            let token = self.stirred[index];
+            if let Err(ending) = self.settle(token, commons) {
+                self.end(token, ending, commons);
+            }
+        }
+        self.stirred.drain(..count);
+        self.shared.values_mut().for_each(|shared| shared.draw(&mut self.domains, commons));
+        self.report(commons);
+        self.lost.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn prepare_to_sleep(&mut self, now: Duration) -> Option<Duration> {
+        self.events_due = Duration::ZERO;
+        if self.stirred.is_empty()
+            && let Err(fault) = self.completions.arm()
+        {
+            self.lost = Some(fault.into());
+        }
+        if self.harvest(false)
+            || !self.stirred.is_empty()
+            || !self.stranded.is_empty()
+            || self.lost.is_some()
+        {
+            return Some(Duration::ZERO);
+        }
+        self.deadlines.first().map(|(deadline, _)| deadline.saturating_sub(now))
+    }
+
+    /// Notes a burst of completions, or `all` that there are, and says whether there were any.
+    #[inline]
+    pub(super) fn harvest(&mut self, all: bool) -> bool {
+        let found = self.completions.poll(all, |wc| {
+            let (tag, outcome) = (Tag::of(wc.wr_id), outcome(wc.status));
+            let pair = if let Some(pair) = self.pairs.get_mut(&tag.token) {
+                match tag.is_receive {
+                    true => pair.receives.complete(tag, wc),
+                    false => pair.sends.complete(tag, outcome),
+                }
+                pair
+            } else {
+                let shared = self.shared.get_mut(&tag.token);
+                let Some(posted) = shared.and_then(|shared| shared.complete(tag, wc)) else {
+                    return;
+                };
+                match self.sharers.get(&wc.qp_num).and_then(|token| self.pairs.get_mut(token)) {
+                    Some(pair) => {
+                        pair.receives.adopt(posted);
+                        pair
+                    }
+                    None => return self.orphans.push(posted),
+                }
+            };
+            pair.stir(&mut self.stirred);
+            if let Err(failure) = outcome {
+                pair.fail(failure);
+                if failure == Failure::DeviceRefused {
+                    self.domains.error = Some(failed_completion(wc));
+                }
+            }
+            // The reason for a flush, or word of the connection, comes as an event.
+            if outcome.is_err() || !pair.is_open() {
+                self.events_due = Duration::ZERO;
+            }
+        });
+        found.unwrap_or_else(|fault| {
+            self.lost.get_or_insert_with(|| fault.into());
+            false
+        })
+    }
+
+    /// Hands over what was found where the commons were not at hand.
+    #[inline]
+    pub(super) fn report(&mut self, commons: &mut Commons) {
+        if !self.orphans.is_empty() {
+            self.orphans.drain(..).for_each(|posted| commons.outbox.push(posted.flush(None, true)));
+        }
+        if let Some(error) = self.domains.error.take() {
+            commons.device_error = Some(error);
+        }
+    }
+
+    #[inline]
+    fn settle(&mut self, token: u32, commons: &mut Commons) -> Result<(), Ending> {
+        let Some(pair) = self.pairs.get_mut(&token) else { return Ok(()) };
+        pair.is_stirred = false;
+        match (&pair.state, &pair.link) {
+            (State::Answering(offer), Some(link)) => {
+                let answered = link.accept(offer).inspect_err(|_| decline(link));
+                pair.state = State::Answered;
+                return Ok(answered?);
+            }
+            // The client is sending, so its last word was lost or has been overtaken.
+            (State::Answered, Some(link)) if pair.receives.have_message() => {
+                link.heard_from_peer();
+                self.open_pair(token, &[], commons);
+                return Ok(());
+            }
+            // The connection manager is about to say why, and there is a deadline if it does not.
+            (State::Dialling(_), _) => return Ok(()),
+            _ => {}
+        }
+        if pair.failure.is_some() || pair.sends.has_stalled() {
+            return Err(Ending::from(Failure::Flushed));
+        } else if pair.is_open() {
+            if let Err(fault) = pair.sends.submit(&pair.device, &mut self.batch) {
+                commons.device_error = Some(fault.into());
+                pair.stir(&mut self.stirred);
+                self.events_due = Duration::ZERO;
+            }
+            pair.sends.retire(&mut commons.outbox);
+            pair.receives.retire(&mut commons.outbox);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn read_events(&mut self, now: Duration, commons: &mut Commons) {
+        let at_once = Some(&Timespec { tv_sec: 0, tv_nsec: 0 });
+        if poll(&mut [PollFd::new(&self.any, PollFlags::IN)], at_once) != Ok(0) {
+            self.completions.clear_notices();
+            for _ in 0..EVENT_BURST {
+                let Some((kind, token)) = self.card.context.next_event() else { break };
+                self.handle_device_event(kind, token, commons);
+            }
+            for _ in 0..EVENT_BURST {
+                let Some(event) = self.manager.as_ref().ok().and_then(|manager| manager.next())
+                else {
+                    break;
+                };
+                self.handle_link_event(now, event, commons);
+            }
+        }
+        self.fire_deadlines(now, commons);
+    }
+
+    fn handle_device_event(&mut self, kind: u32, token: Option<u32>, commons: &mut Commons) {
+        let lose = |kind, what| {
+            Some(Error::new(kind, format!("{} {what}: open the endpoint again", self.card.name())))
+        };
+        let failure = match kind {
+            IBV_EVENT_DEVICE_FATAL => {
+                return self.lost = lose(ErrorKind::Gone, "has failed or been removed");
+            }
+            IBV_EVENT_CQ_ERR => {
+                return self.lost = lose(ErrorKind::Device, "overran a completion queue");
+            }
+            IBV_EVENT_QP_ACCESS_ERR => Failure::AccessDenied,
+            IBV_EVENT_QP_REQ_ERR => Failure::InvalidRequest,
+            IBV_EVENT_QP_FATAL => Failure::Flushed,
+            _ => {
+                let pair = token.and_then(|token| self.pairs.get(&token));
+                return pair
+                    .iter()
+                    .flat_map(|pair| &pair.link)
+                    .for_each(|link| link.heard_from_peer());
+            }
+        };
+        commons.stats.access_denied += u64::from(failure == Failure::AccessDenied);
+        if let Some(pair) = token.and_then(|token| self.pairs.get_mut(&token)) {
+            pair.fail(failure);
+            pair.stir(&mut self.stirred);
+        }
+    }
+}
+
+#[cold]
+fn failed_completion(wc: &ibv_wc) -> Error {
+    let message = format!(
+        "a request completed with status {} and vendor error {:#x}: look in the kernel's log",
+        wc.status, wc.vendor_err
+    );
+    Error::new(ErrorKind::Device, message)
+}
