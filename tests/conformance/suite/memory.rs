@@ -74,20 +74,22 @@ fn a_request_that_overruns_its_region_is_refused() {
     });
 }
 
-/// Tries a write and a read of 64 bytes, each on a connection of its own, which it must end.
+/// Tries a write and a read of 64 bytes, each on a connection of its own.
 fn assert_denied(pair: &mut Pair, write_to: RemoteRegion, read_from: RemoteRegion) {
-    for reads in [false, true] {
-        let ([near, _], buffer) = (pair.connect(), pair.buffer(CLIENT, &[0xee; 64]));
-        let request =
-            if reads { Request::read(buffer, read_from) } else { Request::write(buffer, write_to) };
-        pair.post(near, request);
-        let (mut back, reason) = pair.until_closed(CLIENT);
-        assert!(back.len() == 1 && reason.is_some());
-        // On iWARP a write is finished once it is sent.
-        assert!(!reads || back[0].outcome().is_err());
-        assert_eq!(*back.remove(0).into_buffer().unwrap(), [0xee; 64]);
-        assert!(pair.until_closed(SERVER).1.is_some());
-    }
+    assert_ends_connection(pair, Operation::Write, write_to);
+    assert_ends_connection(pair, Operation::Read, read_from);
+}
+
+fn assert_ends_connection(pair: &mut Pair, operation: Operation, at: RemoteRegion) {
+    let ([near, _], buffer) = (pair.connect(), pair.buffer(CLIENT, &[0xee; 64]));
+    let reads = operation == Operation::Read;
+    pair.post(near, if reads { Request::read(buffer, at) } else { Request::write(buffer, at) });
+    let (mut back, reason) = pair.until_closed(CLIENT);
+    assert!(back.len() == 1 && reason.is_some());
+    // On iWARP a write is finished once it is sent.
+    assert!(!reads || back[0].outcome().is_err());
+    assert_eq!(*back.remove(0).into_buffer().unwrap(), [0xee; 64]);
+    assert!(pair.until_closed(SERVER).1.is_some());
 }
 
 #[test]
@@ -104,12 +106,19 @@ fn a_wrong_key_or_range_opens_nothing() {
 }
 
 #[test]
-fn a_key_gives_only_its_rights() {
+fn a_key_for_reading_allows_no_write() {
     each(|mut pair| {
-        let [read_only, write_only] =
-            [Rights::READ, Rights::WRITE].map(|it| pair.region(&[5; 64], it));
-        assert_denied(&mut pair, read_only.remote(), write_only.remote());
-        assert_eq!(contents(&read_only), [5; 64]);
+        let region = pair.region(&[5; 64], Rights::READ);
+        assert_ends_connection(&mut pair, Operation::Write, region.remote());
+        assert_eq!(contents(&region), [5; 64]);
+    });
+}
+
+#[test]
+fn a_key_for_writing_allows_no_read() {
+    each(|mut pair| {
+        let region = pair.region(&[5; 64], Rights::WRITE);
+        assert_ends_connection(&mut pair, Operation::Read, region.remote());
     });
 }
 

@@ -16,7 +16,7 @@ fn offers(pair: &mut Pair, near: Qp, capability: Capability, request: Request) -
         println!("{capability} is absent");
         assert_eq!(
             pair.ends[CLIENT].post(near, request).unwrap_err().reason(),
-            Refusal::Unsupported
+            Refusal::Lacks(capability)
         );
     }
     has
@@ -98,6 +98,8 @@ fn a_send_can_kill_a_key() {
         let kill = || Request::send(()).invalidate(region.remote());
         if !offers(&mut pair, near, Capability::Invalidate, kill()) {
             return;
+        } else if !pair.has(Capability::Invalidate) {
+            return println!("at the server, {} is absent", Capability::Invalidate);
         }
         pair.offer(SERVER, far, 8);
         pair.post(near, kill());

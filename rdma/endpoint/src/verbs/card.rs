@@ -1,9 +1,11 @@
 //! One port of one device: finding it, and what it says of itself.
 
+use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
 use enara_rdma_abi::*;
+use enara_rdma_proto::wire;
 
 use super::gids::{self, Gid};
 use super::sys::{Context, EventChannel, Fault, Link, Listing, interface_name};
@@ -87,7 +89,17 @@ impl Card {
     }
 
     pub fn interface(&self) -> Option<String> {
-        interface_name(self.all_gids().ok()?.first()?.interface)
+        let gid = *self.all_gids().ok()?.first()?;
+        if self.protocol != Protocol::Iwarp {
+            return interface_name(gid.interface);
+        }
+        // An iWARP GID names no interface, but it starts with the interface's MAC address.
+        let bytes = wire::gid(gid.ip);
+        let mac = bytes[..6].iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":");
+        let has_mac = |interface: &fs::DirEntry| {
+            fs::read_to_string(interface.path().join("address")).is_ok_and(|it| it.trim() == mac)
+        };
+        fs::read_dir("/sys/class/net").ok()?.flatten().find(has_mac)?.file_name().into_string().ok()
     }
 
     pub fn check_active(&self) -> Result<(), Error> {

@@ -130,11 +130,13 @@ impl Tag {
 }
 
 #[inline]
-pub(super) fn outcome(status: u32) -> Result<(), Failure> {
+pub(super) fn outcome(status: u32, is_receive: bool) -> Result<(), Failure> {
     Err(match status {
         IBV_WC_SUCCESS => return Ok(()),
         IBV_WC_WR_FLUSH_ERR => Failure::Flushed,
         IBV_WC_LOC_LEN_ERR => Failure::TooLong,
+        // Our receives are well formed, and this is how rxe says that a message did not fit one.
+        IBV_WC_LOC_QP_OP_ERR if is_receive => Failure::TooLong,
         IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Failure::TimedOut,
         IBV_WC_RNR_RETRY_EXC_ERR => Failure::ReceiverNotReady,
         IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_ACCESS_ERR => Failure::AccessDenied,

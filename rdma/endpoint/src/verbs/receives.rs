@@ -111,7 +111,7 @@ impl Layout {
 impl Posted {
     #[inline]
     pub fn complete(&mut self, wc: &ibv_wc) {
-        let delivery = outcome(wc.status).map(|()| Delivery {
+        let delivery = outcome(wc.status, true).map(|()| Delivery {
             written: wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM,
             len: wc.byte_len,
             extra: match wc.wc_flags {

@@ -83,7 +83,7 @@ impl Backend for Engine {
         let (local, peer) = pair.ends.filter(|_| !matches!(pair.state, State::Dialling(_)))?;
         let mut capabilities = self.capabilities();
         capabilities.path_mtu = pair.address.path_mtu.into();
-        Some(Connection { peer, local, capabilities, fallback: None })
+        Some(Connection { peer, local, capabilities, fallback: None, extended: false })
     }
 
     fn post(

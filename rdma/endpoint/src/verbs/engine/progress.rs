@@ -69,7 +69,8 @@ impl Engine {
     #[inline]
     pub(super) fn harvest(&mut self, all: bool) -> bool {
         let found = self.completions.poll(all, |wc| {
-            let (tag, outcome) = (Tag::of(wc.wr_id), outcome(wc.status));
+            let tag = Tag::of(wc.wr_id);
+            let outcome = outcome(wc.status, tag.is_receive);
             let pair = if let Some(pair) = self.pairs.get_mut(&tag.token) {
                 match tag.is_receive {
                     true => pair.receives.complete(tag, wc),
