@@ -169,12 +169,18 @@ impl Endpoint {
         buffer.resize(len).map(|()| buffer)
     }
 
+    /// As [`Endpoint::alloc`], but empty, to be [extended](Buffer::extend_from_slice) up to
+    /// `capacity` bytes. Nothing is zeroed.
+    #[inline]
+    pub fn alloc_empty(&mut self, capacity: usize) -> Result<Buffer, Error> {
+        self.pool.take(capacity)
+    }
+
     /// A copy of `bytes` in registered memory.
     #[inline]
     pub fn alloc_from(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
-        let mut buffer = self.alloc(bytes.len())?;
-        buffer.copy_from_slice(bytes);
-        Ok(buffer)
+        let mut buffer = self.alloc_empty(bytes.len())?;
+        buffer.extend_from_slice(bytes).map(|()| buffer)
     }
 
     /// Opens `buffer` to the peers of `domain` that are given its [key](Region::remote).

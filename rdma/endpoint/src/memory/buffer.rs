@@ -72,14 +72,31 @@ impl Buffer {
     #[inline]
     pub fn resize(&mut self, len: usize) -> Result<(), Error> {
         if len > self.capacity() {
-            return Err(invalid(format!(
-                "a buffer with room for {} bytes cannot hold {len}: allocate a larger one",
-                self.capacity()
-            )));
+            return Err(self.too_small(len));
         }
         let old = std::mem::replace(&mut self.len, len);
         self.get_mut(old..).unwrap_or_default().fill(0);
         Ok(())
+    }
+
+    /// Adds `bytes` at the end, within the capacity.
+    #[inline]
+    pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        let (old, len) = (self.len, self.len + bytes.len());
+        if len > self.capacity() {
+            return Err(self.too_small(len));
+        }
+        self.len = len;
+        self[old..].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    #[cold]
+    fn too_small(&self, len: usize) -> Error {
+        invalid(format!(
+            "a buffer with room for {} bytes cannot hold {len}: allocate a larger one",
+            self.capacity()
+        ))
     }
 
     /// Makes it read-only, so that many requests can send it at once.
