@@ -1,0 +1,329 @@
+//! A channel's calls, from start to outcome.
+//!
+//! The program and the server each let go of a call in their own time, and its slot, whose number is
+//! its id on the wire, is used again only when both have. Slots keep their memory.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use enara_rdma::{Exposure, Frozen};
+
+use super::{CallId, Reply};
+use crate::frame::{LONGEST_INLINE, LONGEST_NAME};
+use crate::{Code, Status};
+
+/// Nanoseconds since the channel was opened.
+pub(super) type Time = u64;
+pub(super) const NEVER: Time = Time::MAX;
+
+#[inline]
+pub(super) fn span(time: Duration) -> Time {
+    time.as_secs().saturating_mul(1_000_000_000).saturating_add(time.subsec_nanos().into())
+}
+
+/// Where a call is, as far as the server goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Queued,
+    /// It was this connection's `nth` call, and took this much of the window.
+    Sent {
+        nth: u32,
+        share: u32,
+    },
+    /// The body of its reply is being fetched.
+    Pulling,
+    Over,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Interest {
+    Waiting,
+    /// The outcome has yet to be handed out.
+    Ready,
+    Gone,
+}
+
+pub(super) struct Slot {
+    serial: u64,
+    pub stage: Stage,
+    interest: Interest,
+    /// The method's name and an inline body, and later the reply.
+    pub bytes: Vec<u8>,
+    pub name_len: usize,
+    pub large: Option<Frozen>,
+    /// It outlives a cancellation, as the server may be reading.
+    pub exposure: Option<Exposure>,
+    /// Until the call is stamped, its timeout.
+    pub deadline: Time,
+    failure: Option<Status>,
+}
+
+impl Slot {
+    #[inline]
+    pub fn is_wanted(&self) -> bool {
+        self.interest == Interest::Waiting
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    slots: Vec<Slot>,
+    free: Vec<u16>,
+    /// Those not yet sent, oldest first.
+    pub queue: VecDeque<u16>,
+    /// How many at the end of the queue have no deadline yet.
+    unstamped: usize,
+    /// Whether the queue has calls that nobody wants.
+    has_litter: bool,
+    ready: VecDeque<u16>,
+    /// The one whose outcome was handed out last, and may still be borrowed.
+    shown: Option<u16>,
+    /// Those that were given up on, and that the server has yet to be told of.
+    pub abandoned: Vec<u16>,
+    /// None is sooner.
+    pub next_deadline: Time,
+    /// Those whose outcomes are still to be handed out.
+    pub unfinished: usize,
+    pub started: u64,
+    pub failures: u64,
+}
+
+impl Calls {
+    #[inline]
+    pub fn add(
+        &mut self,
+        name: &str,
+        body: &[u8],
+        large: Option<Frozen>,
+        timeout: Duration,
+    ) -> Option<CallId> {
+        let id = self.free.pop().or_else(|| self.grow())?;
+        (self.started, self.unfinished) = (self.started + 1, self.unfinished + 1);
+        let slot = &mut self.slots[usize::from(id)];
+        (slot.serial, slot.stage, slot.interest) = (self.started, Stage::Queued, Interest::Waiting);
+        (slot.name_len, slot.deadline) = (name.len(), span(timeout));
+        slot.bytes.clear();
+        slot.bytes.extend_from_slice(name.as_bytes());
+        match large {
+            Some(_) => slot.large = large,
+            None => slot.bytes.extend_from_slice(body),
+        }
+        self.queue.push_back(id);
+        self.unstamped += 1;
+        Some(CallId { serial: self.started, slot: id })
+    }
+
+    #[inline]
+    pub fn get(&mut self, id: u16) -> Option<&mut Slot> {
+        self.slots.get_mut(usize::from(id))
+    }
+
+    #[inline]
+    pub fn has_new(&self) -> bool {
+        self.unstamped > 0 || self.has_litter
+    }
+
+    /// Starts the clocks of new calls, all with one reading. It comes before any work on the queue.
+    #[inline]
+    pub fn stamp(&mut self, now: Time) {
+        for &id in self.queue.range(self.queue.len() - std::mem::take(&mut self.unstamped)..) {
+            let deadline = &mut self.slots[usize::from(id)].deadline;
+            *deadline = deadline.saturating_add(now);
+            self.next_deadline = self.next_deadline.min(*deadline);
+        }
+        if now >= self.next_deadline {
+            self.expire(now);
+        }
+        if std::mem::take(&mut self.has_litter) {
+            let mut queue = std::mem::take(&mut self.queue);
+            queue.retain(|&id| {
+                let is_wanted = self.slots[usize::from(id)].is_wanted();
+                if !is_wanted {
+                    self.end(id);
+                }
+                is_wanted
+            });
+            self.queue = queue;
+        }
+    }
+
+    #[inline]
+    pub fn succeed(&mut self, id: u16, fill: impl FnOnce(&mut Vec<u8>)) {
+        let slot = &mut self.slots[usize::from(id)];
+        if slot.is_wanted() {
+            slot.bytes.clear();
+            fill(&mut slot.bytes);
+            slot.interest = Interest::Ready;
+            self.ready.push_back(id);
+        }
+        self.end(id);
+    }
+
+    pub fn fail(&mut self, id: u16, status: Status) {
+        self.report(id, status);
+        self.end(id);
+    }
+
+    pub fn fail_queued(&mut self, status: &Status) {
+        while let Some(id) = self.queue.pop_front() {
+            self.fail(id, status.clone());
+        }
+    }
+
+    /// Fails the calls that were on a connection which has ended.
+    pub fn fail_sent(&mut self, status: &Status) {
+        self.abandoned.clear();
+        for id in self.ids(|slot| matches!(slot.stage, Stage::Sent { .. } | Stage::Pulling)) {
+            self.fail(id, status.clone());
+        }
+    }
+
+    /// Queues the connection's calls from the `first` on again, which the server has said that it
+    /// will never run. It returns how many.
+    pub fn take_back(&mut self, first: u32) -> usize {
+        let is_later = |nth: u32| nth.wrapping_sub(first).cast_signed() >= 0;
+        let mut ids =
+            self.ids(|slot| matches!(slot.stage, Stage::Sent { nth, .. } if is_later(nth)));
+        ids.sort_by_key(|&id| self.slots[usize::from(id)].serial);
+        for &id in ids.iter().rev() {
+            let slot = &mut self.slots[usize::from(id)];
+            (slot.stage, slot.exposure) = (Stage::Queued, None);
+            match slot.is_wanted() {
+                true => self.queue.push_front(id),
+                false => self.end(id),
+            }
+        }
+        ids.len()
+    }
+
+    /// Says whether its outcome was still to be handed out.
+    pub fn cancel(&mut self, call: CallId) -> bool {
+        let id = call.slot;
+        match self.get(id).filter(|slot| slot.serial == call.serial).map(|slot| slot.interest) {
+            Some(Interest::Waiting) => self.give_up(id),
+            Some(Interest::Ready) if self.shown != Some(id) => self.ready.retain(|&it| it != id),
+            _ => return false,
+        }
+        self.unfinished -= 1;
+        self.forget(id);
+        true
+    }
+
+    #[inline]
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub fn is_ready(&self, call: CallId) -> bool {
+        self.slots[usize::from(call.slot)].interest == Interest::Ready
+    }
+
+    /// Hands out the oldest outcome.
+    #[inline]
+    pub fn show_next(&mut self) -> Option<Reply<'_>> {
+        self.put_away();
+        let id = self.ready.pop_front()?;
+        (self.shown, self.unfinished) = (Some(id), self.unfinished - 1);
+        let Slot { serial, bytes, failure, .. } = &mut self.slots[usize::from(id)];
+        Some(Reply { id: CallId { serial: *serial, slot: id }, body: bytes, failure })
+    }
+
+    /// Moves an outcome that is ready to the front.
+    pub fn promote(&mut self, call: CallId) {
+        if let Some(place) = self.ready.iter().rposition(|&id| id == call.slot) {
+            self.ready.remove(place);
+            self.ready.push_front(call.slot);
+        }
+    }
+
+    /// Frees the outcome that was handed out last.
+    #[inline]
+    pub fn put_away(&mut self) {
+        if let Some(id) = self.shown.take() {
+            self.forget(id);
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Option<u16> {
+        let id = u16::try_from(self.slots.len()).ok()?;
+        self.slots.push(Slot {
+            serial: 0,
+            stage: Stage::Over,
+            interest: Interest::Gone,
+            bytes: Vec::new(),
+            name_len: 0,
+            large: None,
+            exposure: None,
+            deadline: NEVER,
+            failure: None,
+        });
+        Some(id)
+    }
+
+    #[cold]
+    fn expire(&mut self, now: Time) {
+        for id in self.ids(|slot| slot.is_wanted() && slot.deadline <= now) {
+            let status = match self.slots[usize::from(id)].stage {
+                Stage::Queued => Status::refusal(
+                    Code::DeadlineExceeded,
+                    "the call's time ran out before it could be sent: check that the server is up and keeping up",
+                ),
+                _ => Status::new(
+                    Code::DeadlineExceeded,
+                    "no reply came in time: allow a longer timeout, or see what holds the server up",
+                ),
+            };
+            self.give_up(id);
+            self.report(id, status);
+        }
+        let deadlines = self.slots.iter().filter(|slot| slot.is_wanted()).map(|slot| slot.deadline);
+        self.next_deadline = deadlines.min().unwrap_or(NEVER);
+    }
+
+    fn ids(&self, chosen: impl Fn(&Slot) -> bool) -> Vec<u16> {
+        (0..=u16::MAX).zip(&self.slots).filter(|(_, slot)| chosen(slot)).map(|(id, _)| id).collect()
+    }
+
+    fn give_up(&mut self, id: u16) {
+        match self.slots[usize::from(id)].stage {
+            Stage::Queued => self.has_litter = true,
+            _ => self.abandoned.push(id),
+        }
+    }
+
+    fn report(&mut self, id: u16, status: Status) {
+        let slot = &mut self.slots[usize::from(id)];
+        if slot.is_wanted() {
+            (slot.interest, slot.failure) = (Interest::Ready, Some(status));
+            self.ready.push_back(id);
+            self.failures += 1;
+        }
+    }
+
+    /// The server has let go.
+    #[inline]
+    fn end(&mut self, id: u16) {
+        let slot = &mut self.slots[usize::from(id)];
+        slot.stage = Stage::Over;
+        if slot.large.is_some() {
+            (slot.exposure, slot.large) = (None, None);
+        }
+        if slot.interest == Interest::Gone {
+            self.free.push(id);
+        }
+    }
+
+    /// The program has let go.
+    #[inline]
+    fn forget(&mut self, id: u16) {
+        let slot = &mut self.slots[usize::from(id)];
+        (slot.interest, slot.failure) = (Interest::Gone, None);
+        if slot.stage == Stage::Over {
+            if slot.bytes.capacity() > 2 * (LONGEST_NAME + LONGEST_INLINE) {
+                slot.bytes = Vec::new();
+            }
+            self.free.push(id);
+        }
+    }
+}

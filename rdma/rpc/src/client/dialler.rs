@@ -1,0 +1,72 @@
+//! Which of a server's addresses to try next, and when.
+
+use std::net::SocketAddr;
+
+use super::calls::Time;
+
+const FIRST_PAUSE: Time = 20_000_000;
+const LONGEST_PAUSE: Time = 2_000_000_000;
+
+pub(super) struct Dialler {
+    addresses: Vec<SocketAddr>,
+    /// The failures since the last pause.
+    failures: usize,
+    pause: Time,
+    pub not_before: Time,
+}
+
+impl Dialler {
+    /// There is at least one address.
+    pub fn new(addresses: Vec<SocketAddr>) -> Self {
+        Self { addresses, failures: 0, pause: FIRST_PAUSE, not_before: 0 }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.addresses[0]
+    }
+
+    /// Moves on to the next address, and says whether all have now been tried.
+    pub fn on_failure(&mut self, now: Time) -> bool {
+        self.addresses.rotate_left(1);
+        self.failures = (self.failures + 1) % self.addresses.len();
+        if self.failures == 0 {
+            self.back_off(now);
+        }
+        self.failures == 0
+    }
+
+    /// A connection that was up has ended. One that was of no use counts as a failure, so that a
+    /// server which accepts and then hangs up is not hammered.
+    pub fn on_end(&mut self, now: Time, was_of_use: bool) {
+        self.failures = 0;
+        match was_of_use {
+            true => self.pause = FIRST_PAUSE,
+            false => self.back_off(now),
+        }
+    }
+
+    /// The pause is spread, so that a server's clients do not all come back at once.
+    fn back_off(&mut self, now: Time) {
+        self.not_before = now + fastrand::u64(self.pause / 2..=self.pause);
+        self.pause = (2 * self.pause).min(LONGEST_PAUSE);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_address_is_tried_between_pauses_that_double_up_to_a_limit() {
+        let addresses = ["[::1]:7", "127.0.0.1:7"].map(|address| address.parse().unwrap());
+        let mut dialler = Dialler::new(addresses.to_vec());
+        for pause in [20, 40, 80, 160, 320, 640, 1280, 2000, 2000].map(|ms| ms * 1_000_000) {
+            assert_eq!((dialler.address(), dialler.on_failure(0)), (addresses[0], false));
+            assert_eq!((dialler.address(), dialler.on_failure(0)), (addresses[1], true));
+            assert!((pause / 2..=pause).contains(&dialler.not_before));
+        }
+        dialler.on_end(0, true);
+        dialler.on_end(0, false);
+        assert!(dialler.not_before <= FIRST_PAUSE);
+    }
+}

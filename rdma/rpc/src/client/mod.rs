@@ -1,0 +1,255 @@
+//! The end that calls.
+
+mod calls;
+mod dialler;
+mod driver;
+mod session;
+
+use std::fmt;
+use std::net::ToSocketAddrs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::driver::Driver;
+use crate::frame::{LONGEST_INLINE, LONGEST_NAME};
+use crate::hub::Seat;
+use crate::sleep::Sleeper;
+use crate::{Code, Config, Error, Stats, Status, Transport, resolve};
+
+/// The method to call, with any settings for this one call. A `&str` will do for one that has none.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Method<'a> {
+    name: &'a str,
+    timeout: Option<Duration>,
+}
+
+impl<'a> Method<'a> {
+    /// The method of this name, which has at most 255 bytes.
+    #[inline]
+    pub fn new(name: &'a str) -> Self {
+        Self { name, timeout: None }
+    }
+
+    /// The time that the call has, in place of [the channel's](Config::timeout).
+    pub fn timeout(self, time: Duration) -> Self {
+        Self { timeout: Some(time), ..self }
+    }
+}
+
+impl<'a> From<&'a str> for Method<'a> {
+    #[inline]
+    fn from(name: &'a str) -> Self {
+        Self::new(name)
+    }
+}
+
+impl<'a> From<&'a String> for Method<'a> {
+    fn from(name: &'a String) -> Self {
+        Self::new(name)
+    }
+}
+
+/// Ties a [`Reply`] to the call that was started. A channel counts them upwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId {
+    serial: u64,
+    slot: u16,
+}
+
+/// The outcome of a call. It borrows from its channel, which uses the memory again.
+#[derive(Debug)]
+#[must_use]
+pub struct Reply<'a> {
+    id: CallId,
+    body: &'a mut Vec<u8>,
+    failure: &'a Option<Status>,
+}
+
+impl Reply<'_> {
+    /// What [`Channel::start`] returned.
+    #[inline]
+    pub fn id(&self) -> CallId {
+        self.id
+    }
+
+    /// What the handler answered, or why it did not.
+    #[inline]
+    pub fn body(&self) -> Result<&[u8], Status> {
+        self.failure.clone().map_or(Ok(self.body), Err)
+    }
+
+    /// As [`Reply::body`], to keep. A large body is not copied.
+    pub fn into_body(self) -> Result<Vec<u8>, Status> {
+        match self.body()? {
+            small if small.len() <= LONGEST_INLINE => Ok(small.to_vec()),
+            _ => Ok(std::mem::take(self.body)),
+        }
+    }
+}
+
+/// Calls to one server, on one connection that is made again when it is lost.
+///
+/// Any number may be in flight, and their replies come in any order. A call that may have reached
+/// the server is never sent again: it fails, and [`Status::never_ran`] says whether it is safe to
+/// repeat. Nothing happens except inside the channel's methods. Dropping it cancels its calls.
+pub struct Channel {
+    driver: Driver,
+    timeout: Duration,
+    sleeper: Sleeper,
+}
+
+impl Channel {
+    /// Opens the device and starts to connect, without waiting. Calls may be made at once, and it
+    /// is they that fail if the server cannot be reached. A name is looked up only here.
+    pub fn open(address: impl ToSocketAddrs, config: &Config) -> Result<Self, Error> {
+        let driver = Driver::new(resolve(address)?, config)?;
+        Ok(Self { driver, timeout: config.timeout, sleeper: Sleeper::default() })
+    }
+
+    /// Makes a call and sleeps until it is over. Replies to other calls are kept meanwhile.
+    pub fn call<'a>(
+        &mut self,
+        method: impl Into<Method<'a>>,
+        body: &[u8],
+    ) -> Result<Vec<u8>, Status> {
+        let call = self.start(method, body)?;
+        loop {
+            self.drive(Duration::MAX, |driver| driver.calls.is_ready(call));
+            self.driver.calls.promote(call);
+            if let Some(reply) = self.driver.calls.show_next() {
+                return reply.into_body();
+            }
+        }
+    }
+
+    /// Queues a call, with a copy of `body`. Its reply comes from [`Channel::poll`] or
+    /// [`Channel::wait`], exactly once.
+    ///
+    /// The call leaves, and its time starts, at the next [`Channel::flush`] or when one of those
+    /// has no more replies at hand. So calls that are started together share a message.
+    #[inline]
+    pub fn start<'a>(
+        &mut self,
+        method: impl Into<Method<'a>>,
+        body: &[u8],
+    ) -> Result<CallId, Status> {
+        let Method { name, timeout } = method.into();
+        let is_small = body.len() <= LONGEST_INLINE.min(self.driver.max_body());
+        let large = match is_small && name.len() <= LONGEST_NAME {
+            true => None,
+            false => Some(self.stage(name, body).map_err(|status| status.with_never_ran(true))?),
+        };
+        let calls = &mut self.driver.calls;
+        calls.put_away();
+        calls.add(name, body, large, timeout.unwrap_or(self.timeout)).ok_or_else(|| {
+            let message = "the channel has 65,536 unfinished calls: take some replies first";
+            Status::refusal(Code::ResourceExhausted, message)
+        })
+    }
+
+    /// The next reply. If none is at hand, it first sends and receives. It does not wait, and once
+    /// it is warm it does not allocate for bodies of up to 32 KiB.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Reply<'_>> {
+        if !self.driver.calls.has_ready() {
+            self.driver.turn(true);
+        }
+        self.driver.calls.show_next()
+    }
+
+    /// As [`Channel::poll`], but sleeps until there is a reply or `timeout` has passed.
+    pub fn wait(&mut self, timeout: Duration) -> Option<Reply<'_>> {
+        if !self.driver.calls.has_ready() {
+            self.drive(timeout, |driver| driver.calls.has_ready());
+        }
+        self.driver.calls.show_next()
+    }
+
+    /// Sends the calls and cancellations that are waiting now, as far as the connection allows.
+    pub fn flush(&mut self) {
+        self.driver.turn(false);
+    }
+
+    /// Gives a call up, so that it has no reply, and says whether that was still to come. A call
+    /// that was sent may run all the same: the server is told at the next poll or flush.
+    pub fn cancel(&mut self, call: CallId) -> bool {
+        self.driver.calls.cancel(call)
+    }
+
+    /// The calls whose replies are still to come.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.driver.calls.unfinished
+    }
+
+    /// What the latest connection was made over, if there has been one. [`Transport::Iwarp`] is TCP.
+    pub fn transport(&self) -> Option<Transport> {
+        self.driver.connection.as_ref().map(|connection| connection.capabilities.transport)
+    }
+
+    /// Why that was TCP, although RDMA was preferred.
+    pub fn fallback(&self) -> Option<Error> {
+        self.driver.connection.as_ref()?.fallback.clone()
+    }
+
+    /// Every counter.
+    pub fn stats(&self) -> Stats {
+        let Driver { seat, calls, stats, .. } = &self.driver;
+        Stats {
+            calls: calls.started,
+            failures: calls.failures,
+            connections: self.driver.is_connected().into(),
+            endpoint: seat.endpoint().stats(),
+            ..*stats
+        }
+    }
+
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "a task sleeps on it"))]
+    pub(crate) fn seat(&self) -> &Arc<Seat> {
+        &self.driver.seat
+    }
+
+    /// How long it may sleep, unless its seat has work.
+    pub(crate) fn idle_for(&self) -> Duration {
+        self.driver.idle_for()
+    }
+
+    fn drive(&mut self, timeout: Duration, is_done: impl Fn(&Driver) -> bool) {
+        let mut start = None;
+        loop {
+            self.driver.turn(true);
+            let waited =
+                Duration::from_nanos(self.driver.now - *start.get_or_insert(self.driver.now));
+            if is_done(&self.driver) || waited >= timeout {
+                // The program may not be back for long, so acknowledgements cannot wait for it.
+                let _ = self.driver.seat.endpoint().flush();
+                return;
+            }
+            let longest = self.idle_for().min(timeout - waited);
+            self.sleeper.sleep(&self.driver.seat, waited, longest);
+        }
+    }
+
+    /// Checks a call that is out of the ordinary, and puts its body where the server can pull it.
+    #[inline(never)]
+    fn stage(&self, name: &str, body: &[u8]) -> Result<enara_rdma::Frozen, Status> {
+        if name.len() > LONGEST_NAME {
+            let message = format!("the method's name has {} bytes: keep to 255", name.len());
+            Err(Status::new(Code::InvalidArgument, message))
+        } else if body.len() > self.driver.max_body() {
+            Err(Status::too_large("request", body.len(), "client", self.driver.max_body()))
+        } else {
+            self.driver.seat.freeze(body)
+        }
+    }
+}
+
+impl fmt::Debug for Channel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Channel")
+            .field("server", &self.driver.dialler.address())
+            .field("in_flight", &self.in_flight())
+            .finish_non_exhaustive()
+    }
+}

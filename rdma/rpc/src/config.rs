@@ -1,0 +1,135 @@
+//! The settings of servers and channels.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use enara_rdma::{Endpoint, Policy};
+
+use crate::Error;
+use crate::hub::{Hub, Seat};
+
+/// Longer patience is taken as this.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(7 * 86_400);
+
+/// The settings of a [`Server`](crate::Server) or a [`Channel`](crate::Channel).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    use_rdma: bool,
+    require_rdma: bool,
+    device: String,
+    device_config: enara_rdma::Config,
+    endpoint: Option<Arc<Hub>>,
+    pub(crate) max_body: usize,
+    pub(crate) max_calls: u16,
+    pub(crate) max_connections: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) patience: Duration,
+    pub(crate) wait_for_server: bool,
+}
+
+impl Config {
+    /// TCP, and the defaults that each method names.
+    pub fn new() -> Self {
+        Self {
+            use_rdma: false,
+            require_rdma: false,
+            device: "auto".to_owned(),
+            device_config: enara_rdma::Config::new(),
+            endpoint: None,
+            max_body: 64 << 20,
+            max_calls: 1024,
+            max_connections: 4096,
+            timeout: Duration::from_secs(30),
+            patience: Duration::from_secs(10),
+            wait_for_server: false,
+        }
+    }
+
+    /// Whether to prefer RDMA. A server then takes TCP clients too, and a channel falls back to TCP
+    /// when it must, and [says why](crate::Channel::fallback).
+    pub fn use_rdma(self, on: bool) -> Self {
+        Self { use_rdma: on, ..self }
+    }
+
+    /// Whether to use RDMA and never TCP, whatever [`Config::use_rdma`] says.
+    pub fn require_rdma(self, on: bool) -> Self {
+        Self { require_rdma: on, ..self }
+    }
+
+    /// The RDMA device, as [`Endpoint::open`] takes it: `xdp:eth0,address=192.0.2.1/24`, say. The
+    /// default is `auto`: the one that `ENARA_DEVICE` names, or else a card.
+    ///
+    /// A device for software RoCE opens only once, so the servers and channels of a process that
+    /// give it the same name share it.
+    pub fn device(self, name: impl Into<String>) -> Self {
+        Self { device: name.into(), ..self }
+    }
+
+    /// The settings that the device, or TCP, is opened with. Their policy is replaced. A shared
+    /// device keeps those of whoever opened it first.
+    pub fn device_config(self, config: enara_rdma::Config) -> Self {
+        Self { device_config: config, ..self }
+    }
+
+    /// Runs on an endpoint that is already open, under its policy and in place of any device.
+    /// Everything that is made from these settings, or from a clone, shares it.
+    pub fn endpoint(self, endpoint: Endpoint) -> Result<Self, Error> {
+        Ok(Self { endpoint: Some(Hub::new(endpoint)?), ..self })
+    }
+
+    /// The largest request or reply that this end sends or takes, up to 4 GiB less a byte. The
+    /// default is 64 MiB.
+    pub fn max_body(self, bytes: usize) -> Self {
+        Self { max_body: bytes.min(u32::MAX as usize), ..self }
+    }
+
+    /// For a server: the most unanswered calls on one connection, from 1 to 65,535. Further calls
+    /// wait at the client. The default is 1,024.
+    pub fn max_calls(self, count: usize) -> Self {
+        Self { max_calls: u16::try_from(count.max(1)).unwrap_or(u16::MAX), ..self }
+    }
+
+    /// For a server: the most clients at once. The default is 4,096.
+    pub fn max_connections(self, count: usize) -> Self {
+        Self { max_connections: count, ..self }
+    }
+
+    /// For a channel: the time that a call has, unless it is [given its own](crate::Method::timeout).
+    /// The default is 30 s, and `Duration::MAX` is for ever.
+    pub fn timeout(self, time: Duration) -> Self {
+        Self { timeout: time, ..self }
+    }
+
+    /// How long a peer that does not answer at all is borne with, from 10 ms up. A handler that
+    /// blocks its server for longer loses its connections. A server lets a client go that has been
+    /// idle for six times as long. The default is 10 s.
+    pub fn patience(self, time: Duration) -> Self {
+        Self { patience: time.clamp(Duration::from_millis(10), LONGEST_PATIENCE), ..self }
+    }
+
+    /// For a channel: whether calls wait, up to their deadlines, for a server that cannot be
+    /// reached. By default they fail when an attempt to connect does.
+    pub fn wait_for_server(self, on: bool) -> Self {
+        Self { wait_for_server: on, ..self }
+    }
+
+    pub(crate) fn take_seat(&self) -> Result<Seat, Error> {
+        let policy = match (self.require_rdma, self.use_rdma) {
+            (true, _) => Policy::RequireRdma,
+            (false, true) => Policy::PreferRdma,
+            (false, false) => Policy::Tcp,
+        };
+        let hub = match &self.endpoint {
+            Some(hub) => hub.clone(),
+            None => Hub::open(&self.device, policy, &self.device_config)?,
+        };
+        Ok(Seat::new(hub))
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,104 @@
+//! What the two ends tell each other as they connect, in the connection's private data.
+
+use std::time::Duration;
+
+use crate::Config;
+use crate::link::{FEWEST_RECEIVES, RECEIVES};
+
+const MAGIC: [u8; 4] = *b"ENRP";
+const VERSION: u8 = 1;
+const LEN: usize = 20;
+
+/// What fits in a rejection.
+const LONGEST_REASON: usize = 148 - MAGIC.len();
+
+/// A server lets a client go that has been silent for this many times its patience.
+const IDLE_FACTOR: u32 = 6;
+
+/// One end's limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Greeting {
+    /// The receives that it has posted, and so the credits that its peer starts with.
+    pub receives: u16,
+    pub max_calls: u16,
+    pub max_body: usize,
+    /// How long it keeps a silent client.
+    pub idle: Duration,
+}
+
+impl Greeting {
+    pub fn of(config: &Config) -> Self {
+        let Config { max_calls, max_body, patience, .. } = *config;
+        Self { receives: RECEIVES, max_calls, max_body, idle: patience * IDLE_FACTOR }
+    }
+
+    pub fn emit(&self) -> Vec<u8> {
+        let idle = u32::try_from(self.idle.as_millis()).unwrap_or(u32::MAX);
+        let fields: [&[u8]; _] = [
+            &MAGIC,
+            &[VERSION, 0, 0, 0],
+            &self.receives.to_be_bytes(),
+            &self.max_calls.to_be_bytes(),
+            &(self.max_body as u32).to_be_bytes(),
+            &idle.to_be_bytes(),
+        ];
+        fields.concat()
+    }
+
+    /// Whatever follows is padding, or is for later versions.
+    pub fn parse(data: &[u8]) -> Result<Self, String> {
+        let Some(bytes) = data.first_chunk::<LEN>().filter(|bytes| bytes.starts_with(&MAGIC))
+        else {
+            return Err("the peer does not speak enara-rpc: check the port".to_owned());
+        };
+        let number = |at: usize, len: usize| {
+            bytes[at..at + len].iter().fold(0, |number, &byte| number << 8 | u32::from(byte))
+        };
+        let (version, receives, max_calls) = (bytes[4], number(8, 2) as u16, number(10, 2) as u16);
+        let (max_body, idle) = (number(12, 4) as usize, number(16, 4));
+        if version != VERSION {
+            Err(format!("framing versions {version} and {VERSION} have met: upgrade the older end"))
+        } else if receives < FEWEST_RECEIVES || max_calls == 0 || idle < 10 {
+            Err("the peer's limits leave no room for a call: look for an error there".to_owned())
+        } else {
+            Ok(Self { receives, max_calls, max_body, idle: Duration::from_millis(idle.into()) })
+        }
+    }
+}
+
+/// The private data that turns a client down.
+pub(crate) fn emit_rejection(reason: &str) -> Vec<u8> {
+    [&MAGIC, &reason.as_bytes()[..reason.floor_char_boundary(LONGEST_REASON)]].concat()
+}
+
+pub(crate) fn parse_rejection(data: &[u8]) -> Option<String> {
+    let reason = data.strip_prefix(&MAGIC)?.split(|&byte| byte == 0).next()?;
+    Some(String::from_utf8_lossy(reason).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEFAULT: &[u8] = b"ENRP\x01\0\0\0\0\x10\x04\0\x04\0\0\0\0\0\xea\x60";
+
+    #[test]
+    fn the_default_greeting_has_the_documented_bytes() {
+        let greeting = Greeting::of(&Config::new());
+        assert_eq!(greeting.emit(), DEFAULT);
+        assert_eq!(Greeting::parse(&[DEFAULT, &[0; 36]].concat()), Ok(greeting));
+    }
+
+    #[test]
+    fn strangers_and_other_versions_are_told_apart() {
+        let with = |at: usize, byte| {
+            let mut bytes = DEFAULT.to_vec();
+            bytes[at] = byte;
+            Greeting::parse(&bytes).unwrap_err()
+        };
+        assert!(with(0, b'X').contains("does not speak"));
+        assert!(with(4, 2).contains("versions 2 and 1"));
+        assert!(with(9, 3).contains("no room"));
+        assert!(Greeting::parse(&DEFAULT[..19]).is_err());
+    }
+}

@@ -1,0 +1,71 @@
+//! Protobuf bodies, through prost.
+
+use prost::Message;
+
+use crate::{Channel, Code, Method, Reply, Request, Server, Status};
+
+impl Server {
+    /// As [`Server::method`], with a protobuf message each way.
+    ///
+    /// # Panics
+    /// As that does.
+    #[track_caller]
+    pub fn proto_method<In: Message + Default, Out: Message>(
+        &mut self,
+        name: &str,
+        mut handler: impl FnMut(In) -> Result<Out, Status> + Send + 'static,
+    ) -> &mut Self {
+        self.method(name, move |request, reply| {
+            let encoded = handler(request.decode()?)?.encode(reply);
+            encoded.map_err(|error| Status::new(Code::Internal, error.to_string()))
+        })
+    }
+}
+
+impl Request<'_> {
+    /// The body as a protobuf message.
+    pub fn decode<M: Message + Default>(&self) -> Result<M, Status> {
+        decode(self.body(), Code::InvalidArgument, "request")
+    }
+}
+
+impl Reply<'_> {
+    /// The body as a protobuf message.
+    pub fn decode<M: Message + Default>(&self) -> Result<M, Status> {
+        decode_reply(self.body()?)
+    }
+}
+
+impl Channel {
+    /// As [`Channel::call`], with a protobuf message each way.
+    pub fn call_proto<'a, Out: Message + Default>(
+        &mut self,
+        method: impl Into<Method<'a>>,
+        request: &impl Message,
+    ) -> Result<Out, Status> {
+        decode_reply(&self.call(method, &request.encode_to_vec())?)
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl crate::AsyncChannel {
+    /// As [`AsyncChannel::call`](Self::call), with a protobuf message each way.
+    pub async fn call_proto<'a, Out: Message + Default>(
+        &self,
+        method: impl Into<Method<'a>>,
+        request: &impl Message,
+    ) -> Result<Out, Status> {
+        decode_reply(&self.call(method, &request.encode_to_vec()).await?)
+    }
+}
+
+fn decode_reply<M: Message + Default>(body: &[u8]) -> Result<M, Status> {
+    decode(body, Code::Internal, "reply")
+}
+
+fn decode<M: Message + Default>(body: &[u8], code: Code, what: &str) -> Result<M, Status> {
+    M::decode(body).map_err(|error| {
+        let remedy = "check that both ends have the same message types";
+        Status::new(code, format!("the {what} is not the message expected ({error}): {remedy}"))
+    })
+}

@@ -1,0 +1,47 @@
+//! A server's handlers, by name.
+
+use rustc_hash::FxHashMap;
+
+use super::{Request, Responder};
+use crate::frame::LONGEST_NAME;
+use crate::{Code, Status};
+
+type Immediate = dyn FnMut(&Request<'_>, &mut Vec<u8>) -> Result<(), Status> + Send;
+type Deferred = dyn FnMut(&Request<'_>, Responder) + Send;
+
+pub(super) enum Handler {
+    Immediate(Box<Immediate>),
+    Deferred(Box<Deferred>),
+}
+
+#[derive(Default)]
+pub(super) struct Methods {
+    pub handlers: Vec<Handler>,
+    /// Only the program adds keys, so a fast hash is safe.
+    names: FxHashMap<Box<[u8]>, usize>,
+}
+
+impl Methods {
+    #[track_caller]
+    pub fn add(&mut self, name: &str, handler: Handler) {
+        assert!(name.len() <= LONGEST_NAME, "method {name:?} has a name of over 255 bytes");
+        let earlier = self.names.insert(name.as_bytes().into(), self.handlers.len());
+        assert!(earlier.is_none(), "method {name:?} has a handler already");
+        self.handlers.push(handler);
+    }
+
+    /// Its place among the handlers.
+    #[inline]
+    pub fn find(&self, name: &[u8]) -> Result<usize, Status> {
+        self.names.get(name).copied().ok_or_else(|| unknown(name))
+    }
+}
+
+#[cold]
+fn unknown(name: &[u8]) -> Status {
+    let name = String::from_utf8_lossy(name);
+    Status::refusal(
+        Code::Unimplemented,
+        format!("the server has no method {name:?}: check its name"),
+    )
+}

@@ -1,0 +1,354 @@
+//! The end that answers.
+
+mod methods;
+mod request;
+mod session;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use enara_rdma::{Event, Incoming, Qp};
+use rustc_hash::FxHashMap;
+
+use self::methods::{Handler, Methods};
+use self::request::{Letter, Mailbox};
+pub use self::request::{Request, Responder, Stopper};
+use self::session::{Office, Session};
+use crate::frame::Violation;
+use crate::greeting::{Greeting, emit_rejection};
+use crate::hub::Seat;
+use crate::link::{Kit, Link};
+use crate::sleep::{RETRY, Sleeper};
+use crate::{Config, Error, Stats, Status, Transport, resolve};
+
+/// A client is idle once this many sweeps have found it silent. Counting them, and not the time,
+/// means that a server which paused does not blame its clients.
+const SWEEPS: u32 = 8;
+
+/// How long a client with no calls has to take in a goodbye. It may not be polling at all.
+const LINGER: Duration = Duration::from_secs(1);
+
+const LONGEST_GRACE: Duration = Duration::from_secs(365 * 86_400);
+
+/// Named methods at one address, served on one thread.
+///
+/// Handlers run inside [`Server::poll`], one at a time, so work that takes long belongs in a
+/// [deferred](Server::deferred_method) one. A panic in a handler fails that call alone. Dropping a
+/// server cuts its connections: to finish their calls first, [stop](Server::stopper) it.
+pub struct Server {
+    address: SocketAddr,
+    sessions: FxHashMap<Qp, Box<Session>>,
+    /// The sessions that may have something to send.
+    due: Vec<Qp>,
+    events: VecDeque<Event>,
+    office: Office,
+    max_connections: usize,
+    patience: Duration,
+    next_sweep: Instant,
+    /// The next sweep, or the closing of a session if that is sooner.
+    next_timer: Instant,
+    is_stopping: bool,
+    sleeper: Sleeper,
+}
+
+impl Server {
+    /// Listens on the first of the addresses that it can. Port 0 takes any that is free.
+    pub fn bind(address: impl ToSocketAddrs, config: &Config) -> Result<Self, Error> {
+        let (addresses, seat) = (resolve(address)?, Arc::new(config.take_seat()?));
+        let listen = |address| seat.endpoint().listen(address);
+        let address = listen(addresses[0]).or_else(|first| {
+            addresses[1..].iter().find_map(|&address| listen(address).ok()).ok_or(first)
+        })?;
+        let (now, limits) = (Instant::now(), Greeting::of(config));
+        let office = Office {
+            mailbox: Mailbox::new(seat.bell.clone()),
+            seat,
+            limits,
+            methods: Methods::default(),
+            responders: Arc::default(),
+            most_responders: config.max_connections.saturating_mul(config.max_calls.into()),
+            reply: Vec::new(),
+            stats: Stats::default(),
+            now,
+        };
+        Ok(Self {
+            address,
+            sessions: FxHashMap::default(),
+            due: Vec::new(),
+            events: VecDeque::new(),
+            office,
+            max_connections: config.max_connections,
+            patience: config.patience,
+            next_sweep: now,
+            next_timer: now,
+            is_stopping: false,
+            sleeper: Sleeper::default(),
+        })
+    }
+
+    /// Adds a method that answers at once, by writing to an empty `Vec` or by failing.
+    ///
+    /// # Panics
+    /// If the name is taken, or is over 255 bytes.
+    #[track_caller]
+    pub fn method(
+        &mut self,
+        name: &str,
+        handler: impl FnMut(&Request<'_>, &mut Vec<u8>) -> Result<(), Status> + Send + 'static,
+    ) -> &mut Self {
+        self.office.methods.add(name, Handler::Immediate(Box::new(handler)));
+        self
+    }
+
+    /// Adds a method that answers through its [`Responder`], whenever and from wherever it likes.
+    ///
+    /// # Panics
+    /// As [`Server::method`] does.
+    #[track_caller]
+    pub fn deferred_method(
+        &mut self,
+        name: &str,
+        handler: impl FnMut(&Request<'_>, Responder) + Send + 'static,
+    ) -> &mut Self {
+        self.office.methods.add(name, Handler::Deferred(Box::new(handler)));
+        self
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The best that it offers. [`Transport::Iwarp`] is TCP.
+    pub fn transport(&self) -> Transport {
+        self.office.seat.endpoint().capabilities().transport
+    }
+
+    /// Why it has only TCP, although RDMA was preferred.
+    pub fn fallback(&self) -> Option<Error> {
+        self.office.seat.endpoint().fallback().cloned()
+    }
+
+    /// Every counter.
+    pub fn stats(&self) -> Stats {
+        let endpoint = self.office.seat.endpoint().stats();
+        Stats { connections: self.sessions.len(), endpoint, ..self.office.stats }
+    }
+
+    /// A handle that shuts it down gracefully.
+    pub fn stopper(&self) -> Stopper {
+        Stopper(self.office.mailbox.clone())
+    }
+
+    /// Serves what has come, without waiting, and returns `false` once the server has stopped. An
+    /// error means that the device is gone.
+    pub fn poll(&mut self) -> Result<bool, Error> {
+        self.turn().map(|_| self.is_running())
+    }
+
+    /// As [`Server::poll`], but sleeps for up to `timeout` until there is something to serve.
+    pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
+        let start = Instant::now();
+        while !self.turn()? && self.is_running() {
+            let waited = self.office.now.duration_since(start);
+            let Some(left) = timeout.checked_sub(waited) else { break };
+            let longest = left.min(self.idle_for());
+            self.sleeper.sleep(&self.office.seat, waited, longest);
+        }
+        Ok(self.is_running())
+    }
+
+    /// Serves until it has been [stopped](Server::stopper), and sleeps while there are no calls.
+    pub fn run(&mut self) -> Result<(), Error> {
+        while self.wait(Duration::MAX)? {}
+        Ok(())
+    }
+
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "a task sleeps on it"))]
+    pub(crate) fn seat(&self) -> &Arc<Seat> {
+        &self.office.seat
+    }
+
+    /// How long it may sleep, unless its seat has work.
+    pub(crate) fn idle_for(&self) -> Duration {
+        match &self.due[..] {
+            [] => self.next_timer.duration_since(self.office.now),
+            due if due
+                .iter()
+                .filter_map(|qp| self.sessions.get(qp))
+                .any(|it| it.can_catch_up()) =>
+            {
+                Duration::ZERO
+            }
+            _ => RETRY,
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        !(self.is_stopping && self.sessions.is_empty())
+    }
+
+    /// Says whether anything came.
+    #[inline]
+    fn turn(&mut self) -> Result<bool, Error> {
+        self.office.seat.collect(&mut self.events)?;
+        self.office.now = Instant::now();
+        let mut any = !self.events.is_empty();
+        for letter in self.office.mailbox.take() {
+            self.read(letter);
+            any = true;
+        }
+        while let Some(event) = self.events.pop_front() {
+            self.handle(event);
+        }
+        for qp in &self.due {
+            self.sessions.get_mut(qp).into_iter().for_each(|it| it.catch_up(&mut self.office));
+        }
+        if self.office.now >= self.next_timer {
+            self.fire_timers();
+        }
+        if !self.due.is_empty() {
+            self.transmit();
+        }
+        Ok(any)
+    }
+
+    #[inline]
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Completed(done) => {
+                let Some(session) = done.qp().and_then(|qp| self.sessions.get_mut(&qp)) else {
+                    return;
+                };
+                mark_due(session, &mut self.due);
+                if let Err(Violation(rule)) = session.complete(done, &mut self.office) {
+                    let (qp, peer) = (session.link.qp, session.peer());
+                    tracing::debug!(%peer, rule, "a client broke the protocol");
+                    self.office.stats.violations += 1;
+                    self.close(qp);
+                }
+            }
+            Event::Incoming(incoming) => self.admit(incoming),
+            Event::Closed { qp, .. } => _ = self.sessions.remove(&qp),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn admit(&mut self, incoming: Incoming) {
+        let Office { seat, limits, stats, .. } = &mut self.office;
+        let mut endpoint = seat.endpoint();
+        let terms = Greeting::parse(incoming.data()).and_then(|greeting| {
+            if self.is_stopping {
+                return Err("the server is stopping".to_owned());
+            } else if self.sessions.len() >= self.max_connections {
+                let most = self.max_connections;
+                return Err(format!("the server has {most} clients: raise `max_connections`"));
+            }
+            let kit = Kit::new(&mut endpoint, self.patience);
+            Ok((greeting, kit.map_err(|error| error.to_string())?))
+        });
+        let (greeting, kit) = match terms {
+            Ok(terms) => terms,
+            Err(reason) => return drop(endpoint.reject(incoming, &emit_rejection(&reason))),
+        };
+        let client = (incoming.peer(), incoming.transport());
+        match endpoint.accept(incoming, &kit.options, &limits.emit()) {
+            Ok(qp) => {
+                endpoint.adopt(qp);
+                let wanted_rdma = seat.has_rdma() || endpoint.fallback().is_some();
+                stats.connects += 1;
+                stats.fallbacks += u64::from(wanted_rdma && client.1 == Transport::Iwarp);
+                let session = Session::new(Link::new(kit, qp, &mut endpoint), client, greeting);
+                self.sessions.insert(qp, Box::new(session));
+            }
+            Err(error) => {
+                tracing::warn!(peer = %client.0, %error, "a client could not be accepted")
+            }
+        }
+    }
+
+    fn read(&mut self, letter: Letter) {
+        match letter {
+            Letter::Answer { qp, id, outcome } => {
+                if let Some(session) = self.sessions.get_mut(&qp) {
+                    session.answer_deferred(id, outcome, &mut self.office);
+                    mark_due(session, &mut self.due);
+                }
+            }
+            Letter::Stop { grace } => {
+                self.office.seat.endpoint().stop_listening();
+                (self.is_stopping, self.next_timer) = (true, self.office.now);
+                for session in self.sessions.values_mut() {
+                    let most = if session.is_idle() { LINGER } else { LONGEST_GRACE };
+                    session.say_goodbye(self.office.now + grace.min(most));
+                    mark_due(session, &mut self.due);
+                }
+                self.transmit(); // Even with no grace, clients learn which calls never ran.
+            }
+        }
+    }
+
+    #[cold]
+    fn fire_timers(&mut self) {
+        let now = self.office.now;
+        if now >= self.next_sweep {
+            self.next_sweep = now + self.office.limits.idle / SWEEPS;
+            for session in self.sessions.values_mut() {
+                session.silence += 1;
+                if session.silence > SWEEPS {
+                    session.say_goodbye(now + LINGER.min(self.patience));
+                    mark_due(session, &mut self.due);
+                }
+            }
+        }
+        self.next_timer = self.next_sweep;
+        let leaving = self.sessions.iter().filter_map(|(&qp, it)| Some((qp, it.closes_at?)));
+        for (qp, closes_at) in leaving.collect::<Vec<_>>() {
+            match closes_at <= now {
+                true => self.close(qp),
+                false => self.next_timer = self.next_timer.min(closes_at),
+            }
+        }
+    }
+
+    #[inline]
+    fn transmit(&mut self) {
+        let Office { seat, stats, .. } = &mut self.office;
+        let mut endpoint = seat.endpoint();
+        self.due.retain(|qp| {
+            self.sessions.get_mut(qp).is_some_and(|session| {
+                let pull = !session.is_congested();
+                let is_starved = session.link.transmit(&mut endpoint, pull, stats);
+                let may_pull_now = !pull && !session.is_congested();
+                session.is_due = is_starved || may_pull_now || session.can_catch_up();
+                session.is_due
+            })
+        });
+        let _ = endpoint.flush(); // The next poll reports a lost device.
+    }
+
+    fn close(&mut self, qp: Qp) {
+        let mut endpoint = self.office.seat.endpoint();
+        endpoint.close(qp);
+        let _ = endpoint.flush();
+        drop(endpoint);
+        self.sessions.remove(&qp);
+    }
+}
+
+#[inline]
+fn mark_due(session: &mut Session, due: &mut Vec<Qp>) {
+    if !std::mem::replace(&mut session.is_due, true) {
+        due.push(session.link.qp);
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,74 @@
+//! The switch, and the fall from RDMA to TCP.
+
+use enara_rpc::{Channel, Config, ErrorKind, Server, Transport};
+
+use crate::net::{CLIENT, Devices, Net, PATIENCE, SERVER, patient, pattern};
+use crate::service::Running;
+
+fn names(net: &Net) -> &[String; 2] {
+    let Devices::Named(names) = &net.devices else { panic!("it is made of models") };
+    names
+}
+
+#[test]
+fn the_switch_alone_chooses_and_one_server_takes_both_kinds() {
+    let net = Net::loopback(["udp"; 2]);
+    let mut server =
+        Server::bind(net.any_port(), &patient().device(&names(&net)[SERVER]).use_rdma(true))
+            .unwrap();
+    server.method("how", |request, reply| {
+        reply.extend(request.transport().to_string().bytes());
+        Ok(())
+    });
+    assert!(server.transport() == Transport::Roce && server.fallback().is_none());
+    let mut server = Running::new(server);
+    for (switch, transport) in [(false, Transport::Iwarp), (true, Transport::Roce)] {
+        let config = patient().device(&names(&net)[CLIENT]).use_rdma(switch);
+        let mut channel = Channel::open(server.address, &config).unwrap();
+        assert_eq!(channel.call("how", b"").unwrap(), transport.to_string().as_bytes());
+        assert!(channel.transport() == Some(transport) && channel.fallback().is_none());
+    }
+    let stats = server.stop();
+    assert_eq!((stats.connects, stats.fallbacks), (2, 1));
+}
+
+#[test]
+fn a_server_and_its_client_share_one_device_by_name() {
+    let net = Net::loopback(["udp"; 2]);
+    let config = || patient().device(&names(&net)[SERVER]).use_rdma(true);
+    for _ in 0..2 {
+        let server = Running::new(Server::bind(net.any_port(), &config()).unwrap());
+        let mut channel = Channel::open(server.address, &config()).unwrap();
+        assert!(channel.call("echo", &pattern(50_000, 1)).unwrap() == pattern(50_000, 1));
+        assert_eq!(channel.transport(), Some(Transport::Roce));
+    }
+}
+
+#[test]
+fn a_server_whose_device_is_missing_says_why_and_serves_tcp() {
+    let (net, config) =
+        (Net::loopback(["tcp"; 2]), patient().device("verbs:absent").use_rdma(true));
+    let server = Server::bind(net.any_port(), &config).unwrap();
+    assert!(server.transport() == Transport::Iwarp && server.fallback().is_some());
+    let server = Running::new(server);
+    assert_eq!(net.channel(server.address).call("echo", b"a").unwrap(), b"a");
+    assert!(Server::bind(net.any_port(), &config.require_rdma(true)).is_err());
+}
+
+#[test]
+fn addresses_are_taken_as_people_type_them() {
+    let config = Config::new().timeout(PATIENCE);
+    let server = Running::new(Server::bind("127.0.0.1:0", &config).unwrap());
+    let mut channel = Channel::open(("localhost", server.address.port()), &config).unwrap();
+    assert_eq!(channel.call("echo", b"a").unwrap(), b"a");
+    assert_eq!(Server::bind(server.address, &config).unwrap_err().kind(), ErrorKind::InUse);
+    let error = Channel::open("127.0.0.1", &config).unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("such as"));
+}
+
+#[test]
+fn the_largest_body_goes_through() {
+    let net = Net::loopback(["tcp"; 2]);
+    let (server, body) = (Running::new(net.server()), pattern(64 << 20, 1));
+    assert!(net.channel(server.address).call("echo", &body).unwrap() == body);
+}
