@@ -6,6 +6,7 @@ use enara_rdma::{
     Capability, Config, Domain, Endpoint, ErrorKind, Event, Failure, Refusal, RemoteRegion,
     Request, Rights,
 };
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::ends::{CLIENT, Ends, MS, SERVER, options};
 use crate::pattern;
@@ -235,8 +236,17 @@ fn a_busy_connection_leaves_room_for_hundreds_of_idle_ones() {
         }
     };
     for &idle in pairs.iter().step_by(20) {
-        (0..20).for_each(|_| trip(pairs[7]));
         trip(idle);
+        (0..40).for_each(|_| trip(pairs[7]));
     }
-    assert_eq!(server.stats().tcp_reads, 200 + 10 * 21);
+    assert_eq!(server.stats().tcp_reads, 200 + 10 * 41);
+
+    // The busy one must wake a sleeper all the same.
+    while !server.arm().unwrap() {
+        assert!(server.poll().unwrap().is_none());
+    }
+    client.post(pairs[7].0, Request::send(()).unsignalled()).unwrap();
+    client.flush().unwrap();
+    let timeout = (60_000 * MS).try_into().unwrap();
+    assert_eq!(poll(&mut [PollFd::new(server, PollFlags::IN)], Some(&timeout)), Ok(1));
 }

@@ -172,3 +172,18 @@ fn each_way_of_not_connecting_has_its_reason() {
     dial(&mut ends, talker.peer_addr().unwrap(), options());
     assert_eq!(end(&mut ends).0, Failure::NoListener);
 }
+
+#[test]
+fn a_foreign_server_that_says_nothing_is_nudged() {
+    let (mut ends, server) = (Ends::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let qp = ends.endpoints[CLIENT].connect(server.local_addr().unwrap(), &options(), b"").unwrap();
+    let (mut stream, _) = server.accept().unwrap();
+    let (reply, _) = Greeting::request(&FOREIGN, b"").accept(&FOREIGN, b"");
+    stream.write_all(&bytes_of(&reply)).unwrap();
+    ends.until(|ends| ends.endpoints[CLIENT].stats().tx_packets == 3);
+    ends.endpoints[CLIENT].close(qp);
+    let said = rest_of(stream);
+    let (_, len) = Greeting::parse(Role::Client, &said).unwrap().unwrap();
+    let empty = Header { message: Message::Write { key: 1, address: 0 }, last: true };
+    assert_eq!(segments([&said[len..]], true).unwrap(), vec![(empty, Vec::new()); 3]);
+}

@@ -90,16 +90,23 @@ impl Iwarp {
 
     #[inline]
     fn receive(&mut self, now: Duration, commons: &mut Commons) -> Result<(), Error> {
-        if let Some(id) = self.poller.favourite(now)
+        let favourite = self.poller.favourite();
+        if let Some(id) = favourite
             && let Some(link) = self.links.get_mut(&id).filter(|link| !link.is_blocked())
         {
             if link.handle(Flags::IN, &mut self.scratch, commons) {
+                self.poller.count_hit(id);
                 self.agenda.mark_ready(id, &mut link.booking);
             }
-            return Ok(());
+            if !self.poller.is_due(now) {
+                return Ok(());
+            }
         }
         self.poller.ask(now)?;
         while let Some((id, flags)) = self.poller.next() {
+            if Some(id) != favourite {
+                self.relist();
+            }
             if let Some(link) = self.links.get_mut(&id) {
                 link.handle(flags, &mut self.scratch, commons);
                 self.agenda.mark_ready(id, &mut link.booking);
@@ -113,6 +120,15 @@ impl Iwarp {
         }
         self.fire_timers(now);
         Ok(())
+    }
+
+    fn relist(&mut self) {
+        if let Some(id) = self.poller.relist()
+            && let Some(link) = self.links.get_mut(&id)
+            && !link.settle(&mut self.poller)
+        {
+            self.agenda.mark_ready(id, &mut link.booking);
+        }
     }
 
     fn fire_timers(&mut self, now: Duration) {
@@ -168,6 +184,7 @@ impl Iwarp {
     #[cold]
     fn retire(&mut self, id: u64, reason: Option<Failure>, commons: &mut Commons) {
         let Some(link) = self.links.remove(&id) else { return };
+        self.relist();
         if let Some((queue, _)) = link.shared {
             self.lines.entry(queue).and_modify(|line| line.retain(|&other| other != id));
             self.draw_receives(queue, commons); // It may have been called, and not have come.
@@ -344,7 +361,7 @@ impl Backend for Iwarp {
     }
 
     fn rest(&mut self, now: Duration) -> Result<Option<Duration>, Error> {
-        self.poller.doubt();
+        self.relist();
         let busy = self.is_sending().then_some(now);
         let times = [busy, self.agenda.next_deadline(), self.lobby.deadline()];
         Ok(times.into_iter().flatten().min().map(|time| time.saturating_sub(now)))

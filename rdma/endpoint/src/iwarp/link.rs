@@ -13,7 +13,7 @@ use super::batch::{Batch, Token};
 use super::farewell::Farewell;
 use super::poller::{Flags, Interest, Poller};
 use super::socket::Stream;
-use super::watch::Watch;
+use super::watch::{Nudges, Watch};
 use crate::commons::{Booking, Commons, Inbox, Landing};
 use crate::{Completion, Error, Event, Failure, Qp, QpOptions, ReceiveQueue};
 
@@ -56,6 +56,7 @@ pub(super) struct Link {
     /// The peer has closed or reset the stream, though some of it may be left to read.
     hung_up: bool,
     watch: Watch,
+    nudges: Nudges,
     starved: Option<Starved>,
     rnr_delay: Duration,
     /// What has ended it, apart from the protocol, and a rejection's private data.
@@ -101,6 +102,7 @@ impl Link {
             blocked: false,
             hung_up: false,
             watch: Watch::new(options.requester.give_up_after),
+            nudges: Nudges::NONE,
             starved: None,
             rnr_delay: options.rnr_delay,
             failure: None,
@@ -144,6 +146,9 @@ impl Link {
         if self.protocol.is_starved() || self.starved.is_some() {
             self.feed(now, commons);
         }
+        if self.nudges.take(now) {
+            self.protocol.reassure();
+        }
         let more = self.transmit(spare, commons);
         self.finish_requests(commons);
         self.watch.stir(now);
@@ -163,15 +168,20 @@ impl Link {
             }
             return true;
         }
-        self.starved_deadlines().into_iter().flatten().any(|due| due <= now)
+        self.starved_deadlines()
+            .into_iter()
+            .chain([self.nudges.due])
+            .flatten()
+            .any(|due| due <= now)
     }
 
     #[inline]
     pub fn deadline(&self) -> Option<Duration> {
-        match self.starved {
-            None => self.watch.due,
-            Some(_) => self.starved_deadlines().into_iter().chain([self.watch.due]).flatten().min(),
+        if self.starved.is_none() && self.nudges.due.is_none() {
+            return self.watch.due;
         }
+        let others = [self.watch.due, self.nudges.due];
+        self.starved_deadlines().into_iter().chain(others).flatten().min()
     }
 
     /// Brings the poller up to date, and says whether the link is still alive.
@@ -252,7 +262,7 @@ impl Link {
         self.watch.count_read(bytes.len());
         commons.stats.tcp_reads += 1;
         match self.stage {
-            Stage::Open => {}
+            Stage::Open => self.nudges = Nudges::NONE,
             Stage::Accepting => self.announce(Vec::new(), commons),
             Stage::Dialling(..) => bytes = self.take_reply(bytes, commons),
         }
@@ -283,6 +293,9 @@ impl Link {
             Ok(Some((reply, len))) => match request.conclude(&reply) {
                 Ok(terms) => {
                     self.start(terms);
+                    if terms.extension.is_none() {
+                        self.nudges = Nudges::FROM_NOW;
+                    }
                     self.announce(padded(reply.data, ACCEPT_DATA), commons);
                     return &bytes[len - before..];
                 }

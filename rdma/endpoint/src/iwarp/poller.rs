@@ -2,6 +2,7 @@
 //!
 //! epoll makes idle sockets free, but asking it is a system call on top of the read. So while one
 //! socket has all the traffic, that one is simply read, and epoll is asked only now and then.
+//! If that goes on with no sleep, the socket leaves the set, where each arrival costs a wake-up.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -18,6 +19,9 @@ const BURST: usize = 64;
 
 /// How many times running a socket must be the only one, to be favoured.
 const STREAK: u8 = 4;
+
+/// After this many reads of the favourite, it is worth two system calls to take it out and put it back.
+const UNLIST_AFTER: u8 = 16;
 
 /// While one is favoured, the others wait for at most this long, or this many polls.
 const NEGLECT: Duration = Duration::from_micros(50);
@@ -36,6 +40,10 @@ pub(super) struct Poller {
     events: Vec<(u64, Flags)>,
     /// The last socket that was readable alone, and how many times running.
     favourite: (u64, u8),
+    /// Its reads that brought something, since the last sleep or event for another.
+    hits: u8,
+    /// The favourite, if it is out of the set.
+    unlisted: Option<u64>,
     /// When epoll is next asked, and how many more polls may pass without it.
     due: (Duration, u8),
 }
@@ -46,6 +54,8 @@ impl Poller {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: Vec::with_capacity(BURST),
             favourite: (0, 0),
+            hits: 0,
+            unlisted: None,
             due: (Duration::ZERO, 0),
         })
     }
@@ -60,6 +70,8 @@ impl Poller {
         interest: &mut Interest,
         flags: Flags,
     ) -> io::Result<()> {
+        self.unlisted.take_if(|unlisted| *unlisted == id && flags != Flags::IN);
+        let flags = if self.unlisted == Some(id) { Flags::empty() } else { flags };
         if interest.0 == flags {
             return Ok(());
         }
@@ -76,17 +88,30 @@ impl Poller {
         let _ = self.watch(0, socket, interest, Flags::empty());
     }
 
-    /// The socket to read in place of [asking](Self::ask), if there is one.
+    /// The socket to read without [asking](Self::ask), if there is one.
     #[inline]
-    pub fn favourite(&mut self, now: Duration) -> Option<u64> {
-        let (id, streak) = self.favourite;
-        self.due.1 = self.due.1.saturating_sub(1);
-        (streak >= STREAK && now < self.due.0 && self.due.1 > 0).then_some(id)
+    pub fn favourite(&self) -> Option<u64> {
+        self.unlisted.or((self.favourite.1 >= STREAK).then_some(self.favourite.0))
     }
 
-    /// Makes the next poll ask.
-    pub fn doubt(&mut self) {
-        self.due.1 = 0;
+    /// The favourite had something. If it is to leave the set, it does when it is next watched.
+    #[inline]
+    pub fn count_hit(&mut self, id: u64) {
+        self.hits = self.hits.saturating_add(1);
+        self.unlisted = (self.hits >= UNLIST_AFTER).then_some(id);
+    }
+
+    /// Whether the others have waited long enough for the favourite.
+    #[inline]
+    pub fn is_due(&mut self, now: Duration) -> bool {
+        self.due.1 = self.due.1.saturating_sub(1);
+        self.due.1 == 0 || now >= self.due.0
+    }
+
+    /// Makes the next poll ask. A socket that it returns must be watched again.
+    pub fn relist(&mut self) -> Option<u64> {
+        (self.hits, self.due.1) = (0, 0);
+        self.unlisted.take()
     }
 
     /// Finds the sockets that are ready, for [`Poller::next`].

@@ -83,3 +83,29 @@ impl Watch {
         (self.patience / LOOKS).max(Duration::from_millis(1))
     }
 }
+
+/// When to send a foreign server an empty write, until it has been heard from.
+///
+/// Linux's `siw` replies before it is ready to receive, and overlooks what comes in between until
+/// more follows.
+pub(super) struct Nudges {
+    pub due: Option<Duration>,
+    pause: Duration,
+}
+
+impl Nudges {
+    pub const NONE: Self = Self { due: None, pause: Duration::ZERO };
+    pub const FROM_NOW: Self = Self { due: Some(Duration::ZERO), pause: Duration::from_millis(20) };
+    const LONGEST_PAUSE: Duration = Duration::from_secs(6);
+
+    /// Whether one is due, which then counts as sent.
+    #[inline]
+    pub fn take(&mut self, now: Duration) -> bool {
+        let is_due = self.due.is_some_and(|due| due <= now);
+        if is_due {
+            self.due = (self.pause <= Self::LONGEST_PAUSE).then_some(now + self.pause);
+            self.pause *= 4;
+        }
+        is_due
+    }
+}
