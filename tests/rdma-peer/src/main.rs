@@ -37,6 +37,9 @@ struct Args {
     size: usize,
     #[arg(long)]
     rounds: u32,
+    /// On TCP, ask for CRCs
+    #[arg(long)]
+    mpa_crc: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -51,6 +54,7 @@ enum Program {
 fn main() -> Outcome {
     let args = Args::parse();
     let config = Config::new().address(args.address).mtu(args.mtu);
+    let config = config.mpa_crc(args.mpa_crc);
     let endpoint = &mut Endpoint::open(&args.device, config)?;
     match args.program {
         Program::Rping => rping::run(Link::managed(endpoint, &args)?, &args),
@@ -64,7 +68,8 @@ fn main() -> Outcome {
         "received": stats.rx_packets,
         "retransmits": stats.retransmits,
         "out_of_sequence": stats.out_of_sequence,
-        "rejected": stats.bad_icrc + stats.malformed + stats.wrong_source + stats.access_denied,
+        "rejected": stats.bad_icrc + stats.malformed + stats.wrong_source + stats.access_denied
+            + stats.terminates_sent + stats.terminates_received,
     });
     println!("{report}");
     while endpoint.wait(PATIENCE)?.is_some() {}
