@@ -9,6 +9,7 @@ mod chart;
 mod cpu;
 mod dpdk;
 mod frames;
+mod namespaces;
 mod ours;
 mod report;
 mod rig;
@@ -57,6 +58,8 @@ enum Suite {
     Control,
     /// UDP round trips on a veth pair, over AF_XDP and over spinning sockets. It needs root.
     Veth,
+    /// iWARP on a veth pair, against a bare TCP socket. It needs root.
+    Tcp,
     /// What an RDMA write costs each end, beside a bound from the same run.
     Rdma(suites::rdma::Arguments),
     /// RDMA's goodput on a simulated cloud network. It fails if the extension misses a gate.
@@ -77,6 +80,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),
         Suite::Vpc(arguments) => suites::vpc::run(&arguments),
+        Suite::Tcp => suites::tcp::run(),
         Suite::Rdma(arguments) => suites::rdma::run(&arguments),
     }?;
     report.print(arguments.json)?;

@@ -1,5 +1,7 @@
 //! Times trials in short, alternating turns, so that a busy spell hits all of them alike.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use crate::cpu;
@@ -30,6 +32,15 @@ pub fn ticks(trials: &mut [Trial], modes: &[Mode], turns: usize) -> Result<Vec<F
         })
     });
     Ok(figures.collect())
+}
+
+/// The median and the 99th percentile of at least one sample.
+pub fn percentiles(case: &str, subject: &str, mut samples: Vec<Duration>) -> [Figure; 2] {
+    samples.sort();
+    [("p50_ns", 50), ("p99_ns", 99)].map(|(metric, percent)| {
+        let time = samples[samples.len() * percent / 100];
+        Figure::new(case, subject, metric, time.as_nanos() as f64)
+    })
 }
 
 pub fn median(mut samples: Vec<f64>) -> f64 {

@@ -8,6 +8,7 @@ pub mod driver;
 pub mod latency;
 pub mod rdma;
 pub mod scaling;
+pub mod tcp;
 pub mod udp;
 pub mod veth;
 pub mod vpc;

@@ -5,18 +5,16 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{RecvError, channel};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use enara::net::{Address, Host, UdpTemplate};
 use enara::{Batch, Config, Port, Queue};
 
-use crate::cpu;
-use crate::report::{Figure, Report};
+use crate::namespaces::{self, ip};
+use crate::report::Report;
+use crate::timing::percentiles;
 
 const SUBJECTS: [&str; 3] = ["xdp", "xdp-native", "udp-spinning"];
 /// What follows the interface in the device strings of the first two.
@@ -40,51 +38,12 @@ const GATE: f64 = 70.0;
 
 pub fn run() -> Result<Report> {
     let subject = &AtomicUsize::new(SOCKETS);
-    let ((tell_client, from_server), (tell_server, from_client)) = (channel(), channel());
-    ensure!(cpu::CORES.len() >= 2, "this needs 2 cores");
-    thread::scope(|scope| {
-        let server = scope.spawn(move || {
-            tell_client.send(enter_namespace(1)?)?;
-            from_client.recv()?;
-            End::open(SERVER)?.serve(subject)
-        });
-        let client = scope.spawn(move || {
-            enter_namespace(0)?;
-            link_to(from_server.recv()?)?;
-            tell_server.send(())?;
-            Client::new(End::open(CLIENT)?, subject)?.measure(subject)
-        });
-        let report = client.join();
-        subject.store(DONE, Ordering::Relaxed);
-        match (report, server.join()) {
-            // A server that only lost its client has nothing to add.
-            (Ok(_), Ok(Err(cause))) if !cause.is::<RecvError>() => Err(cause),
-            (Ok(report), Ok(_)) => report,
-            _ => bail!("a thread panicked"),
-        }
-    })
-}
-
-/// Pins this thread and moves it to a new network namespace. It returns the thread's id.
-#[expect(unsafe_code, reason = "the standard library has no namespaces")]
-fn enter_namespace(nth_core: usize) -> Result<i32> {
-    cpu::pin(nth_core)?;
-    // SAFETY: neither call touches memory, and sockets that are open stay so.
-    let (status, thread) = unsafe { (libc::unshare(libc::CLONE_NEWNET), libc::gettid()) };
-    let error = io::Error::last_os_error();
-    ensure!(status == 0, "cannot make a network namespace ({error}): run as root");
-    Ok(thread)
-}
-
-fn link_to(thread: i32) -> Result<()> {
-    let pair = |n| ip(&format!("link add veth{n} type veth peer name veth{n} netns {thread}"));
-    (0..SUBJECTS.len()).try_for_each(pair)
-}
-
-fn ip(arguments: &str) -> Result<()> {
-    let status = Command::new("ip").args(arguments.split(' ')).status().context("cannot run ip")?;
-    ensure!(status.success(), "`ip {arguments}` failed");
-    Ok(())
+    namespaces::run(
+        SUBJECTS.len(),
+        || Client::new(End::open(CLIENT)?, subject)?.measure(subject),
+        || End::open(SERVER)?.serve(subject),
+        || subject.store(DONE, Ordering::Relaxed),
+    )
 }
 
 fn address(subject: usize, end: u8) -> SocketAddr {
@@ -172,12 +131,8 @@ impl Client {
                     samples[subject].extend((trip >= WARM_UP).then_some(time));
                 }
             }
-            for (subject, mut samples) in SUBJECTS.into_iter().zip(samples) {
-                samples.sort();
-                report.add([("p50_ns", 50), ("p99_ns", 99)].map(|(metric, percent)| {
-                    let time = samples[samples.len() * percent / 100];
-                    Figure::new(&case, subject, metric, time.as_nanos() as f64)
-                }));
+            for (subject, samples) in SUBJECTS.into_iter().zip(samples) {
+                report.add(percentiles(&case, subject, samples));
             }
             let [ours, _, theirs] = SUBJECTS.map(|subject| report.value(&case, subject, "p50_ns"));
             let what = format!("the median of {case} as a percentage of the sockets'");

@@ -1,0 +1,293 @@
+//! iWARP across a veth pair, against a bare TCP socket on the same pair.
+//!
+//! Both ends spin, on non-blocking sockets with Nagle's algorithm off. The subjects take short turns.
+//! Spinning on a full socket is not always the fastest way to fill it, so a sender that blocks is timed too.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use enara_rdma::{
+    Buffer, Config, Domain, Endpoint, Event, Frozen, Qp, QpOptions, Region, RemoteRegion, Request,
+    Rights,
+};
+
+use crate::namespaces::{self, ip};
+use crate::report::{Figure, Report};
+use crate::timing::{median, percentiles};
+
+const SUBJECTS: [&str; 3] = ["iwarp", "iwarp-crc", "tcp"];
+const BARE: usize = 2;
+const STREAMERS: [&str; 4] = ["iwarp", "iwarp-crc", "tcp", "tcp-blocking"];
+
+/// What the server is told: to echo for a subject, to take the bare socket's stream, or to end.
+const SINK: usize = SUBJECTS.len();
+const DONE: usize = SINK + 1;
+
+const CLIENT: u8 = 1;
+const SERVER: u8 = 2;
+
+const MESSAGE: usize = 64;
+const ECHO_TURNS: usize = 200;
+const TRIPS_A_TURN: usize = 250;
+/// The first trips of a turn find the caches full of another subject.
+const WARM_UP: usize = 25;
+
+const WRITE: usize = 1 << 20;
+/// The most that the bare socket reads at once, which is what the endpoint does.
+const READ: usize = 256 << 10;
+const WRITE_TURNS: usize = 31;
+const WRITES_A_TURN: usize = 64;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// As percentages of the bare socket's: the most for a round trip, and the least for bandwidth.
+const ROUND_TRIP_GATE: f64 = 115.0;
+const BANDWIDTH_GATE: f64 = 85.0;
+
+pub fn run() -> Result<Report> {
+    let order = &AtomicUsize::new(BARE);
+    namespaces::run(1, || measure(order), || serve(order), || order.store(DONE, Ordering::Relaxed))
+}
+
+/// Brings this end's interface up, and returns where the server listens for each subject.
+fn join(end: u8) -> Result<[SocketAddr; 3]> {
+    ip(&format!("address add 198.18.0.{end}/24 dev veth0"))?;
+    ip("link set veth0 up")?;
+    Ok([7000, 7001, 7002].map(|port| (Ipv4Addr::new(198, 18, 0, SERVER), port).into()))
+}
+
+fn open(subject: usize) -> Result<Endpoint> {
+    Ok(Endpoint::open("tcp", Config::new().mpa_crc(subject == 1))?)
+}
+
+fn spinning(socket: TcpStream) -> Result<TcpStream> {
+    socket.set_nodelay(true)?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+fn pattern() -> Vec<u8> {
+    let mut bytes = vec![0; WRITE];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    bytes
+}
+
+/// Repeats `step` until it has a result.
+fn spin<T>(mut step: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let mut since = None;
+    for polls in 1u64.. {
+        if let Some(result) = step()? {
+            return Ok(result);
+        } else if polls.is_multiple_of(1 << 12)
+            && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
+        {
+            break;
+        }
+    }
+    bail!("the other end fell silent")
+}
+
+fn progress(outcome: io::Result<usize>) -> Result<usize> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+        outcome => Ok(outcome?),
+    }
+}
+
+fn write_all(mut socket: &TcpStream, mut bytes: &[u8]) -> Result<()> {
+    spin(|| {
+        bytes = &bytes[progress(socket.write(bytes))?..];
+        Ok(bytes.is_empty().then_some(()))
+    })
+}
+
+/// An end of one iWARP connection, with two receives posted.
+struct Link {
+    endpoint: Endpoint,
+    qp: Qp,
+}
+
+impl Link {
+    fn new(mut endpoint: Endpoint, qp: Qp) -> Result<Self> {
+        for _ in 0..2 {
+            let buffer = endpoint.alloc(MESSAGE)?;
+            endpoint.post_receive(qp, buffer)?;
+        }
+        Ok(Self { endpoint, qp })
+    }
+
+    /// Sends a copy of `bytes`, at once.
+    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        let buffer = self.endpoint.alloc_from(bytes)?;
+        self.endpoint.post(self.qp, Request::send(buffer).unsignalled())?;
+        Ok(self.endpoint.flush()?)
+    }
+
+    /// A message, if one has come. The buffer is to be posted again.
+    fn try_receive(&mut self) -> Result<Option<Buffer>> {
+        match self.endpoint.poll()? {
+            Some(Event::Completed(done)) => Ok(done.outcome().map(|()| done.into_buffer())?),
+            Some(Event::Closed { reason, .. }) => bail!("the connection ended: {reason:?}"),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn serve(order: &AtomicUsize) -> Result<()> {
+    let addresses = join(SERVER)?;
+    let mut endpoints = [open(0)?, open(1)?];
+    endpoints.iter_mut().zip(addresses).try_for_each(|(it, at)| it.listen(at).map(drop))?;
+    let listener = TcpListener::bind(addresses[BARE])?;
+    listener.set_nonblocking(true)?;
+    let socket = spinning(spin(|| Ok(listener.accept().ok()))?.0)?;
+    let accepted = endpoints.map(|mut endpoint| -> Result<(Link, Region)> {
+        let Event::Incoming(incoming) = spin(|| Ok(endpoint.poll()?))? else { bail!("no client") };
+        let memory = endpoint.alloc(WRITE)?;
+        let region = endpoint.register(Domain::default(), memory, Rights::WRITE)?;
+        let qp = endpoint.accept(incoming, &QpOptions::new(), &region.remote().to_bytes())?;
+        endpoint.flush()?;
+        Ok((Link::new(endpoint, qp)?, region))
+    });
+    let mut links = accepted.into_iter().collect::<Result<Vec<_>>>()?;
+    let (mut memory, mut filled) = (vec![0; WRITE], 0);
+    loop {
+        match order.load(Ordering::Relaxed) {
+            DONE => break,
+            BARE => {
+                let len = progress((&socket).read(&mut memory[..MESSAGE]))?;
+                write_all(&socket, &memory[..len])?;
+            }
+            SINK => {
+                let start = filled % WRITE;
+                filled += progress((&socket).read(&mut memory[start..WRITE.min(start + READ)]))?;
+                if filled == WRITES_A_TURN * WRITE {
+                    write_all(&socket, &memory[..MESSAGE])?;
+                    filled = 0;
+                }
+            }
+            subject => {
+                let (link, _) = &mut links[subject];
+                if let Some(message) = link.try_receive()? {
+                    link.send(&message)?;
+                    link.endpoint.post_receive(link.qp, message)?;
+                }
+            }
+        }
+    }
+    let expected = pattern();
+    ensure!(memory == expected, "tcp changed its data");
+    for (_, region) in links {
+        region.read_at(0, &mut memory)?;
+        ensure!(memory == expected, "iWARP changed its data");
+    }
+    Ok(())
+}
+
+struct Client {
+    socket: TcpStream,
+    /// With what to write, and where.
+    links: Vec<(Link, Frozen, RemoteRegion)>,
+    data: Vec<u8>,
+}
+
+impl Client {
+    fn connect() -> Result<Self> {
+        let (addresses, data) = (join(CLIENT)?, pattern());
+        let socket = spinning(spin(|| Ok(TcpStream::connect(addresses[BARE]).ok()))?)?;
+        let links = (0..BARE).map(|subject| {
+            let mut endpoint = open(subject)?;
+            let qp = endpoint.connect(addresses[subject], &QpOptions::new(), b"")?;
+            let Event::Connected { data: named, .. } = spin(|| Ok(endpoint.poll()?))? else {
+                bail!("{} did not connect", SUBJECTS[subject])
+            };
+            let region = RemoteRegion::from_bytes(&named[..RemoteRegion::ENCODED_LEN])?;
+            let source = endpoint.alloc_from(&data)?.freeze();
+            Ok((Link::new(endpoint, qp)?, source, region))
+        });
+        Ok(Self { socket, links: links.collect::<Result<_>>()?, data })
+    }
+
+    /// From before the message is written until it has been read back and compared.
+    fn round_trip(&mut self, subject: usize, message: &[u8; MESSAGE]) -> Result<Duration> {
+        let start = Instant::now();
+        match self.links.get_mut(subject) {
+            Some((link, ..)) => link.send(message)?,
+            None => write_all(&self.socket, message)?,
+        }
+        self.await_echo(subject, message).map(|()| start.elapsed())
+    }
+
+    /// From before the first write until the server has said that it has the last.
+    fn stream(&mut self, subject: usize) -> Result<Duration> {
+        let (start, first) = (Instant::now(), *self.data.first_chunk().context("no data")?);
+        if let Some((link, source, region)) = self.links.get_mut(subject) {
+            for _ in 0..WRITES_A_TURN {
+                link.endpoint
+                    .post(link.qp, Request::write(source.clone(), *region).unsignalled())?;
+            }
+            link.send(&first)?;
+        } else {
+            self.socket.set_nonblocking(subject == BARE)?;
+            (0..WRITES_A_TURN).try_for_each(|_| write_all(&self.socket, &self.data))?;
+            self.socket.set_nonblocking(true)?;
+        }
+        self.await_echo(subject, &first).map(|()| start.elapsed())
+    }
+
+    fn await_echo(&mut self, subject: usize, expected: &[u8; MESSAGE]) -> Result<()> {
+        let is_intact = if let Some((link, ..)) = self.links.get_mut(subject) {
+            let echo = spin(|| link.try_receive())?;
+            let is_intact = *echo == *expected;
+            link.endpoint.post_receive(link.qp, echo).map(|_| is_intact)?
+        } else {
+            let (mut echo, mut filled) = ([0; MESSAGE], 0);
+            spin(|| {
+                filled += progress((&self.socket).read(&mut echo[filled..]))?;
+                Ok((filled == MESSAGE).then_some(echo == *expected))
+            })?
+        };
+        ensure!(is_intact, "{} changed a message", STREAMERS[subject]);
+        Ok(())
+    }
+}
+
+fn measure(order: &AtomicUsize) -> Result<Report> {
+    let (mut client, mut report) = (Client::connect()?, Report::default());
+    let turns = |count: usize, of: usize| (0..count * of).map(move |turn| (turn, turn % of));
+
+    let (case, mut samples) = ("echo-64", SUBJECTS.map(|_| Vec::new()));
+    for (turn, subject) in turns(ECHO_TURNS, SUBJECTS.len()) {
+        order.store(subject, Ordering::Relaxed);
+        for trip in 0..WARM_UP + TRIPS_A_TURN {
+            let time = client.round_trip(subject, &[turn as u8; MESSAGE])?;
+            samples[subject].extend((trip >= WARM_UP).then_some(time));
+        }
+    }
+    for (subject, samples) in SUBJECTS.into_iter().zip(samples) {
+        report.add(percentiles(case, subject, samples));
+    }
+    let [ours, _, theirs] = SUBJECTS.map(|subject| report.value(case, subject, "p50_ns"));
+    let what = "the median round trip as a percentage of the socket's";
+    report.gate(what, 100.0 * ours? / theirs?, ROUND_TRIP_GATE);
+
+    let (case, mut samples) = ("write-1MiB", STREAMERS.map(|_| Vec::new()));
+    for (_, subject) in turns(WRITE_TURNS, STREAMERS.len()) {
+        // The server leaves `BARE` in the first of these, and so never echoes the stream.
+        order.store(if subject >= BARE { SINK } else { subject }, Ordering::Relaxed);
+        let bits = (8 * WRITES_A_TURN * WRITE) as f64;
+        samples[subject].push(bits / client.stream(subject)?.as_nanos() as f64);
+    }
+    let rates = samples.map(median);
+    report.add(STREAMERS.iter().zip(rates).map(|(it, rate)| Figure::new(case, it, "Gbps", rate)));
+    let what = "the percentage by which bandwidth falls short of the socket's";
+    report.gate(
+        what,
+        100.0 - 100.0 * rates[0] / rates[BARE].max(rates[BARE + 1]),
+        100.0 - BANDWIDTH_GATE,
+    );
+    Ok(report)
+}
