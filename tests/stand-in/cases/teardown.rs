@@ -1,0 +1,160 @@
+//! Ending queue pairs on cards that do not help, and memory that they may still touch.
+
+use std::process::Command;
+
+use enara_rdma::{Completion, Domain, Failure, Operation, Request, Rights};
+use enara_stand_in::Profile;
+
+use crate::machine::{Machine, resume, trap, world};
+use crate::pair::{CLIENT, SERVER, contents, each, options, pattern};
+
+#[test]
+fn each_request_comes_back_once_and_in_order_whether_or_not_the_card_flushes() {
+    for (never_flushes, is_broken) in [(false, false), (false, true), (true, false), (true, true)] {
+        each(|mut pair| {
+            let [near, _] = pair.connect();
+            world().is_paused = true;
+            world().never_flushes = never_flushes;
+            let receives = [(); 8].map(|()| pair.offer(CLIENT, near, 1000));
+            let mut sends = Vec::from([(); 8].map(|()| pair.send(CLIENT, near, &[1; 1000])));
+            pair.ends[CLIENT].flush().unwrap();
+            if is_broken {
+                world().break_pairs(CLIENT);
+            }
+            sends.push(pair.send(CLIENT, near, &[1; 1000]));
+            if !is_broken {
+                pair.ends[CLIENT].close(near);
+            }
+            let (back, reason) = pair.until_closed(CLIENT);
+            assert_eq!(reason.is_some(), is_broken);
+            for (operation, posted) in
+                [(Operation::Send, &sends[..]), (Operation::Receive, &receives)]
+            {
+                let ids = back.iter().filter(|it| it.operation() == operation).map(Completion::id);
+                assert_eq!(ids.collect::<Vec<_>>(), posted);
+            }
+            assert!(back.iter().all(|it| it.outcome() == Err(Failure::Flushed)));
+            assert!(back.into_iter().all(|it| it.into_buffer().is_some()));
+        });
+    }
+}
+
+/// The stand-in gives the new queue pair the old one's number, and leaves old completions in place.
+#[test]
+fn nothing_old_reaches_a_new_connection() {
+    each(|mut pair| {
+        let [near, far] = pair.connect();
+        let number = pair.ends[SERVER].address(far).unwrap().number;
+        (0..4).for_each(|_| _ = pair.offer(SERVER, far, 8));
+        (0..2).for_each(|_| _ = pair.send(CLIENT, near, b"old"));
+        pair.ends[CLIENT].flush().unwrap();
+        pair.ends[SERVER].close(far);
+        let succeeded = pair.until_closed(SERVER).0.into_iter().map(|it| it.outcome().is_ok());
+        assert!(succeeded.eq([true, true, false, false]));
+        pair.until_closed(CLIENT);
+
+        let [near, new] = pair.connect();
+        assert_eq!(pair.ends[SERVER].address(new).unwrap().number, number);
+        assert!(pair.ends[SERVER].post_receive(far, ()).is_err());
+        pair.offer(SERVER, new, 8);
+        assert!(pair.ends[SERVER].poll().unwrap().is_none());
+        pair.send(CLIENT, near, b"new");
+        assert_eq!(pair.received(SERVER), b"new");
+    });
+}
+
+#[test]
+fn a_buffer_that_the_card_will_not_let_go_of_is_never_used_again() {
+    let mut machine = Machine::with(Profile::erdma_compat);
+    machine.may_leak = true;
+    let mut pair = machine.pair();
+    let ([near, _], region) = (pair.connect(), pair.region(&[7; 1 << 20], Rights::READ));
+    world().is_paused = true;
+    let sink = pair.buffer(CLIENT, &[0; 1 << 20]);
+    pair.post(near, Request::read(sink, region.remote()));
+    pair.ends[CLIENT].flush().unwrap();
+    world().is_wedged = true;
+    pair.ends[CLIENT].close(near);
+    let Ok(Some(enara_rdma::Event::Completed(back))) = pair.ends[CLIENT].poll() else {
+        panic!("not back")
+    };
+    assert!(back.outcome().is_err() && back.into_buffer().is_none());
+    let fresh = [(); 4].map(|()| pair.buffer(CLIENT, &[1; 1 << 20]));
+    resume();
+    assert!(fresh.iter().all(|buffer| buffer.iter().all(|&byte| byte == 1)));
+}
+
+#[test]
+fn a_region_whose_key_will_not_die_keeps_its_memory() {
+    let mut machine = Machine::with(Profile::erdma);
+    machine.may_leak = true;
+    let mut pair = machine.pair();
+    let region = pair.region(&[0; 64], Rights::WRITE);
+    trap(SERVER, "ibv_dereg_mr", 0, libc::EBUSY);
+    assert!(pair.ends[SERVER].revoke(region).is_err());
+}
+
+#[test]
+fn a_dropped_key_is_dead_before_the_next_poll_and_its_number_is_not_confused_with_a_new_one() {
+    each(|mut pair| {
+        let [near, _] = pair.connect();
+        let old = pair.region(&[0; 64], Rights::WRITE).remote();
+        let new = pair.region(&[5; 64], Rights::WRITE);
+        assert_ne!(new.remote().key(), old.key());
+        let buffer = pair.buffer(CLIENT, &[1; 64]);
+        pair.post(near, Request::write(buffer, old));
+        pair.ends[CLIENT].flush().unwrap();
+        assert_eq!(pair.completion(CLIENT).outcome(), Err(Failure::AccessDenied));
+        assert_eq!(pair.until_closed(SERVER).1, Some(Failure::AccessDenied));
+        assert_eq!(contents(&new), [5; 64]);
+    });
+}
+
+#[test]
+fn a_domain_is_freed_with_its_last_queue_pair_and_region() {
+    each(|mut pair| {
+        let count = |kind| world().live().iter().filter(|&&it| it == kind).count();
+        let (before, domain) = ([count("pd"), count("mr")], Domain::new());
+        let [_, far] = pair.connect_with([&options(), &options().domain(domain)]);
+        let buffer = pair.buffer(SERVER, &[0; 64]);
+        let region = pair.ends[SERVER].register(domain, buffer, Rights::READ).unwrap();
+        pair.offer(SERVER, far, 64);
+        pair.ends[SERVER].close(far);
+        assert_eq!([count("pd"), count("mr")], before.map(|it| it + 1));
+        drop(region);
+        assert_eq!([count("pd"), count("mr")], before);
+    });
+}
+
+/// Whether a child would be without the page at `address`.
+fn is_kept_from_children(address: usize) -> bool {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let holds = |line: &&str| {
+        let range = line.split(' ').next().and_then(|range| range.split_once('-'));
+        let bound = |text| usize::from_str_radix(text, 16).unwrap_or(0);
+        range.is_some_and(|(start, end)| (bound(start)..bound(end)).contains(&address))
+    };
+    let mut rest = maps.lines().skip_while(|line| !holds(line));
+    rest.find(|line| line.starts_with("VmFlags")).unwrap().contains(" dc")
+}
+
+#[test]
+fn a_child_runs_in_the_middle_of_a_transfer_and_misses_only_registered_pages() {
+    each(|mut pair| {
+        let ([near, _], region) = (pair.connect(), pair.region(&[0; 2048], Rights::WRITE));
+        let (buffer, neighbour) = (pair.buffer(CLIENT, &pattern(2048, 1)), Box::new(0u8));
+        let places = [
+            buffer.as_ptr().addr(),
+            region.remote().address() as usize,
+            (&raw const *neighbour).addr(),
+        ];
+        world().is_paused = true;
+        pair.post(near, Request::write(buffer, region.remote()));
+        pair.ends[CLIENT].flush().unwrap();
+        assert_eq!(places.map(is_kept_from_children), [true, true, false]);
+        assert!(Command::new("true").status().unwrap().success());
+        resume();
+        pair.done(CLIENT);
+        assert_eq!(contents(&region), pattern(2048, 1));
+    });
+}

@@ -1,0 +1,235 @@
+//! Completion queues, queue pairs and address handles.
+
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_void};
+use std::net::{IpAddr, Ipv6Addr};
+
+use enara_rdma_abi::*;
+
+use crate::traffic::{Receive, Request};
+use crate::world::Mailbox;
+use crate::{Errno, World, export, require};
+
+pub(crate) struct Cq {
+    size: usize,
+    channel: usize,
+    is_armed: bool,
+    entries: VecDeque<ibv_wc>,
+}
+
+pub(crate) struct Pair {
+    pub address: usize,
+    pub pd: usize,
+    pub send_cq: usize,
+    pub receive_cq: usize,
+    pub kind: u32,
+    pub cap: ibv_qp_cap,
+    pub state: u32,
+    pub peer: u32,
+    pub queue_key: u32,
+    pub requests: VecDeque<Request>,
+    pub receives: VecDeque<Receive>,
+    /// The send queue's slots in use. They are freed only by a signalled request's completion.
+    pub slots: u32,
+    /// Unsignalled requests that have finished since the last completion.
+    pub unreported: u32,
+    /// Completions that are being held back.
+    pub held: Vec<ibv_wc>,
+}
+
+impl World {
+    pub(crate) fn complete(&mut self, cq: usize, wc: ibv_wc) {
+        let Some(queue) = self.cqs.get_mut(&cq) else { return };
+        if queue.entries.len() == queue.size {
+            self.violation("a completion queue overran", 0);
+            return self.raise(self.objects[&cq].caller, IBV_EVENT_CQ_ERR);
+        }
+        queue.entries.push_back(wc);
+        if std::mem::take(&mut queue.is_armed) {
+            self.cq_events.entry(queue.channel).and_modify(|events| events.push(cq));
+        }
+    }
+
+    /// A link-local or RoCEv1 source cannot reach a routed peer, and the kernel gives up looking.
+    fn check_path(&self, object: usize, path: &ibv_ah_attr) -> Result<(), Errno> {
+        let (source, kind) = self.profile(object).gid(path.grh.sgid_index).ok_or(libc::EINVAL)?;
+        let scope =
+            |ip: IpAddr| (ip.is_ipv4(), matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        require(path.is_global == 1 && path.port_num == 1, libc::EINVAL)?;
+        require(
+            scope(source) == scope(destination(path)) && kind != IBV_GID_TYPE_ROCE_V1,
+            libc::ETIMEDOUT,
+        )
+    }
+
+    fn modify(&mut self, number: u32, attr: &ibv_qp_attr, mask: c_int) -> Result<(), Errno> {
+        let pair = &self.pairs[&number];
+        let (is_iwarp, is_datagram) =
+            (self.profile(pair.address).is_iwarp(), pair.kind == IBV_QPT_UD);
+        let on_port = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+        let needed = match (pair.state, attr.qp_state) {
+            _ if mask == 0 => return Ok(()),
+            (_, IBV_QPS_ERR) => {
+                return require(!self.is_wedged, libc::EBUSY).map(|()| self.fail(number, None));
+            }
+            // Only its connection manager takes an iWARP queue pair further.
+            (_, IBV_QPS_INIT | IBV_QPS_RTR) if is_iwarp => IBV_QP_ACCESS_FLAGS,
+            _ if is_iwarp => return Err(libc::EINVAL),
+            (IBV_QPS_RESET, IBV_QPS_INIT) if is_datagram => on_port | IBV_QP_QKEY,
+            (IBV_QPS_INIT, IBV_QPS_RTR) if is_datagram => 0,
+            (IBV_QPS_RTR, IBV_QPS_RTS) if is_datagram => IBV_QP_SQ_PSN,
+            (IBV_QPS_RESET | IBV_QPS_INIT, IBV_QPS_INIT) => on_port | IBV_QP_ACCESS_FLAGS,
+            (IBV_QPS_INIT, IBV_QPS_RTR) => TO_RECEIVE,
+            (IBV_QPS_RTR, IBV_QPS_RTS) => TO_SEND,
+            _ => return Err(libc::EINVAL),
+        };
+        require(mask == IBV_QP_STATE | needed, libc::EINVAL)?;
+        if mask & IBV_QP_AV != 0 {
+            self.check_path(pair.address, &attr.ah_attr)?;
+        }
+        if mask & IBV_QP_MIN_RNR_TIMER != 0 && attr.min_rnr_timer == 0 {
+            self.violation("a peer would wait 655 ms for each missing receive", 0);
+        }
+        let pair = self.pairs.get_mut(&number).ok_or(libc::EINVAL)?;
+        pair.state = attr.qp_state;
+        pair.peer = if mask & IBV_QP_DEST_QPN != 0 { attr.dest_qp_num } else { pair.peer };
+        pair.queue_key = if mask & IBV_QP_QKEY != 0 { attr.qkey } else { pair.queue_key };
+        Ok(())
+    }
+}
+
+pub(crate) const TO_RECEIVE: c_int = IBV_QP_AV
+    | IBV_QP_PATH_MTU
+    | IBV_QP_DEST_QPN
+    | IBV_QP_RQ_PSN
+    | IBV_QP_MAX_DEST_RD_ATOMIC
+    | IBV_QP_MIN_RNR_TIMER;
+pub(crate) const TO_SEND: c_int =
+    IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+
+pub(crate) fn destination(path: &ibv_ah_attr) -> IpAddr {
+    // SAFETY: a GID is always sixteen bytes.
+    Ipv6Addr::from(unsafe { path.grh.dgid.raw }).to_canonical()
+}
+
+/// A completion's `vendor_err` carries the slots that polling it frees, and not to the program.
+pub(crate) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, into: *mut ibv_wc) -> c_int {
+    let count = crate::enter(|world| {
+        let queue = world.cqs.get_mut(&(cq as usize)).ok_or(libc::EINVAL)?;
+        let count = queue.entries.len().min(room as usize);
+        for (place, wc) in queue.entries.drain(..count).enumerate() {
+            world
+                .pairs
+                .entry(wc.qp_num)
+                .and_modify(|pair| pair.slots = pair.slots.saturating_sub(wc.vendor_err));
+            // SAFETY: the caller has room for it.
+            unsafe { into.add(place).write(ibv_wc { vendor_err: 0, ..wc }) };
+        }
+        Ok(count as c_int)
+    });
+    count.unwrap_or(-1)
+}
+
+pub(crate) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, _solicited: c_int) -> c_int {
+    crate::errno_on_error(|world| {
+        world.attempt("ibv_req_notify_cq", cq as usize)?;
+        if std::mem::take(&mut world.resumes_before_arming) {
+            world.cqs.values_mut().for_each(|queue| queue.is_armed = false);
+            world.is_paused = false;
+            world.run();
+        }
+        world.cqs.entry(cq as usize).and_modify(|queue| queue.is_armed = true);
+        Ok(())
+    })
+}
+
+export! {
+    fn ibv_create_comp_channel(context: usize) -> *mut ibv_comp_channel, null_on_error(|world| {
+        world.attempt("ibv_create_comp_channel", context)?;
+        let events = Mailbox::new();
+        let channel = ibv_comp_channel { fd: events.fd(), ..Default::default() };
+        let channel = world.make("channel", channel, &[context]);
+        world.cq_events.insert(channel, events);
+        Ok(channel)
+    })
+
+    fn ibv_destroy_comp_channel(channel: usize) -> c_int, errno_on_error(|world| {
+        world.destroy("channel", channel).map(|()| _ = world.cq_events.remove(&channel))
+    })
+
+    fn ibv_get_cq_event(channel: usize, cq: *mut usize, _context: usize) -> c_int, minus_one_on_error(|world| {
+        world.cq_events.get_mut(&channel).ok_or(libc::EBADF)?.pop().map(|next| *cq = next)
+    })
+
+    fn ibv_ack_cq_events(_cq: usize, _count: u32) -> c_int, errno_on_error(|_world| { Ok(()) })
+
+    fn ibv_create_cq(context: usize, size: c_int, _own: usize, channel: usize) -> *mut ibv_cq, null_on_error(|world| {
+        world.attempt("ibv_create_cq", context)?;
+        require(size > 0 && size as u32 <= world.profile(context).max_cqe, libc::EINVAL)?;
+        let cq = world.make("cq", ibv_cq { cqe: size, ..Default::default() }, &[context, channel]);
+        world.cqs.insert(cq, Cq { size: size as usize, channel, is_armed: false, entries: VecDeque::new() });
+        Ok(cq)
+    })
+
+    fn ibv_destroy_cq(cq: usize) -> c_int, errno_on_error(|world| {
+        world.destroy("cq", cq)?;
+        world.cqs.remove(&cq);
+        world.cq_events.values_mut().for_each(|events| _ = events.forget(|&about| about == cq));
+        Ok(())
+    })
+
+    fn ibv_create_srq(_pd: usize, _init: usize) -> *mut ibv_srq, null_on_error(|_world| { Err(libc::EOPNOTSUPP) })
+
+    fn ibv_destroy_srq(srq: usize) -> c_int, errno_on_error(|world| { world.destroy("srq", srq) })
+
+    fn ibv_create_qp(pd: usize, init: *const ibv_qp_init_attr) -> *mut ibv_qp, null_on_error(|world| {
+        world.attempt("ibv_create_qp", pd)?;
+        let ibv_qp_init_attr { qp_context, cap, qp_type: kind, .. } = *init;
+        let (send_cq, receive_cq) = ((*init).send_cq as usize, (*init).recv_cq as usize);
+        let (profile, most) = (world.profile(pd), world.profile(pd).cap);
+        require(profile.services.contains(&kind), libc::EOPNOTSUPP)?;
+        require(cap.max_send_wr.max(cap.max_recv_wr) <= most.depth, libc::EINVAL)?;
+        require(cap.max_send_sge <= most.send_sge && cap.max_recv_sge <= most.recv_sge, libc::EINVAL)?;
+        require(cap.max_inline_data <= most.inline, libc::EINVAL)?;
+        require(world.pairs.len() < world.max_qp, libc::ENOMEM)?;
+        // A number is used again as soon as it can be.
+        let qp_num = (2..).find(|number| !world.pairs.contains_key(number)).unwrap_or(0);
+        let qp = ibv_qp { qp_context, qp_num, ..Default::default() };
+        let address = world.make("qp", qp, &[pd, send_cq, receive_cq]);
+        let (requests, receives, held) = Default::default();
+        let (state, peer, queue_key, slots, unreported) = (IBV_QPS_RESET, 0, 0, 0, 0);
+        world.pairs.insert(qp_num, Pair {
+            address, pd, send_cq, receive_cq, kind, cap, state, peer, queue_key, requests, receives, slots, unreported, held,
+        });
+        Ok(address)
+    })
+
+    fn ibv_modify_qp(qp: *mut ibv_qp, attr: *const ibv_qp_attr, mask: c_int) -> c_int, errno_on_error(|world| {
+        if (*attr).qp_state != IBV_QPS_ERR {
+            world.attempt("ibv_modify_qp", qp as usize)?;
+        }
+        world.modify((*qp).qp_num, &*attr, mask)
+    })
+
+    fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int, errno_on_error(|world| {
+        require(!world.is_wedged, libc::EBUSY)?;
+        let (number, address) = ((*qp).qp_num, qp as usize);
+        world.destroy("qp", address)?;
+        // Its completions stay where they are, as on rxe.
+        world.pairs.remove(&number);
+        world.device_events.values_mut().for_each(|events| _ = events.forget(|it| it.1 == address));
+        Ok(())
+    })
+
+    fn ibv_create_ah(pd: usize, path: *const ibv_ah_attr) -> *mut c_void, null_on_error(|world| {
+        world.attempt("ibv_create_ah", pd)?;
+        world.check_path(pd, &*path)?;
+        let handle = world.make("ah", ibv_ah::default(), &[pd]);
+        world.handles.insert(handle, *path);
+        Ok(handle)
+    })
+
+    fn ibv_destroy_ah(handle: usize) -> c_int, errno_on_error(|world| {
+        world.destroy("ah", handle).map(|()| _ = world.handles.remove(&handle))
+    })
+}
