@@ -1,5 +1,6 @@
 """The code for Graviton, built by the oldest supported Rust and run under qemu-user."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -29,10 +30,13 @@ def cargo(command: str, *arguments: str) -> str:
     )
 
 
-@pytest.fixture
-def enara() -> Path:
-    cargo("build", "--package=enara-cli")
-    return BUILD / parts.AARCH64 / "debug/enara"
+def cargo_test(packages: Sequence[str], *arguments: str) -> str:
+    return cargo("test", "--tests", *(f"--package={package}" for package in packages), *arguments)
+
+
+def test_the_command_compiles() -> None:
+    """This is also its one build with no features but those that it asks for."""
+    cargo("check", "--package=enara-cli")
 
 
 @pytest.mark.parametrize(
@@ -43,8 +47,16 @@ def enara() -> Path:
     ],
 )
 def test_the_tests_pass(packages: Sequence[str]) -> None:
-    report = cargo("test", "--tests", *(f"--package={package}" for package in packages))
+    report = cargo_test(packages)
     assert sum(map(int, re.findall(r"test result: ok. (\d+) passed", report))) > 0
+
+
+def built_test(name: str) -> Path:
+    """One of the libraries' test programs, which saves building another to disassemble."""
+    report = cargo_test(LIBRARIES, "--no-run", "--message-format=json")
+    messages = map(json.loads, report.splitlines())
+    [path] = [it["executable"] for it in messages if it.get("target", {}).get("name") == name]
+    return Path(path)
 
 
 def barriers(binary: Path) -> list[tuple[str, str]]:
@@ -56,9 +68,9 @@ def barriers(binary: Path) -> list[tuple[str, str]]:
     return list(zip(domains.values(), chains, strict=True))
 
 
-def test_sending_and_receiving_use_outer_shareable_barriers(enara: Path) -> None:
+def test_sending_and_receiving_use_outer_shareable_barriers() -> None:
     """A missing barrier never shows under an emulator, and Rust's fences do not reach a device."""
-    found = barriers(enara)
+    found = barriers(built_test("net"))
 
     def domains_in(source: str) -> set[str]:
         return {domain for domain, chain in found if source in chain}
