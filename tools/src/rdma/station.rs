@@ -43,7 +43,7 @@ pub struct StationArgs {
     #[arg(long, value_name = "BYTES", value_parser = units::count::<usize>)]
     path_mtu: Option<usize>,
 
-    /// Speak only standard RoCEv2, even to a peer that has the wire extension
+    /// Speak only standard RoCEv2 or iWARP, even to a peer that has our extensions
     #[arg(long)]
     standard: bool,
 
@@ -139,6 +139,7 @@ impl StationArgs {
     fn config(&self, addresses: &[Address]) -> Config {
         // A server bounds each client's memory itself.
         let config = Config::new().max_memory(usize::MAX).extension(!self.standard);
+        let config = config.mpa_extension(!self.standard);
         let config = self.port.mtu.into_iter().fold(config, Config::mtu);
         let config = self.path_mtu.into_iter().fold(config, Config::path_mtu);
         let policy = self.policy.map(|name| match name {
