@@ -57,12 +57,11 @@ unsafe fn read_address(address: *const sockaddr_storage) -> Result<SocketAddr, E
 /// # Safety
 /// There are `len` bytes at `data`, if `len` is not zero.
 unsafe fn read_data(data: *const c_void, len: u8) -> Vec<u8> {
-    // SAFETY: the caller's promise.
     if len == 0 {
-        Vec::new()
-    } else {
-        unsafe { slice::from_raw_parts(data.cast(), len.into()) }.to_vec()
+        return Vec::new();
     }
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(data.cast(), len.into()) }.to_vec()
 }
 
 impl World {
