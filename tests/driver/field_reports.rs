@@ -1,6 +1,6 @@
 //! What has gone wrong on real devices. A bare `#n` or commit is in amzn/amzn-drivers.
 //!
-//! Missing barriers (Linux r1.6.0) need a traced build, so that one is in `ordering.rs`.
+//! Missing barriers (Linux r1.6.0) need a traced build, so that one is in `tests/ordering`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
