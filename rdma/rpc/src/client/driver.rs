@@ -137,7 +137,7 @@ impl Driver {
             self.handle(event);
         }
         if let State::Up(session) = &mut self.state {
-            session.finish_pulls(&mut self.calls, &mut self.stats);
+            self.is_due |= session.finish_pulls(&mut self.calls, &mut self.stats);
             if session.is_over() {
                 self.hang_up(&"the server said goodbye");
             }

@@ -158,8 +158,10 @@ impl Session {
         Ok(())
     }
 
+    /// Says whether there were any.
     #[inline]
-    pub fn finish_pulls(&mut self, calls: &mut Calls, stats: &mut Stats) {
+    pub fn finish_pulls(&mut self, calls: &mut Calls, stats: &mut Stats) -> bool {
+        let open = self.open;
         while let Some((id, body)) = self.link.pulls.take_finished() {
             self.link.write(Frame::Release { id });
             self.open -= 1;
@@ -169,6 +171,7 @@ impl Session {
                 Err(status) => calls.fail(id, status),
             }
         }
+        self.open < open
     }
 
     #[inline]

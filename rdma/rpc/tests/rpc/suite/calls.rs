@@ -232,6 +232,27 @@ fn threads_with_a_channel_each_share_a_device_and_a_handler_can_call_onwards() {
     });
 }
 
+#[test]
+fn deferred_calls_count_against_the_server_after_their_clients_have_gone() {
+    each(|net| {
+        let config = net.config(SERVER).max_connections(2).max_calls(1);
+        let server = Running::new(Server::bind(net.any_port(), &config).unwrap());
+        let config = net.config(CLIENT).wait_for_server(true);
+        let open = || Channel::open(server.address, &config).unwrap();
+        let orphans = [0; 2].map(|_| {
+            let mut channel = open();
+            channel.start("hold", b"").unwrap();
+            server.service.held(&mut channel).1
+        });
+        let mut channel = open();
+        let status = channel.call("hold", b"").unwrap_err();
+        assert_eq!((status.code(), status.never_ran()), (Code::ResourceExhausted, true));
+        drop(orphans);
+        channel.start("hold", b"room").unwrap();
+        assert_eq!(server.service.held(&mut channel).0, b"room");
+    });
+}
+
 #[derive(Clone, PartialEq, prost::Message)]
 struct Numbers {
     #[prost(uint64, repeated, tag = "1")]

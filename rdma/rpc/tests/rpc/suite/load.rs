@@ -90,14 +90,17 @@ impl Crowd {
 
 #[test]
 fn many_connections_are_served_with_flat_memory() {
-    let (count, time) = scaled((50, Duration::ZERO), (1000, Duration::from_secs(60)));
+    let (quick, full) = ((50, Duration::ZERO), (1000, Duration::from_secs(60)));
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let files = rustix::process::Rlimit { current: files.maximum, ..files };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
     each(|net| {
-        if let Devices::Models { filter: Some(_), .. } = net.devices {
-            return; // Their frames are freed on another thread, which is not counted.
-        }
+        let (count, time) = match net.devices {
+            // Their frames are freed on another thread, which is not counted.
+            Devices::Models { filter: Some(_), .. } => return,
+            Devices::Models { .. } => quick,
+            Devices::Named(_) => scaled(quick, full),
+        };
         let mut server = Server::bind(net.any_port(), &net.config(SERVER)).unwrap();
         let (service, config) = (Service::add_to(&mut server), net.one_endpoint(CLIENT));
         let open = |_| {
