@@ -6,7 +6,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from lab.cache import WORKSPACE
+from lab.cache import TARGET, WORKSPACE
 from lab.session import Lab, binaries
 from lab.shell import call
 
@@ -27,12 +27,15 @@ def kernel_checks() -> Path:
     return _built() / "kernel-checks"
 
 
+def _packages(package: str) -> list[str]:
+    """A whole tests/run names the packages that it has already built together."""
+    return os.environ.get("ENARA_LAB_PACKAGES", f"--package={package}").split()
+
+
 @cache
 def built_tests(package: str, name: str) -> Path:
     """The binary of one of a package's integration tests."""
-    # A whole tests/run names the packages that it has already built together.
-    packages = os.environ.get("ENARA_LAB_PACKAGES", f"--package={package}").split()
-    target = [*packages, f"--test={name}"]
+    target = [*_packages(package), f"--test={name}"]
     lines = call("cargo", "test", *target, "--no-run", "--message-format=json", cwd=WORKSPACE)
     built = (json.loads(line) for line in lines.splitlines() if f"#{package}@" in line)
     return next(Path(it["executable"]) for it in built if it.get("profile", {}).get("test"))
@@ -40,7 +43,20 @@ def built_tests(package: str, name: str) -> Path:
 
 def conformance(client: str, server: str, server_ip: str) -> str:
     """The command that runs the RDMA conformance suite between two devices."""
-    suite = built_tests("enara-tests", "conformance")
+    return _suite(built_tests("enara-tests", "conformance"), client, server, server_ip)
+
+
+def rpc_suite(client: str, server: str, server_ip: str) -> str:
+    """The same for the tests of RPC, which leave their soaks to `cargo test`."""
+    return f"env -u ENARA_FULL {_suite(built_tests('enara-rpc', 'rpc'), client, server, server_ip)}"
+
+
+def rpc_example(name: str) -> Path:
+    call("cargo", "build", *_packages("enara-rpc"), f"--example={name}", cwd=WORKSPACE)
+    return TARGET / "debug/examples" / name
+
+
+def _suite(suite: Path, client: str, server: str, server_ip: str) -> str:
     return f"ENARA_TEST_PAIR='{client} {server} {server_ip}' {suite} suite:: --test-threads=1"
 
 
