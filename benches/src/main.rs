@@ -62,6 +62,10 @@ enum Suite {
     Tcp,
     /// What an RDMA write costs each end, beside a bound from the same run.
     Rdma(suites::rdma::Arguments),
+    /// Echo on a veth pair, by RPC over RDMA on AF_XDP and by bare TCP. It needs root.
+    Rpc(suites::rpc::Arguments),
+    /// What a pipelined call costs each end, beside DPDK forwarding one frame.
+    RpcCost,
     /// RDMA's goodput on a simulated cloud network. It fails if the extension misses a gate.
     Vpc(suites::vpc::Arguments),
 }
@@ -82,6 +86,8 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Vpc(arguments) => suites::vpc::run(&arguments),
         Suite::Tcp => suites::tcp::run(),
         Suite::Rdma(arguments) => suites::rdma::run(&arguments),
+        Suite::Rpc(arguments) => suites::rpc::run(&arguments),
+        Suite::RpcCost => suites::rpc::cost::run(),
     }?;
     report.print(arguments.json)?;
     report.check_gates()

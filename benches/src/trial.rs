@@ -102,6 +102,25 @@ impl Meter {
         self.packets += packets;
         packets
     }
+
+    /// Runs one end's share of a round, which is measured if it is the subject's. It adds no packets.
+    pub fn measure_if(
+        &mut self,
+        is_subject: bool,
+        work: &mut dyn FnMut() -> Result<usize>,
+    ) -> Result<usize> {
+        let mut outcome = Ok(0);
+        let mut keep = || {
+            outcome = work();
+            0
+        };
+        if is_subject {
+            self.measure(Vec::new, &mut keep)
+        } else {
+            keep()
+        };
+        outcome
+    }
 }
 
 /// Counting tools know this function by name.

@@ -7,6 +7,7 @@ pub mod dpdk;
 pub mod driver;
 pub mod latency;
 pub mod rdma;
+pub mod rpc;
 pub mod scaling;
 pub mod tcp;
 pub mod udp;

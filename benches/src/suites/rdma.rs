@@ -160,17 +160,7 @@ impl Link {
         let source = self.sources[self.rounds % 2].slice(0..load.len * load.writes)?;
         let (qp, remote) = (self.qp, self.target.remote());
         let mut call = |whose: usize, work: &mut dyn FnMut() -> Result<usize>| {
-            let mut outcome = Ok(0);
-            let mut keep = || {
-                outcome = work();
-                0
-            };
-            if whose == end {
-                meter.measure(Vec::new, &mut keep)
-            } else {
-                keep()
-            };
-            outcome
+            meter.measure_if(whose == end, work)
         };
         call(0, &mut || post(&mut self.client, qp, load, &source, remote))?;
         let mut completions = 0;
