@@ -78,6 +78,16 @@ pub(crate) fn combine(
     }
 }
 
+pub(crate) fn on_each_queue(port: &enara::Port, config: &Config) -> Result<Vec<Router>, Error> {
+    if config.policy.is_some_and(|policy| policy != Policy::RequireRdma) {
+        return Err(invalid(
+            "endpoints that share an address cannot share TCP's ports: require RDMA, and open `tcp` apart",
+        ));
+    }
+    let route = |roce| Router::rdma(Rdma::software(roce), None, config);
+    Ok(Roce::on_each_queue(port, config)?.into_iter().map(route).collect())
+}
+
 fn open_rdma(device: &str, config: &Config) -> Result<Rdma, Error> {
     let (kind, name) = device.split_once(':').unwrap_or((device, ""));
     if kind.trim().eq_ignore_ascii_case("verbs") {

@@ -86,20 +86,11 @@ impl Endpoint {
     /// any is in use. A peer with the [extension](Config::extension) is steered to the right queue.
     pub fn on_each_queue(port: &Port, config: Config) -> Result<Vec<Self>, Error> {
         config.check()?;
-        if config.policy.is_some_and(|policy| policy != Policy::RequireRdma) {
-            return Err(invalid(
-                "endpoints that share an address cannot share TCP's ports: require RDMA, and open `tcp` apart",
-            ));
-        }
-        let open = |(roce, index): (Roce, u64)| {
-            let config =
-                Config { seed: config.seed.map(|seed| seed ^ index << 48), ..config.clone() };
-            Self::new(
-                device::combine(Ok(Rdma::software(roce)), Policy::RequireRdma, &config)?,
-                &config,
-            )
+        let open = |(router, index): (Router, u64)| {
+            let seed = config.seed.map(|seed| seed ^ index << 48);
+            Self::new(router, &Config { seed, ..config.clone() })
         };
-        Roce::on_each_queue(port, &config)?.into_iter().zip(0..).map(open).collect()
+        device::on_each_queue(port, &config)?.into_iter().zip(0..).map(open).collect()
     }
 
     /// The port underneath, if there is one.

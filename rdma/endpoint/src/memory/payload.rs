@@ -85,19 +85,22 @@ impl Payload {
     }
 
     /// The bytes of `range`, if they are all in one piece of the pool's.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn span(&self, range: Range<usize>) -> Option<Span<'_>> {
         match self {
             Self::Buffer(buffer) => buffer.span().get(range),
             Self::Frozen(frozen) => frozen.span().get(range),
-            _ => {
-                let mut start = range.start;
-                let piece = self.spans().find(|span| {
-                    start.checked_sub(span.bytes.len()).map(|rest| start = rest).is_none()
-                })?;
-                piece.get(start..start + range.len())
-            }
+            _ => self.span_in_list(range),
         }
+    }
+
+    #[inline(never)]
+    fn span_in_list(&self, range: Range<usize>) -> Option<Span<'_>> {
+        let mut start = range.start;
+        let piece = self
+            .spans()
+            .find(|span| start.checked_sub(span.bytes.len()).map(|rest| start = rest).is_none())?;
+        piece.get(start..start + range.len())
     }
 
     /// Copies out the bytes from `offset` on.

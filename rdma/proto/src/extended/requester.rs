@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::arrivals::Arrivals;
 use super::{NEVER, Nanos, Report, nanos, packets, span};
 use crate::Failure;
-use crate::transport::{Agreement, Entry, MAX_READS, Operation, RequesterOptions, Work};
+use crate::transport::{Agreement, Entry, MAX_READS, Operation, RequesterOptions, Slot, Work};
 use crate::wire::{Extra, Header, Kind, RnrDelay, Syndrome};
 
 /// A read or atomic that is on its way.
@@ -41,20 +41,32 @@ fn needs_receive(work: &Work) -> bool {
     matches!(work.operation, Operation::Send) || work.extra.0 == Extra::Immediate
 }
 
+/// The counts of a request's packets, which start at `end` and move it on.
+#[inline(always)]
+fn number(end: &mut u64, work: &Work, mtu: u32) -> Range<u64> {
+    let first = *end;
+    *end += if work.operation.needs_response() { 1 } else { packets(work.len, mtu) };
+    first..*end
+}
+
 impl<T> Requester<T> {
     pub fn new(
-        queue: VecDeque<Entry<T>>,
+        mut queue: VecDeque<Entry<T>>,
         options: &RequesterOptions,
         agreement: &Agreement,
         mtu: usize,
     ) -> Self {
-        let mut requester = Self {
+        let mut end = agreement.first_psn.first_count();
+        for entry in &mut queue {
+            entry.packets = number(&mut end, &entry.work, mtu as u32);
+        }
+        Self {
             responses: Arrivals::new(agreement.first_psn, span(mtu)),
             failure: None,
             queue,
             depth: options.depth,
             mtu: mtu as u32,
-            end: agreement.first_psn.first_count(),
+            end,
             cursor: 0,
             queries: VecDeque::new(),
             most_queries: agreement.reads.clamp(1, MAX_READS).into(),
@@ -62,12 +74,7 @@ impl<T> Requester<T> {
             credit: 0,
             rnr_retries: options.rnr_retries,
             starved_since: NEVER,
-        };
-        for _ in 0..requester.queue.len() {
-            let posted = requester.queue.pop_front();
-            posted.into_iter().for_each(|entry| requester.post(entry.work, entry.token));
         }
-        requester
     }
 
     #[inline]
@@ -76,10 +83,8 @@ impl<T> Requester<T> {
     }
 
     #[inline(always)]
-    pub fn post(&mut self, work: Work, token: T) {
-        let first = self.end;
-        self.end += if work.operation.needs_response() { 1 } else { packets(work.len, self.mtu) };
-        self.queue.push_back(Entry { work, packets: first..self.end, token });
+    pub fn slot(&mut self, work: &Work) -> Slot<'_, T> {
+        Slot { packets: number(&mut self.end, work, self.mtu), queue: &mut self.queue }
     }
 
     #[inline]

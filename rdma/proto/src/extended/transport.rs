@@ -9,7 +9,7 @@ use super::responder::Responder;
 use super::sender::Sender;
 use super::{ACK_DELAY, Host, NEVER, Nanos, REQUESTS, RESPONSES, Report, Spares, nanos};
 use crate::Failure;
-use crate::transport::{self, Agreement, Operation, Reply, RequesterStats, Segment, Work};
+use crate::transport::{self, Agreement, Operation, Reply, RequesterStats, Segment, Slot, Work};
 use crate::wire::{Dialect, Extra, Header, Kind, Opcode, Opened, Psn, RnrDelay, Service, Syndrome};
 
 /// When packets were taken in.
@@ -108,10 +108,10 @@ impl<T> Transport<T> {
         self.requester.has_room()
     }
 
-    /// Queues a request. The caller has checked [`Transport::has_room`].
+    /// The place of a request. The caller has checked [`Transport::has_room`].
     #[inline(always)]
-    pub fn post(&mut self, work: Work, token: T) {
-        self.requester.post(work, token);
+    pub fn slot(&mut self, work: &Work) -> Slot<'_, T> {
+        self.requester.slot(work)
     }
 
     /// Takes a packet of the extension's, and says whether it was in sequence. `None` means that it

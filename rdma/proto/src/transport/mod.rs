@@ -10,7 +10,7 @@ mod work;
 
 pub use executor::{Access, Delivery, Target};
 pub(crate) use requester::Entry;
-pub use requester::{Requester, RequesterOptions, RequesterStats, Segment};
+pub use requester::{Requester, RequesterOptions, RequesterStats, Segment, Slot};
 pub use responder::{Reply, Responder, ResponderOptions};
 pub use work::{Operation, Work};
 

@@ -69,6 +69,22 @@ pub(crate) struct Entry<T> {
     pub token: T,
 }
 
+/// The place of the next request. Both transports fill it with one copy of the code, which is
+/// therefore inlined, and builds the entry where it stays.
+#[must_use]
+pub struct Slot<'a, T> {
+    pub(crate) queue: &'a mut VecDeque<Entry<T>>,
+    pub(crate) packets: Range<u64>,
+}
+
+impl<T> Slot<'_, T> {
+    /// Queues the request that the place was asked for.
+    #[inline(always)]
+    pub fn fill(self, work: Work, token: T) {
+        self.queue.push_back(Entry { work, packets: self.packets, token });
+    }
+}
+
 /// Sends requests in order, each with a token of type `T` that comes back when it is finished.
 pub struct Requester<T> {
     options: RequesterOptions,
@@ -139,12 +155,12 @@ impl<T> Requester<T> {
         self.queue.len() < self.options.depth
     }
 
-    /// Queues a request that suits the service. The caller has checked [`Requester::has_room`].
+    /// The place of a request that suits the service. The caller has checked [`Requester::has_room`].
     #[inline(always)]
-    pub fn post(&mut self, work: Work, token: T) {
+    pub fn slot(&mut self, work: &Work) -> Slot<'_, T> {
         let first = self.queue.back().map_or(self.next, |last| last.packets.end);
         let mtu = self.agreement.map_or(PathMtu::MAX, |agreement| agreement.mtu);
-        self.queue.push_back(Entry { work, packets: first..first + mtu.packets(work.len), token });
+        Slot { queue: &mut self.queue, packets: first..first + mtu.packets(work.len) }
     }
 
     /// Gives `send` the next packet, and says whether the window allowed one.

@@ -166,11 +166,11 @@ impl Pair {
         if let Some(to) = to {
             self.destinations.push_back(to);
         }
-        let token = Token { id, payload, ticket: NO_TICKET, found: 0 };
-        match &mut self.extended {
-            None => self.requester.post(work, token),
-            Some(transport) => transport.post(work, token),
-        }
+        let slot = match &mut self.extended {
+            None => self.requester.slot(&work),
+            Some(transport) => transport.slot(&work),
+        };
+        slot.fill(work, Token { id, payload, ticket: NO_TICKET, found: 0 });
     }
 
     /// Takes a packet that is addressed to this queue pair, and says whether it was the peer's.
