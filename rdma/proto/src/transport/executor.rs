@@ -167,7 +167,7 @@ impl Executor {
     }
 
     /// An empty write touches no memory, so its key and address do not matter.
-    #[inline]
+    #[inline(always)]
     fn write(
         &mut self,
         len: u32,

@@ -97,7 +97,7 @@ impl Responder {
     }
 
     /// Takes a request of this responder's service, and says whether it was the one expected.
-    #[inline]
+    #[inline(always)]
     pub fn handle_request(
         &mut self,
         now: Duration,
@@ -217,7 +217,7 @@ impl Responder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn execute(
         &mut self,
         header: &Header,
