@@ -29,7 +29,8 @@ class Bridge:
             join(self.switch, f"port{number}", host)
             self.switch.run(f"ip link set port{number} master switch")
             # Otherwise TCP would cross in pieces of 64 KiB, and meet the dice far less often.
-            host.run(f"ip address add 192.0.2.{number}/24 dev eth0; ethtool -K eth0 tso off gso off")
+            host.run("ethtool -K eth0 tso off gso off")
+            host.run(f"ip address add 192.0.2.{number}/24 dev eth0")
         self.server.start("enara rdma serve -d xdp:eth0").wait_for("listening")
         self._nft = parts.rdma_core() / "bin/nft"
 
