@@ -1,6 +1,9 @@
 """A guest in which our `verbs` back end finds the real libibverbs, and Linux's software devices."""
 
+import json
 import shutil
+from signal import SIGINT
+from typing import Any
 
 from lab import parts
 from lab.debian import LIBRARIES
@@ -11,7 +14,8 @@ from lab.session import Lab
 MODEL_MAC = "02:00:00:00:00:01"
 # The address of the one interface, and of a device model that may be put on its wire.
 CARD, MODEL = "192.0.2.2", "192.0.2.1"
-ENVIRONMENT = "ulimit -l unlimited; LD_LIBRARY_PATH=/tmp/verbs"
+LIBRARY_PATH = "LD_LIBRARY_PATH=/tmp/verbs"
+ENVIRONMENT = f"ulimit -l unlimited; {LIBRARY_PATH}"
 
 
 class VerbsGuest:
@@ -46,6 +50,19 @@ class VerbsGuest:
             echo driver {self._libraries}/libibverbs/librxe >/etc/libibverbs.d/rxe.driver
             rdma link add rxe0 type rxe netdev card"""
         )
+
+    def enara(self, arguments: str) -> Any:
+        """The report of an `enara rdma` command."""
+        return json.loads(self.guest.run(f"{ENVIRONMENT} enara rdma {arguments} --json").stdout)
+
+    def transports(self, *devices: str) -> list[str]:
+        """What carries verified writes from each device to one server on `auto`."""
+        server = self.guest.start(f"{LIBRARY_PATH} enara rdma serve -d auto --listen {CARD}")
+        server.wait_for("listening")
+        run = f"bw --to {CARD} --size 5000 --count 20 --verify"
+        reports = [self.enara(f"{run} -d {device}") for device in devices]
+        server.stop(SIGINT)
+        return [report["transport"] for report in reports]
 
     def conform(self, client: str, server: str, server_ip: str, options: str = "") -> str:
         """Runs the conformance suite, which must pass, and returns what it printed."""

@@ -237,7 +237,7 @@ fn mistakes_name_their_remedy() {
 
 #[test]
 fn a_capture_of_our_own_decodes_and_a_changed_byte_shows() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let (file, mut count) = (tempfile::NamedTempFile::new().unwrap(), 0);
     for (flag, dialect) in [("", "EXT"), ("--standard", "RC")] {
         let arguments = format!("rdma bw --size 3000 --count 1 {flag} --capture");
         assert_eq!(json(enara(&arguments).arg(file.path()), 0)["extended"], flag.is_empty());
@@ -248,17 +248,18 @@ fn a_capture_of_our_own_decodes_and_a_changed_byte_shows() {
             assert!(frames.iter().any(|frame| frame["name"] == *name), "{report}");
         }
         assert_eq!(frames[0]["detail"], "CM REQ");
+        count = frames.len();
     }
 
     let mut bytes = fs::read(file.path()).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(file.path(), &bytes).unwrap();
     let spoilt = json(&mut decode(file.path()), 1);
-    assert!(spoilt["bad_icrc"] == 1 && spoilt["frames"][frames.len() - 1]["icrc_ok"] == false);
+    assert!(spoilt["bad_icrc"] == 1 && spoilt["frames"][count - 1]["icrc_ok"] == false);
 
     fs::write(file.path(), &bytes[..bytes.len() - 9]).unwrap();
     let cut = json(&mut decode(file.path()), 1);
-    assert_eq!(cut["frames"].as_array().unwrap().len(), frames.len() - 1);
+    assert_eq!(cut["frames"].as_array().unwrap().len(), count - 1);
     assert!(cut["error"].as_str().unwrap().contains("cut off"));
 }
 

@@ -17,6 +17,10 @@ def test_the_conformance_suite_passes_on_rxe_and_siw(lab: Lab) -> None:
     assert absent(card.conform("verbs", "verbs:rxe0", CARD)) == {"invalidate"}
     crossed = card.conform(card.model, "verbs", CARD, "--skip connections:: --skip memory::")
     assert absent(crossed) == {"invalidate"}
+    listed = card.enara("devices")["devices"][0]
+    described = [listed[key] for key in ("name", "state", "interface", "protocol")]
+    assert described == ["verbs:rxe0", "active", "card", "roce"]
+    assert card.transports("verbs", "tcp") == ["verbs", "iwarp"]
     card.guest.run("rdma link delete rxe0")
 
     card.guest.load_siw("card")
