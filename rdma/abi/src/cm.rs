@@ -1,8 +1,8 @@
 //! The connection manager.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
-use libc::sockaddr_storage;
+use libc::{sockaddr, sockaddr_storage, socklen_t};
 
 use crate::{ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_pd, ibv_qp, ibv_srq};
 
@@ -37,12 +37,32 @@ declare! {
             RDMA_OPTION_ID_REUSEADDR = 1,
             RDMA_OPTION_ID_AFONLY = 2,
             RDMA_OPTION_ID_ACK_TIMEOUT = 3,
+            RAI_PASSIVE = 1,
+            RAI_NUMERICHOST = 1 << 1,
         }
     }
 
     records {
         struct rdma_event_channel {
             fd: c_int,
+        }
+
+        struct rdma_addrinfo {
+            ai_flags: c_int,
+            ai_family: c_int,
+            ai_qp_type: c_int,
+            ai_port_space: c_int,
+            ai_src_len: socklen_t,
+            ai_dst_len: socklen_t,
+            ai_src_addr: *mut sockaddr,
+            ai_dst_addr: *mut sockaddr,
+            ai_src_canonname: *mut c_char,
+            ai_dst_canonname: *mut c_char,
+            ai_route_len: usize,
+            ai_route: *mut c_void,
+            ai_connect_len: usize,
+            ai_connect: *mut c_void,
+            ai_next: *mut rdma_addrinfo,
         }
 
         struct rdma_ib_addr {

@@ -29,6 +29,8 @@ declare! {
             IBV_TRANSPORT_UNSPECIFIED = 4,
         }
         u32 {
+            IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
+            IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
             IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
             IBV_DEVICE_MEM_WINDOW = 1 << 17,
             IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
@@ -59,6 +61,7 @@ declare! {
             IBV_LINK_LAYER_UNSPECIFIED = 0,
             IBV_LINK_LAYER_INFINIBAND = 1,
             IBV_LINK_LAYER_ETHERNET = 2,
+            IBV_QPF_GRH_REQUIRED = 1,
         }
         u32 {
             IBV_GID_TYPE_IB = 0,
@@ -78,6 +81,14 @@ declare! {
             IBV_ACCESS_MW_BIND = 1 << 4,
             IBV_ACCESS_ZERO_BASED = 1 << 5,
             IBV_ACCESS_ON_DEMAND = 1 << 6,
+            IBV_ACCESS_HUGETLB = 1 << 7,
+            IBV_ACCESS_OPTIONAL_RANGE = 0x3ff << 20,
+        }
+        c_int {
+            IBV_REREG_MR_CHANGE_TRANSLATION = 1,
+            IBV_REREG_MR_CHANGE_PD = 1 << 1,
+            IBV_REREG_MR_CHANGE_ACCESS = 1 << 2,
+            IBV_REREG_MR_FLAGS_SUPPORTED = 7,
         }
         u32 {
             IBV_MW_TYPE_1 = 1,
@@ -266,5 +277,12 @@ declare! {
             handle: u32,
             r#type: u32,
         }
+    }
+}
+
+impl ibv_gid {
+    pub fn octets(self) -> [u8; 16] {
+        // SAFETY: both members fill the union, and any bytes are a GID.
+        unsafe { self.raw }
     }
 }

@@ -15,12 +15,14 @@ mod declare;
 
 mod cm;
 mod device;
+mod extended;
 mod queue;
 mod work;
 
 pub use cm::*;
 pub use declare::Fact;
 pub use device::*;
+pub use extended::*;
 pub use queue::*;
 pub use work::*;
 
@@ -29,5 +31,8 @@ pub const HEADERS: &[&str] = &["infiniband/verbs.h", "rdma/rdma_cma.h"];
 
 /// Every size, alignment, offset and constant in this crate.
 pub fn facts() -> Vec<Fact> {
-    [cm::facts, device::facts, queue::facts, work::facts].iter().flat_map(|list| list()).collect()
+    [cm::facts, device::facts, extended::facts, queue::facts, work::facts]
+        .iter()
+        .flat_map(|list| list())
+        .collect()
 }

@@ -37,11 +37,15 @@ declare! {
             IBV_QP_RNR_RETRY = 1 << 11,
             IBV_QP_RQ_PSN = 1 << 12,
             IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13,
+            IBV_QP_ALT_PATH = 1 << 14,
             IBV_QP_MIN_RNR_TIMER = 1 << 15,
             IBV_QP_SQ_PSN = 1 << 16,
             IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
+            IBV_QP_PATH_MIG_STATE = 1 << 18,
             IBV_QP_CAP = 1 << 19,
             IBV_QP_DEST_QPN = 1 << 20,
+            IBV_QP_RATE_LIMIT = 1 << 25,
+            IBV_SRQ_LIMIT = 1 << 1,
         }
     }
 
