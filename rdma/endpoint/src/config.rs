@@ -209,6 +209,10 @@ pub struct QpOptions {
     pub(crate) rnr_delay: Duration,
     pub(crate) first_psn: Option<u32>,
     pub(crate) queue_key: Option<u32>,
+    /// For verbs programs: the number that they already know it by, and the bytes of a receive that
+    /// a datagram leaves free in front.
+    pub(crate) number: Option<u32>,
+    pub(crate) headroom: usize,
     pub(crate) inline: Option<usize>,
 }
 
@@ -232,6 +236,8 @@ impl QpOptions {
             rnr_delay: Duration::from_micros(160),
             first_psn: None,
             queue_key: None,
+            number: None,
+            headroom: 0,
             inline: None,
         }
     }

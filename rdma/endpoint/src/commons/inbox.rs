@@ -91,6 +91,8 @@ impl Receives {
 pub(crate) struct Inbox {
     pub qp: Qp,
     pub domain: Domain,
+    /// What the peer may do at all, whatever a key allows.
+    pub rights: Rights,
     source: Source,
     /// The receive that the message now arriving goes into.
     current: Option<Receive>,
@@ -106,7 +108,7 @@ impl Inbox {
         let source = options
             .receive_queue
             .map_or_else(|| Source::Own(Receives::new(options.receive_depth)), Source::Shared);
-        Self { qp, domain: options.domain, source, current: None }
+        Self { qp, domain: options.domain, rights: Rights::all(), source, current: None }
     }
 
     #[inline]
@@ -155,6 +157,7 @@ impl Landing<'_> {
     #[inline]
     fn open(&mut self, remote: Remote, needed: Rights) -> Option<(&Memory, usize)> {
         let opened = self.commons.keys.open(self.inbox.domain, remote, needed);
+        let opened = opened.filter(|_| self.inbox.rights.contains(needed));
         self.commons.stats.access_denied += u64::from(opened.is_none());
         opened
     }
@@ -171,6 +174,11 @@ impl Target for Landing<'_> {
             self.inbox.current = receives.queue.pop_front();
         }
         self.inbox.current.as_ref().map(|receive| receive.payload.len())
+    }
+
+    #[cold]
+    fn is_receive_broken(&self) -> bool {
+        self.inbox.current.as_ref().is_some_and(|receive| receive.payload.is_withdrawn())
     }
 
     #[inline]

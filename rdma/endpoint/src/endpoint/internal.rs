@@ -8,13 +8,41 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Endpoint;
 pub use crate::memory::Placement;
-use crate::{Config, Domain, Error, Event, External, Loan, Payload, Rights, device};
+use crate::{
+    Config, Domain, Error, Event, External, Loan, Payload, Qp, QpAddress, QpOptions, Rights, device,
+};
 
 /// A device string without its settings, and the addresses among those.
 pub fn settings(device: &str) -> Result<(String, Vec<IpAddr>), Error> {
     let mut config = Config::new();
     let device = device::take_settings(device, &mut config)?;
     Ok((device, config.addresses.iter().map(|address| address.ip().to_canonical()).collect()))
+}
+
+/// On RoCE, gives the queue pair this number, and leaves `headroom` bytes in front of each datagram.
+pub fn as_verbs(options: QpOptions, number: u32, headroom: usize) -> QpOptions {
+    QpOptions { number: Some(number), headroom, ..options }
+}
+
+/// On RoCE, sets what the peer may do through a queue pair, and the key that datagrams need.
+pub fn guard(endpoint: &mut Endpoint, qp: Qp, rights: Rights, queue_key: u32) {
+    if let Some(roce) = endpoint.router.software_mut() {
+        roce.guard(qp, rights, queue_key);
+    }
+}
+
+/// Gives an [established](Endpoint::establish) queue pair the first PSN and the retries of
+/// `options`, and the number of reads that `peer` serves. Nothing has been posted on it yet.
+pub fn start_sending(
+    endpoint: &mut Endpoint,
+    qp: Qp,
+    options: &QpOptions,
+    peer: QpAddress,
+    reads: u8,
+) {
+    if let Some(roce) = endpoint.router.software_mut() {
+        roce.restart_requester(qp, options, peer, reads);
+    }
 }
 
 /// An event that is already waiting. Nothing is sent or received.
@@ -59,7 +87,7 @@ pub fn void_loan() -> Loan {
 /// Whether any of it is a loan of memory that has been withdrawn.
 #[inline]
 pub fn is_withdrawn(payload: &Payload) -> bool {
-    payload.loans().iter().any(Loan::is_withdrawn)
+    payload.is_withdrawn()
 }
 
 /// Copies to the start of a payload, as far as it has room. The endpoint is the loans' own.

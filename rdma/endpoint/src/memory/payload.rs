@@ -141,8 +141,14 @@ impl Payload {
         all.filter(|piece| piece.len > 0)
     }
 
+    /// Whether any of it is a loan of memory that has been withdrawn.
     #[inline]
-    pub(crate) fn loans(&self) -> &[Loan] {
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.loans().iter().any(Loan::is_withdrawn)
+    }
+
+    #[inline]
+    fn loans(&self) -> &[Loan] {
         match self {
             Self::Loan(loan) => std::slice::from_ref(loan),
             Self::Loans(loans) => loans,

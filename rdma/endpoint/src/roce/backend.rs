@@ -15,7 +15,7 @@ use crate::commons::{Commons, Receive, Ticket};
 use crate::wire::{Observer, PortWire, Siblings, UdpWire, Wire};
 use crate::{
     Capabilities, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
-    QpOptions, Refused, Request, RequestId, Support, Transport, invalid,
+    QpOptions, Refused, Request, RequestId, Rights, Support, Transport, invalid,
 };
 
 /// How soon a sleeping endpoint looks again while the device still has its packets.
@@ -75,6 +75,18 @@ impl Roce {
 
     pub fn port(&self) -> Option<&Port> {
         self.port.as_ref()
+    }
+
+    pub fn guard(&mut self, qp: Qp, rights: Rights, queue_key: u32) {
+        if let Some(pair) = self.engine.pair_mut(qp) {
+            (pair.inbox.rights, pair.queue_key) = (rights, queue_key);
+        }
+    }
+
+    pub fn restart_requester(&mut self, qp: Qp, options: &QpOptions, peer: QpAddress, reads: u8) {
+        if let Some(pair) = self.engine.pair_mut(qp) {
+            pair.restart_requester(options, peer, reads);
+        }
     }
 
     pub fn observe(&mut self, observer: Observer) {

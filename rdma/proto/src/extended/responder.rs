@@ -204,6 +204,7 @@ impl Responder {
             Err(Stop::Denied) => {
                 self.refusal = Some((Failure::AccessDenied, Syndrome::AccessError))
             }
+            Err(Stop::Broken) => self.refusal = Some((Failure::RemoteError, Syndrome::RemoteError)),
             Err(Stop::Invalid | Stop::Busy) => {
                 self.refusal = Some((Failure::InvalidRequest, Syndrome::InvalidRequest));
             }

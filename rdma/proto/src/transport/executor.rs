@@ -31,6 +31,10 @@ pub struct Delivery {
 pub trait Target {
     /// The room in the receive that the next message will use, taking one if need be.
     fn reserve_receive(&mut self) -> Option<usize>;
+    /// Whether that receive has no room because its memory is gone.
+    fn is_receive_broken(&self) -> bool {
+        false
+    }
     /// Copies into that receive, within its room.
     fn place(&mut self, offset: usize, bytes: &[u8]);
     /// Completes that receive.
@@ -73,6 +77,8 @@ pub(crate) enum Stop {
     Busy,
     Invalid,
     Denied,
+    /// The request was good, but our receive was not.
+    Broken,
 }
 
 pub(crate) struct Executor {
@@ -152,8 +158,9 @@ impl Executor {
     ) -> Result<Step, Stop> {
         let (room, len) = (target.reserve_receive().ok_or(Stop::NotReady)?, offset + payload.len());
         if len > room.min(MAX_MESSAGE) {
+            let stop = if target.is_receive_broken() { Stop::Broken } else { Stop::Invalid };
             target.deliver(Err(Failure::TooLong));
-            return Err(Stop::Invalid);
+            return Err(stop);
         }
         target.place(offset, payload);
         self.inbound = if header.opcode.last { Inbound::None } else { Inbound::Send { len } };

@@ -271,6 +271,7 @@ impl Responder {
             Stop::Invalid => {
                 self.fail(Failure::InvalidRequest, Syndrome::InvalidRequest, self.expected)
             }
+            Stop::Broken => self.fail(Failure::RemoteError, Syndrome::RemoteError, self.expected),
             Stop::Denied => self.fail(Failure::AccessDenied, Syndrome::AccessError, self.expected),
         }
     }

@@ -53,6 +53,11 @@ impl Syndrome {
 pub struct RnrDelay(u8);
 
 impl RnrDelay {
+    /// From the five bits that the wire and verbs name it by.
+    pub fn from_code(code: u8) -> Self {
+        Self(code & 0x1f)
+    }
+
     /// The shortest step that is no shorter than `delay`, or the longest.
     pub fn at_least(delay: Duration) -> Self {
         (1..32).map(Self).find(|step| step.duration() >= delay).unwrap_or(Self(0))

@@ -64,6 +64,10 @@ impl Engine {
         self.pairs.get(&qp.number).map(Box::as_ref).filter(|pair| pair.is_live(qp))
     }
 
+    pub fn pair_mut(&mut self, qp: Qp) -> Option<&mut Pair> {
+        live(&mut self.pairs, qp)
+    }
+
     /// The request is taken apart first, so that its fields stay in registers.
     #[inline(always)]
     pub fn post(&mut self, qp: Qp, id: RequestId, request: Request) -> Result<(), Refused> {

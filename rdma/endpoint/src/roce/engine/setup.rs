@@ -212,8 +212,13 @@ impl Engine {
 
     fn add_pair(&mut self, options: &QpOptions, commons: &mut Commons) -> Result<&Pair, Error> {
         commons.admit(options, self.pairs.len())?;
+        if let Some(number) = options.number.filter(|number| self.pairs.contains_key(number)) {
+            let message = format!("queue pair {number} is still disconnecting: try again shortly");
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
+        let mut wanted = options.number;
         let number = loop {
-            let number = commons.random.next_u32() >> 8;
+            let number = wanted.take().unwrap_or_else(|| commons.random.next_u32() >> 8);
             if QP_NUMBERS.contains(&number)
                 && self.share.owns(number)
                 && !self.pairs.contains_key(&number)

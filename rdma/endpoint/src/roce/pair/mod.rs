@@ -1,6 +1,7 @@
 //! One queue pair: a requester, a responder, and their memory.
 
 mod extended;
+mod manual;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -64,6 +65,7 @@ pub(super) struct Pair {
     pub ports: (u16, u16),
     pub first_psn: Psn,
     pub queue_key: u32,
+    headroom: usize,
     requester: Requester<Token>,
     responder: Option<Responder>,
     /// In place of those two, once the extension is agreed.
@@ -88,6 +90,7 @@ impl Pair {
             ports: (0, 0),
             first_psn,
             queue_key,
+            headroom: options.headroom,
             requester: Requester::new(options.requester),
             responder: None,
             extended: None,
@@ -397,10 +400,10 @@ impl Pair {
             commons.stats.datagrams_dropped += 1;
             return;
         };
-        let delivery = if payload.len() > room {
+        let delivery = if self.headroom + payload.len() > room {
             Err(Failure::TooLong)
         } else {
-            landing.place(0, payload);
+            landing.place(self.headroom, payload);
             Ok(Delivery {
                 written: false,
                 len: payload.len() as u32,
