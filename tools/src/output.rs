@@ -49,11 +49,14 @@ impl Format {
 
     /// Prints how a command ended.
     pub fn finish(self, outcome: Result<impl Report, Failure>) -> ExitCode {
-        let status = outcome.and_then(|report| self.report(&report)).unwrap_or_else(|failure| {
-            progress(format_args!("error: {}", failure.message));
-            self.fail(&failure)
-        });
-        ExitCode::from(status as u8)
+        let status = outcome.and_then(|report| self.report(&report));
+        status.map_or_else(|failure| self.abort(&failure), |status| ExitCode::from(status as u8))
+    }
+
+    /// Prints why a command has no report.
+    pub fn abort(self, failure: &Failure) -> ExitCode {
+        progress(format_args!("error: {}", failure.message));
+        ExitCode::from(self.fail(failure) as u8)
     }
 
     /// Prints what the parser had to say instead of a command: help, the version or a mistake.

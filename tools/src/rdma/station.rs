@@ -187,7 +187,7 @@ impl StationArgs {
     }
 }
 
-fn kind(device: &str) -> String {
+pub fn kind(device: &str) -> String {
     device.split([':', ',']).next().unwrap_or_default().trim().to_lowercase()
 }
 

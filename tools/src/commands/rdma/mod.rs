@@ -3,6 +3,7 @@
 mod decode;
 mod devices;
 mod measure;
+mod run;
 mod serve;
 
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ pub enum Command {
     Bw(Box<measure::BwArgs>),
     /// Time round trips, one at a time; with no flags, of 64-byte sends for 2 s between two models
     Lat(Box<measure::Args>),
+    /// Run a program that uses libibverbs or librdmacm on a software device
+    Run(run::Args),
     /// List the RoCE frames of a capture, and check their ICRCs
     Decode(decode::Args),
 }
@@ -30,6 +33,7 @@ impl Command {
             Self::Serve(args) => format.finish(serve::run(&args)),
             Self::Bw(args) => format.finish(measure::bandwidth(&args)),
             Self::Lat(args) => format.finish(measure::latency(&args)),
+            Self::Run(args) => format.abort(&run::run(&args)),
             Self::Decode(args) => format.finish(decode::run(&args)),
         }
     }

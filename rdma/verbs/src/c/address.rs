@@ -1,0 +1,72 @@
+//! Address handles.
+
+use std::net::IpAddr;
+
+use enara_rdma_abi::*;
+use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice};
+
+use super::*;
+use crate::adapter::Destination;
+use crate::require;
+
+#[repr(C)]
+struct AddressHandle {
+    c: ibv_ah,
+    ip: IpAddr,
+}
+
+#[inline]
+pub(super) unsafe fn destination(ah: *const ibv_ah, number: u32, key: u32) -> Option<Destination> {
+    ah.cast::<AddressHandle>().as_ref().map(|ah| Destination {
+        ip: ah.ip,
+        number: number & 0xff_ffff,
+        key,
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, vector: *mut ibv_ah_attr) -> *mut ibv_ah {
+    null_or(call(|adapter| {
+        let c = ibv_ah { context: input(pd)?.context, pd, handle: 0 };
+        let ip = adapter.device.destination(&input(vector)?)?;
+        Ok(Box::into_raw(Box::new(AddressHandle { c, ip })))
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
+    errno_or_zero(input(ah).map(|_| drop(Box::from_raw(ah.cast::<AddressHandle>()))))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_init_ah_from_wc(
+    _: *mut ibv_context,
+    port: u8,
+    entry: *mut ibv_wc,
+    header: *mut ibv_grh,
+    out: *mut ibv_ah_attr,
+) -> c_int {
+    minus_one_or_zero(call(|adapter| {
+        adapter.device.port(port.into())?;
+        require(input(entry)?.wc_flags & IBV_WC_GRH != 0, Errno::INVAL)?;
+        let header = input(header.cast::<[u8; size_of::<ibv_grh>()]>())?;
+        let v6 = Ipv6HeaderSlice::from_slice(&header).map(|it| it.source_addr().into()).ok();
+        let v4 =
+            || Ipv4HeaderSlice::from_slice(&header[20..]).map(|it| it.source_addr().into()).ok();
+        output(out, adapter.device.vector(v6.or_else(v4).ok_or(Errno::INVAL)?))
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_create_ah_from_wc(
+    pd: *mut ibv_pd,
+    entry: *mut ibv_wc,
+    header: *mut ibv_grh,
+    port: u8,
+) -> *mut ibv_ah {
+    let mut vector = ibv_ah_attr::default();
+    match ibv_init_ah_from_wc(ptr::null_mut(), port, entry, header, &mut vector) {
+        0 => ibv_create_ah(pd, &mut vector),
+        _ => ptr::null_mut(),
+    }
+}

@@ -1,0 +1,217 @@
+//! Identifiers: making them, and the steps of a connection.
+
+use super::events::{self, complete};
+use super::*;
+use crate::require;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_id(
+    channel: *mut rdma_event_channel,
+    out: *mut *mut rdma_cm_id,
+    context: *mut c_void,
+    ps: u32,
+) -> c_int {
+    let id = require(!out.is_null(), Errno::INVAL).and_then(|()| new_id(channel, context, ps));
+    minus_one_or_zero(id.and_then(|id| output(out, id)))
+}
+
+pub(super) unsafe fn new_id(
+    channel: *mut rdma_event_channel,
+    context: *mut c_void,
+    ps: u32,
+) -> Result<*mut rdma_cm_id> {
+    require(ps == RDMA_PS_TCP, Errno::OPNOTSUPP)?;
+    let is_synchronous = channel.is_null();
+    let channel =
+        if is_synchronous { non_null(events::rdma_create_event_channel())? } else { channel };
+    let id = create(|token| {
+        let handle = call(|adapter| adapter.create_id(token, handle(channel)?))?;
+        let c = rdma_cm_id { channel, context, ps, qp_type: IBV_QPT_RC, ..Default::default() };
+        Ok(Id { c, handle, is_synchronous, ..Id::default() })
+    });
+    id.map(<*mut Id>::cast)
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
+    minus_one_or_zero(handle(id).and_then(|handle| {
+        events::release(id);
+        let own = (*id.cast::<Id>()).is_synchronous.then_some((*id).channel);
+        destroy(id.cast::<Id>(), |adapter| adapter.destroy_id(handle))?;
+        own.into_iter().for_each(|channel| events::rdma_destroy_event_channel(channel));
+        Ok(())
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_migrate_id(
+    id: *mut rdma_cm_id,
+    channel: *mut rdma_event_channel,
+) -> c_int {
+    minus_one_or_zero(migrate(id, channel))
+}
+
+/// With no channel, the identifier becomes synchronous.
+pub(super) unsafe fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result<()> {
+    let (ours, is_synchronous) = (handle(id)?, channel.is_null());
+    let (old, was_synchronous) = ((*id).channel, (*id.cast::<Id>()).is_synchronous);
+    require(!(is_synchronous && was_synchronous), Errno::INVAL)?;
+    let channel =
+        if is_synchronous { non_null(events::rdma_create_event_channel())? } else { channel };
+    call(|adapter| {
+        adapter.migrate(ours, handle(channel)?)?;
+        ((*id).channel, (*id.cast::<Id>()).is_synchronous) = (channel, is_synchronous);
+        Ok(())
+    })?;
+    if was_synchronous {
+        events::release(id);
+        events::rdma_destroy_event_channel(old);
+    }
+    Ok(())
+}
+
+/// All but the timeout are hints about what the endpoint decides for itself.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_set_option(
+    id: *mut rdma_cm_id,
+    level: c_int,
+    option: c_int,
+    value: *mut c_void,
+    len: usize,
+) -> c_int {
+    minus_one_or_zero(call(|adapter| match (level, option, array(value.cast::<u8>(), len)?) {
+        (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &[timeout]) => {
+            adapter.set_timeout(handle(id)?, timeout)
+        }
+        (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, _) => Err(Errno::INVAL),
+        (
+            RDMA_OPTION_ID,
+            RDMA_OPTION_ID_TOS | RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY,
+            _,
+        ) => Ok(()),
+        _ => Err(Errno::OPNOTSUPP),
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *mut libc::sockaddr) -> c_int {
+    minus_one_or_zero(bind(id, address))
+}
+
+pub(super) unsafe fn bind(id: *mut rdma_cm_id, address: *mut libc::sockaddr) -> Result<()> {
+    call(|adapter| {
+        let ends = adapter.bind(handle(id)?, addresses::read(address)?.ok_or(Errno::INVAL)?)?;
+        addresses::set_ends(adapter, id, ends)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
+    minus_one_or_zero(call(|adapter| {
+        let ends = adapter.listen(handle(id)?)?;
+        addresses::set_ends(adapter, id, ends)
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_resolve_addr(
+    id: *mut rdma_cm_id,
+    from: *mut libc::sockaddr,
+    to: *mut libc::sockaddr,
+    _timeout: c_int,
+) -> c_int {
+    minus_one_or_zero(resolve_address(id, from, to))
+}
+
+pub(super) unsafe fn resolve_address(
+    id: *mut rdma_cm_id,
+    from: *mut libc::sockaddr,
+    to: *mut libc::sockaddr,
+) -> Result<()> {
+    call(|adapter| {
+        let (from, to) = (addresses::read(from)?, addresses::read(to)?.ok_or(Errno::INVAL)?);
+        adapter.resolve_address(handle(id)?, from, to)
+    })?;
+    complete(id)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout: c_int) -> c_int {
+    minus_one_or_zero(resolve_route(id))
+}
+
+pub(super) unsafe fn resolve_route(id: *mut rdma_cm_id) -> Result<()> {
+    call(|adapter| adapter.resolve_route(handle(id)?)).and_then(|()| complete(id))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_connect(
+    id: *mut rdma_cm_id,
+    offer: *mut rdma_conn_param,
+) -> c_int {
+    minus_one_or_zero(take_step(id, offer, Adapter::connect))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, offer: *mut rdma_conn_param) -> c_int {
+    minus_one_or_zero(take_step(id, offer, Adapter::accept))
+}
+
+unsafe fn take_step(
+    id: *mut rdma_cm_id,
+    offer: *mut rdma_conn_param,
+    step: impl Fn(&mut Adapter, Handle, Option<Handle>, u32, &[u8]) -> Result<()> + Copy,
+) -> Result<()> {
+    call(|adapter| {
+        let offer = input(offer).unwrap_or_default();
+        let data = array(offer.private_data.cast(), offer.private_data_len).unwrap_or_default();
+        step(adapter, handle(id)?, optional_handle((*id).qp), offer.qp_num, data)?;
+        queues::refresh_state(adapter, id);
+        Ok(())
+    })?;
+    complete(id)
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn rdma_reject(
+    id: *mut rdma_cm_id,
+    data: *const c_void,
+    len: u8,
+) -> c_int {
+    let data = array(data.cast(), len).unwrap_or_default();
+    minus_one_or_zero(call(|adapter| adapter.reject(handle(id)?, data)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
+    minus_one_or_zero(call(|adapter| adapter.establish(handle(id)?)))
+}
+
+/// The endpoint sees for itself when traffic overtakes the client's "ready".
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
+    minus_one_or_zero(handle(id).and(require(event == IBV_EVENT_COMM_EST, Errno::INVAL)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
+    let has_event = call(|adapter| {
+        adapter.disconnect(handle(id)?)?;
+        queues::refresh_state(adapter, id);
+        adapter.has_notice(handle((*id).channel)?)
+    });
+    minus_one_or_zero(has_event.and_then(|has_event| if has_event { complete(id) } else { Ok(()) }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_init_qp_attr(
+    id: *mut rdma_cm_id,
+    out: *mut ibv_qp_attr,
+    mask: *mut c_int,
+) -> c_int {
+    minus_one_or_zero(call(|adapter| {
+        require(!out.is_null(), Errno::INVAL)?;
+        let (attributes, needed) = adapter.managed_attributes(handle(id)?, (*out).qp_state)?;
+        output(out, attributes).and(output(mask, needed))
+    }))
+}
