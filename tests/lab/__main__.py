@@ -12,6 +12,7 @@ PARTS = {
         parts.dpdk,
         parts.minimum_rust,
         parts.qemu,
+        parts.rdma_core,
         parts.tshark,
         parts.userland,
     )

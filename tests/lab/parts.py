@@ -107,12 +107,17 @@ def dpdk() -> Path:
 
 
 def rdma_core() -> Path:
-    """For guests: rdma-core's stock programs. `verbs-cc` builds another, and `nft` is for hosts."""
-    programs = ["rping", "ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong"]
+    """Stock verbs programs. `verbs-cc` builds another, and `pyverbs` is a Python that has it."""
+    programs = ["rping", "ucmatose", "rdma_client", "rdma_server", "ibv_devices", "ibv_devinfo"]
+    programs += [f"ibv_{kind}_pingpong" for kind in ("rc", "uc", "ud", "srq")] + ["fi_pingpong"]
+    verbs = ("send", "write", "read", "atomic")
+    programs += [f"ib_{verb}_{figure}" for verb in verbs for figure in ("lat", "bw")]
     scripts = {name: _loaded(f"usr/bin/{name}") for name in programs}
     scripts["nft"] = _loaded("usr/sbin/nft")
     scripts["verbs-cc"] = f"cc {SYSROOT}"
+    scripts["pyverbs"] = f"env PYTHONHOME={{root}}/usr {_loaded('usr/bin/python3')}"
     packages = ["ibverbs-providers", "ibverbs-utils", "librdmacm-dev", "rdmacm-utils"]
+    packages += ["libfabric-bin", "perftest", "python3-pyverbs"]
     return Recipe("forky", [*packages, "libc6-dev", "nftables"], scripts).fetch("rdma-core")
 
 

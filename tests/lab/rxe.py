@@ -110,6 +110,10 @@ class Rxe:
 
         return wait_until(gids, "rxe's addresses")
 
+    def gid(self, ip: str) -> int:
+        """The index of one of the guest's addresses."""
+        return self._gids[_gid(ip)]
+
     def talk(self, talk: Talk) -> Any:
         """Runs both ends, each of which checks its data, and returns our end's counters."""
         self._port += 1
@@ -161,7 +165,7 @@ class Rxe:
         if talk.program == "rping":
             options = f"-{role[0]} -a {talk.server} -p {port} -V -S {size} -C {talk.rounds}"
             return f"{self._tools}/bin/rping {options}"
-        gid = self._gids[_gid(talk.ip("guest"))]
+        gid = self.gid(talk.ip("guest"))
         options = f"--events --chk -g {gid} -p {port} -s {size} -n {talk.rounds}"
         options += "" if talk.program == "ud" else f" -m {self._path_mtu}"
         return (

@@ -18,10 +18,11 @@ from lab.shell import call
 
 @cache
 def binaries() -> Path:
-    """The folder with `enara` and `rdma-peer` in it, built from this checkout."""
+    """The folder with `enara`, its library and `rdma-peer` in it, built from this checkout."""
     if chosen := os.environ.get("ENARA_LAB_BINARIES"):
         return Path(chosen).resolve()
-    call("cargo", "build", "--package=enara-cli", "--package=enara-rdma-peer", cwd=WORKSPACE)
+    packages = ["--package=enara-cli", "--package=enara-rdma-peer", "--package=enara-verbs"]
+    call("cargo", "build", *packages, cwd=WORKSPACE)
     return TARGET / "debug"
 
 

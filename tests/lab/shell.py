@@ -72,6 +72,10 @@ class Job:
         """Standard output so far, then standard error so far."""
         return self._read(".out") + self._read(".err")
 
+    @property
+    def pid(self) -> int:
+        return int(wait_until(lambda: self._read(".pid").strip(), f"`{self.command}` to start"))
+
     def poll(self) -> Result | None:
         """The result, if the command has ended."""
         if status := self._read(".status").strip():
@@ -99,7 +103,7 @@ class Job:
 
     def stop(self, signal: Signals = SIGTERM, *, check: bool = True) -> Result:
         """Sends a signal and waits for the end."""
-        pid = wait_until(lambda: self._read(".pid").strip(), f"`{self.command}` to start")
+        pid = self.pid
         if not self.poll():
             self._shell.run(f"kill -{signal.value} {pid}", check=False)
         return self.wait(check=check)

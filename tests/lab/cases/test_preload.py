@@ -1,0 +1,159 @@
+"""Unmodified verbs programs on our preloaded library."""
+
+import gzip
+import json
+import re
+import shutil
+from collections import Counter
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from lab import Lab, parts, preload, veth
+from lab.debian import LIBRARIES
+from lab.preload import VERBS, End, Program, talk, two_hosts
+from lab.rxe import Rxe
+from lab.session import binaries
+from lab.shell import call
+
+HERE = Path(preload.__file__).parent
+
+PINGPONGS = [preload.pingpong(kind) for kind in ("rc", "uc", "ud", "srq")]
+PERFTEST = [preload.perftest(*it) for it in product(VERBS, ("lat", "bw"), ("", "-R"))]
+MANAGED = [preload.rping(), preload.ucmatose(), preload.synchronous()]
+VARIANTS = [
+    preload.pingpong("rc", "--events --new_send"),
+    preload.pingpong("ud", "--events"),
+    preload.rping("-q"),
+    preload.ucmatose("-m"),
+    preload.perftest("send", "bw", "--use-srq"),
+    preload.perftest("send", "lat", "-c UD"),
+    preload.perftest("send", "lat", "-e -R"),
+    preload.perftest("write", "bw", "-c UC"),
+    preload.perftest("atomic", "bw", "-A CMP_AND_SWAP"),
+]
+
+# The public functions that take none of our objects, or only those that we refuse to make.
+LEFT_TO_THE_SYSTEM = re.compile(
+    r"_str$|rate|_from_kern$|_to_kern$|sysfs|fork_range$|^ibv_register_driver$"
+    r"|^ibv_(destroy|read|set|inc)(_err)?_comp_cntr$|^ibv_dealloc_dmah$"
+    r"|^ibv_dm_export|^ibv_unimport_dm$"
+)
+
+
+def exports(library: Path) -> set[str]:
+    lines = call("nm", "--dynamic", "--defined-only", library).splitlines()
+    public = (line.split()[2].split("@")[0] for line in lines if "PRIVATE" not in line)
+    return {name for name in public if re.match("_?ibv_|rdma_", name)}
+
+
+def test_no_call_with_our_objects_reaches_the_system_libraries() -> None:
+    system = parts.rdma_core() / "root" / LIBRARIES
+    theirs = exports(system / "libibverbs.so.1") | exports(system / "librdmacm.so.1")
+    missing = theirs - exports(binaries() / "libenara_verbs.so")
+    assert len(theirs) > 100
+    assert [name for name in missing if not LEFT_TO_THE_SYSTEM.search(name)] == []
+
+
+def test_the_device_is_listed_and_active(lab: Lab) -> None:
+    end = End(lab.host, "127.0.0.7", "udp")
+    assert "enara0" in lab.host.run(end.command("ibv_devices")).stdout
+    details = lab.host.run(end.command("ibv_devinfo -v")).stdout
+    for fact in ("PORT_ACTIVE", "Ethernet", "::ffff:127.0.0.7, RoCE v2"):
+        assert fact in details
+    elsewhere = lab.host.run(End(lab.host, "192.0.2.9", "udp").command("ibv_devinfo"), check=False)
+    assert "PORT_ACTIVE" not in elsewhere.stdout
+    assert "give an address that `ip address` lists" in elsewhere.stderr
+
+
+def test_the_promises_of_the_manuals(lab: Lab) -> None:
+    program = lab.folder / "contracts"
+    flags = ["-O1", "-Wall", "-Werror", "-lrdmacm", "-libverbs", "-o", str(program)]
+    call(parts.rdma_core() / "bin/verbs-cc", HERE / "contracts.c", *flags)
+    for device in ("udp", "tcp"):
+        lab.host.run(End(lab.host, "127.0.0.1", device).command(program))
+
+
+def test_a_sample_between_namespaces(lab: Lab) -> None:
+    server, client = two_hosts(lab, "udp")
+    sample = [preload.perftest("write", "lat", "-R"), preload.perftest("send", "bw")]
+    for program in [*PINGPONGS, *MANAGED, *sample, preload.libfabric("msg")]:
+        talk(program, server, client)
+    server.device = client.device = "tcp"
+    talk(preload.rping(), server, client)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["udp", "tcp", "xdp:eth0"])
+def test_every_program_between_namespaces(lab: Lab, device: str) -> None:
+    programs = [*PINGPONGS, *MANAGED, *PERFTEST]
+    if device == "xdp:eth0":
+        veth.require_xdp()
+        programs = [*PINGPONGS, *MANAGED, *PERFTEST[::3]]
+    else:
+        programs += [*VARIANTS, preload.libfabric("msg"), preload.libfabric("rdm")]
+    server, client = two_hosts(lab, device)
+    for program in programs:
+        if program.needs_manager or device != "tcp":
+            talk(program, server, client)
+
+
+@pytest.mark.full
+def test_ipv6(lab: Lab) -> None:
+    server, client = two_hosts(lab, "udp", ipv6=True)
+    talk(preload.rping(), server, client)
+    talk(preload.perftest("send", "lat", "-c UD --ipv6-addr --ipv6"), server, client)
+
+
+def against_rxe(lab: Lab, programs: list[Program], shift: int) -> None:
+    """We are server and client by turns."""
+    rxe = Rxe(lab, "6.1", 1500)
+    ours = End(lab.host, "192.0.2.3", "udp")
+    theirs = End(rxe.guest, "192.0.2.2", None, rxe.gid("192.0.2.2"))
+    for nth, program in enumerate(programs, shift):
+        talk(program, *((ours, theirs) if nth.bit_count() % 2 else (theirs, ours)))
+
+
+def test_a_sample_against_rxe(lab: Lab) -> None:
+    against_rxe(lab, [preload.pingpong("rc"), preload.rping(), preload.perftest("read", "bw")], 0)
+
+
+@pytest.mark.full
+def test_every_program_against_rxe(lab: Lab) -> None:
+    against_rxe(lab, [*PERFTEST, *PINGPONGS, *MANAGED, preload.ucmatose()], 0)
+
+
+def run_pyverbs(lab: Lab, end: End, modules: str, links: object) -> dict[str, list[str]]:
+    """Each of rdma-core's tests in `modules`, with its verdict and the reason."""
+    folder = lab.folder / "pyverbs"
+    (folder / "tests").mkdir(parents=True)
+    for path in (end.tools / "root/usr/share/doc/rdma-core/tests").glob("*.py*"):
+        text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        (folder / "tests" / path.name.removesuffix(".gz")).write_bytes(text)
+    # They ask iproute2 for the device's interface, and the kernel does not know the device.
+    (folder / "rdma").write_text(f"#!/bin/sh\necho '{json.dumps(links)}'\n")
+    (folder / "rdma").chmod(0o755)
+    runner = shutil.copy(HERE / "pyverbs_runner.py", folder)
+    command = end.command(f"pyverbs {runner} '{modules}'")
+    end.shell.run(f"cd {folder}; PATH={folder}:$PATH; {command}")
+    verdicts: dict[str, list[str]] = json.loads((folder / "verdicts.json").read_text())
+    print(Counter(verdict for verdict, _ in verdicts.values()))
+    return verdicts
+
+
+def test_the_python_tests_of_rdma_core(lab: Lab) -> None:
+    verdicts = run_pyverbs(lab, End(lab.host, "127.0.0.1", "udp"), "", [])
+    failed = {name: why for name, (verdict, why) in verdicts.items() if verdict == "failed"}
+    assert "/sys/class/infiniband" in failed.pop("test_get_pkey_index")  # It reads the kernel's.
+    assert failed == {}
+    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= 80
+
+
+@pytest.mark.full
+def test_its_tests_of_the_connection_manager(lab: Lab) -> None:
+    """Each forks two processes with one address, which only `tcp` allows."""
+    links = [{"ifname": "enara0", "port": 1, "netdev": "eth0"}]
+    verdicts = run_pyverbs(lab, two_hosts(lab, "tcp")[0], "rdmacm", links)
+    assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "failed"} == {}
+    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= 6

@@ -1,0 +1,369 @@
+/* What the manuals promise and no stock program checks. Its queue pairs talk to each other. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(it) ((it) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #it), _exit(1)))
+#define ALL (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
+enum { SIZE = 1 << 16, THREADS = 4, ADDS = 100, PATIENCE_MS = 60000 };
+
+struct end {
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *cq;
+	struct ibv_qp *qp;
+	struct ibv_mr *mr;
+	unsigned char *bytes;
+};
+
+static struct ibv_context *context;
+static struct ibv_pd *pd;
+
+static struct end make(struct ibv_srq *srq)
+{
+	struct end end = { .channel = ibv_create_comp_channel(context), .bytes = calloc(1, SIZE) };
+	end.cq = ibv_create_cq(context, 64, NULL, end.channel, 0);
+	end.mr = ibv_reg_mr(pd, end.bytes, SIZE, ALL);
+	struct ibv_qp_init_attr wanted = { .send_cq = end.cq, .recv_cq = end.cq, .srq = srq,
+					   .cap = { 16, 16, 2, 2, 64 }, .qp_type = IBV_QPT_RC };
+	CHECK(end.mr && (end.qp = ibv_create_qp(pd, &wanted)));
+	return end;
+}
+
+/* With no `psn` it stops at "ready to receive". */
+static void aim(struct end *end, struct end *peer, uint32_t psn, uint32_t peer_psn)
+{
+	struct ibv_qp_attr to = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL,
+				  .path_mtu = IBV_MTU_1024, .dest_qp_num = peer->qp->qp_num,
+				  .rq_psn = peer_psn, .sq_psn = psn, .max_rd_atomic = 4, .max_dest_rd_atomic = 4,
+				  .min_rnr_timer = 12, .ah_attr = { .is_global = 1, .port_num = 1 } };
+	CHECK(!ibv_query_gid(context, 1, 0, &to.ah_attr.grh.dgid));
+	CHECK(ibv_modify_qp(end->qp, &to, IBV_QP_STATE | IBV_QP_PORT) == EINVAL);
+	CHECK(!ibv_modify_qp(end->qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+	int sending = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+		      IBV_QP_MAX_QP_RD_ATOMIC;
+	to.qp_state = IBV_QPS_RTS;
+	CHECK(ibv_modify_qp(end->qp, &to, sending) == EINVAL);
+	to.qp_state = IBV_QPS_RTR;
+	CHECK(!ibv_modify_qp(end->qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+					    IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+	to.qp_state = IBV_QPS_RTS;
+	CHECK(!psn || !ibv_modify_qp(end->qp, &to, sending));
+}
+
+static void pair(struct end *client, struct end *server, struct ibv_srq *srq)
+{
+	*client = make(NULL), *server = make(srq);
+	aim(client, server, 0xfffffe, 0), aim(server, client, 0, 0xfffffe);
+}
+
+static struct ibv_sge piece(struct end *end, size_t at, uint32_t len)
+{
+	return (struct ibv_sge){ (uintptr_t)end->bytes + at, len, end->mr->lkey };
+}
+
+static int post(struct end *end, uint64_t id, int opcode, int flags, struct ibv_sge from, struct end *peer)
+{
+	struct ibv_send_wr *bad, wr = { .wr_id = id, .sg_list = &from, .num_sge = 1, .opcode = opcode, .send_flags = flags };
+	wr.wr.rdma.remote_addr = (uintptr_t)peer->bytes;
+	if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+		wr.wr.atomic.compare_add = 1, wr.wr.atomic.rkey = peer->mr->rkey;
+	else
+		wr.wr.rdma.rkey = peer->mr->rkey;
+	return ibv_post_send(end->qp, &wr, &bad);
+}
+
+static void offer(struct end *end, uint64_t id)
+{
+	struct ibv_sge halves[] = { piece(end, 100, 3), piece(end, 0, 100) };
+	struct ibv_recv_wr *bad, wr = { .wr_id = id, .sg_list = halves, .num_sge = 2 };
+	CHECK(!ibv_post_recv(end->qp, &wr, &bad));
+}
+
+static struct ibv_wc next(struct end *end)
+{
+	struct ibv_wc wc;
+	for (int count; (count = ibv_poll_cq(end->cq, 1, &wc)) != 1; sched_yield())
+		CHECK(count == 0);
+	return wc;
+}
+
+static int ends_as(struct end *end, uint64_t id, enum ibv_wc_status status)
+{
+	struct ibv_wc wc = next(end);
+	return wc.wr_id == id && wc.status == status && wc.qp_num == end->qp->qp_num;
+}
+
+static int readable(int fd, int ms)
+{
+	return poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, ms);
+}
+
+static int raised(enum ibv_event_type type, struct end *end)
+{
+	struct ibv_async_event event;
+	CHECK(readable(context->async_fd, PATIENCE_MS) && !ibv_get_async_event(context, &event));
+	ibv_ack_async_event(&event);
+	return event.event_type == type && event.element.qp == end->qp;
+}
+
+static void a_write_lands_with_nobody_polling_and_its_last_byte_last(void)
+{
+	struct end client, server;
+	pair(&client, &server, NULL);
+	for (int round = 1; round <= 30; round++) {
+		int len = SIZE - round;
+		memset(client.bytes, round, len);
+		CHECK(!post(&client, round, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, piece(&client, 0, len), &server));
+		while (__atomic_load_n(&server.bytes[len - 1], __ATOMIC_ACQUIRE) != round)
+			sched_yield();
+		CHECK(!memcmp(client.bytes, server.bytes, len) && ends_as(&client, round, IBV_WC_SUCCESS));
+	}
+	CHECK(post(&server, 0, IBV_WR_SEND, 0, piece(&server, 0, 1), &client) == EINVAL);
+}
+
+static void only_a_solicited_message_wakes_a_queue_armed_for_one(void)
+{
+	struct end client, server;
+	struct ibv_cq *cq;
+	void *unused;
+	pair(&client, &server, NULL);
+	offer(&server, 1), offer(&server, 2);
+	CHECK(!ibv_req_notify_cq(server.cq, 1) && !fcntl(server.channel->fd, F_SETFL, O_NONBLOCK));
+	char text[] = "inline";
+	struct ibv_sge keyless = { (uintptr_t)text, sizeof text, 0 };
+	CHECK(!post(&client, 0, IBV_WR_SEND, IBV_SEND_INLINE, keyless, &server));
+	memset(text, 0, sizeof text);
+	CHECK(ends_as(&server, 1, IBV_WC_SUCCESS) && !memcmp(server.bytes + 100, "inl", 3) && !memcmp(server.bytes, "ine", 4));
+	CHECK(ibv_get_cq_event(server.channel, &cq, &unused) == -1 && errno == EAGAIN);
+	CHECK(!post(&client, 0, IBV_WR_SEND, IBV_SEND_SOLICITED, piece(&client, 0, 1), &server));
+	CHECK(readable(server.channel->fd, PATIENCE_MS) && !ibv_get_cq_event(server.channel, &cq, &unused));
+	CHECK(cq == server.cq && ends_as(&server, 2, IBV_WC_SUCCESS));
+	ibv_ack_cq_events(cq, 1);
+	CHECK(ibv_destroy_cq(cq) == EBUSY && ibv_dealloc_pd(pd) == EBUSY && ibv_destroy_comp_channel(server.channel) == EBUSY);
+	CHECK(!ibv_destroy_qp(server.qp) && !ibv_destroy_qp(client.qp));
+	CHECK(!ibv_destroy_cq(cq) && !ibv_destroy_comp_channel(server.channel));
+}
+
+static void a_bad_request_fails_in_its_turn_and_flushes_the_rest(void)
+{
+	struct end client, server;
+	pair(&client, &server, NULL);
+	offer(&client, 9);
+	memset(client.bytes, 7, SIZE);
+	CHECK(!post(&client, 1, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, piece(&client, 0, SIZE), &server));
+	CHECK(!post(&client, 2, IBV_WR_RDMA_WRITE, 0, piece(&client, 1, SIZE), &server));
+	CHECK(!post(&client, 3, IBV_WR_RDMA_WRITE, 0, piece(&client, 0, 1), &server));
+	CHECK(ends_as(&client, 1, IBV_WC_SUCCESS) && server.bytes[SIZE - 1] == 7);
+	CHECK(ends_as(&client, 2, IBV_WC_LOC_PROT_ERR));
+	struct ibv_wc flushed[] = { next(&client), next(&client) };
+	CHECK(flushed[0].wr_id * flushed[1].wr_id == 3 * 9);
+	CHECK(flushed[0].status == IBV_WC_WR_FLUSH_ERR && flushed[1].status == IBV_WC_WR_FLUSH_ERR);
+	offer(&client, 10);
+	CHECK(ends_as(&client, 10, IBV_WC_WR_FLUSH_ERR));
+}
+
+static void deregistered_memory_is_left_alone(void)
+{
+	struct end client, server;
+	pair(&client, &server, NULL);
+	offer(&server, 1);
+	client.bytes[0] = 1;
+	CHECK(!ibv_dereg_mr(server.mr));
+	CHECK(!post(&client, 2, IBV_WR_SEND, IBV_SEND_SIGNALED, piece(&client, 0, 1), &client));
+	CHECK(ends_as(&client, 2, IBV_WC_REM_OP_ERR) && ends_as(&server, 1, IBV_WC_LOC_PROT_ERR) && !server.bytes[100]);
+
+	void *fixed = mmap(NULL, SIZE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK(!ibv_reg_mr(pd, NULL, SIZE, 0) && errno == EFAULT && ibv_reg_mr(pd, fixed, SIZE, 0));
+	if (!madvise(fixed, 0, MADV_POPULATE_READ))
+		CHECK(!ibv_reg_mr(pd, fixed, SIZE, ALL) && errno == EFAULT);
+}
+
+static void the_target_of_a_bad_write_hears_of_it(void)
+{
+	struct end client, server;
+	pair(&client, &server, ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 4, 1 } }));
+	server.bytes++;
+	CHECK(!post(&client, 1, IBV_WR_RDMA_WRITE, 0, piece(&client, 0, SIZE), &server));
+	CHECK(ends_as(&client, 1, IBV_WC_REM_ACCESS_ERR));
+	CHECK(raised(IBV_EVENT_QP_ACCESS_ERR, &server) && raised(IBV_EVENT_QP_LAST_WQE_REACHED, &server));
+	CHECK(!readable(context->async_fd, 0));
+}
+
+static void *add(void *ends)
+{
+	struct end *client = ends;
+	for (int count = 0; count < ADDS; count++) {
+		CHECK(!post(client, 0, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_SEND_SIGNALED, piece(client, 0, 8), client + 1));
+		CHECK(ends_as(client, 0, IBV_WC_SUCCESS));
+	}
+	return NULL;
+}
+
+static void threads_share_a_queue_pair(void)
+{
+	struct end ends[2];
+	pthread_t threads[THREADS];
+	pair(&ends[0], &ends[1], NULL);
+	for (int nth = 0; nth < THREADS; nth++)
+		CHECK(!pthread_create(&threads[nth], NULL, add, ends));
+	for (int nth = 0; nth < THREADS; nth++)
+		CHECK(!pthread_join(threads[nth], NULL));
+	CHECK(*(uint64_t *)ends[1].bytes == THREADS * ADDS && *(uint64_t *)ends[0].bytes == THREADS * ADDS - 1);
+}
+
+static void *await_completion(void *end)
+{
+	struct ibv_cq *cq;
+	ibv_get_cq_event(((struct end *)end)->channel, &cq, &end);
+	return NULL;
+}
+
+static void *await_connection(void *unused)
+{
+	struct rdma_cm_event *event;
+	rdma_get_cm_event(rdma_create_event_channel(), &event);
+	return NULL;
+}
+
+static void *spin(void *end)
+{
+	for (struct ibv_wc wc;; pthread_testcancel())
+		CHECK(!ibv_poll_cq(((struct end *)end)->cq, 1, &wc));
+}
+
+static void threads_can_be_cancelled(void)
+{
+	struct end end = make(NULL);
+	void *(*jobs[])(void *) = { await_completion, await_connection, spin }, *result;
+	for (int nth = 0; nth < 3; nth++) {
+		pthread_t thread;
+		CHECK(!pthread_create(&thread, NULL, jobs[nth], &end) && !usleep(10000));
+		CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+	}
+}
+
+static struct rdma_cm_event *expect(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
+{
+	static struct rdma_cm_event copy;
+	static char data[256];
+	struct rdma_cm_event *event;
+	CHECK(readable(channel->fd, PATIENCE_MS) && !rdma_get_cm_event(channel, &event) && event->event == type);
+	copy = *event;
+	copy.param.conn.private_data = memcpy(data, event->param.conn.private_data ?: "", event->param.conn.private_data_len);
+	CHECK(!rdma_ack_cm_event(event));
+	return &copy;
+}
+
+static struct end adopt(struct rdma_cm_id *id)
+{
+	struct ibv_qp_init_attr wanted = { .cap = { 4, 4, 2, 2 }, .qp_type = IBV_QPT_RC };
+	struct end end = { .bytes = calloc(1, SIZE) };
+	CHECK(!rdma_create_qp(id, NULL, &wanted) && (end.mr = ibv_reg_mr(id->pd, end.bytes, SIZE, ALL)));
+	end.qp = id->qp, end.cq = id->recv_cq;
+	return end;
+}
+
+static struct rdma_cm_id *dial(struct rdma_event_channel *channel, struct sockaddr *to, struct end *end)
+{
+	struct rdma_cm_id *id;
+	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_resolve_addr(id, NULL, to, 1000));
+	CHECK(expect(channel, RDMA_CM_EVENT_ADDR_RESOLVED) && !rdma_resolve_route(id, 1000));
+	expect(channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
+	*end = adopt(id);
+	CHECK(!rdma_connect(id, &(struct rdma_conn_param){ .private_data = "hi", .private_data_len = 3 }));
+	return id;
+}
+
+static void a_forked_child_leaves_connections_alone(void)
+{
+	struct rdma_event_channel *near = rdma_create_event_channel(), *far = rdma_create_event_channel();
+	struct rdma_cm_id *listener, *id;
+	struct end client, server;
+	struct sockaddr_in any = { .sin_family = AF_INET };
+	CHECK(!rdma_create_id(far, &listener, NULL, RDMA_PS_TCP) && !rdma_bind_addr(listener, (void *)&any));
+	CHECK((any.sin_port = rdma_get_src_port(listener)) && !rdma_listen(listener, 1));
+
+	dial(near, (void *)&any, &client);
+	CHECK(!rdma_reject(expect(far, RDMA_CM_EVENT_CONNECT_REQUEST)->id, "no", 3));
+	CHECK(!strcmp(expect(near, RDMA_CM_EVENT_REJECTED)->param.conn.private_data, "no"));
+
+	struct rdma_cm_id *caller = dial(near, (void *)&any, &client);
+	struct rdma_cm_event *request = expect(far, RDMA_CM_EVENT_CONNECT_REQUEST);
+	CHECK(request->listen_id == listener && !strcmp(request->param.conn.private_data, "hi"));
+	server = adopt(id = request->id);
+	offer(&server, 1), offer(&server, 2);
+	CHECK(!rdma_accept(id, NULL) && expect(near, RDMA_CM_EVENT_ESTABLISHED) && expect(far, RDMA_CM_EVENT_ESTABLISHED));
+
+	int status;
+	if (!fork()) {
+		struct rdma_cm_event *event;
+		CHECK(post(&client, 0, IBV_WR_SEND, 0, piece(&client, 0, 5), &server) && rdma_disconnect(caller));
+		CHECK(rdma_get_cm_event(far, &event) == -1);
+		rdma_destroy_ep(id);
+		ibv_close_device(context);
+		exit(0);
+	}
+	CHECK(wait(&status) > 0 && status == 0);
+	CHECK(!post(&client, 0, IBV_WR_SEND, 0, piece(&client, 0, 9), &server) && next(&server).byte_len == 9);
+	CHECK(!readable(near->fd, 0) && !readable(far->fd, 0));
+
+	struct ibv_wc wc;
+	CHECK(!rdma_disconnect(caller) && expect(near, RDMA_CM_EVENT_DISCONNECTED) && expect(far, RDMA_CM_EVENT_DISCONNECTED));
+	CHECK(context->device->transport_type == IBV_TRANSPORT_IWARP || !ibv_poll_cq(server.cq, 1, &wc));
+	CHECK(!rdma_disconnect(id) && ends_as(&server, 2, IBV_WC_WR_FLUSH_ERR));
+}
+
+static void what_is_missing_says_so(void)
+{
+	struct end end = make(NULL);
+	struct ibv_qp_init_attr raw = { .send_cq = end.cq, .recv_cq = end.cq, .qp_type = IBV_QPT_RAW_PACKET };
+	struct rdma_cm_id *id;
+	CHECK(!ibv_create_qp(pd, &raw) && errno == EOPNOTSUPP);
+	CHECK(!ibv_alloc_mw(pd, IBV_MW_TYPE_1) && errno == EOPNOTSUPP);
+	CHECK(!ibv_reg_dmabuf_mr(pd, 0, 1, 0, 0, 0) && errno == EOPNOTSUPP);
+	CHECK(ibv_attach_mcast(end.qp, &(union ibv_gid){}, 0) == EOPNOTSUPP);
+	CHECK(rdma_create_id(NULL, &id, NULL, RDMA_PS_UDP) == -1 && errno == EOPNOTSUPP);
+}
+
+/* In the end a quarter of a second passes in which no thread but this one wakes. */
+static void the_progress_thread_sleeps_when_idle(void)
+{
+	struct rusage before, after;
+	do {
+		getrusage(RUSAGE_SELF, &before);
+		usleep(250000);
+		getrusage(RUSAGE_SELF, &after);
+		timersub(&after.ru_utime, &before.ru_utime, &after.ru_utime);
+	} while (after.ru_nvcsw > before.ru_nvcsw + 1 || after.ru_utime.tv_usec > 10000);
+}
+
+int main(void)
+{
+#define RUN(test) (puts(#test), fflush(stdout), test())
+	CHECK((context = ibv_open_device(ibv_get_device_list(NULL)[0])) && (pd = ibv_alloc_pd(context)));
+	if (context->device->transport_type != IBV_TRANSPORT_IWARP) {
+		RUN(a_write_lands_with_nobody_polling_and_its_last_byte_last);
+		RUN(only_a_solicited_message_wakes_a_queue_armed_for_one);
+		RUN(a_bad_request_fails_in_its_turn_and_flushes_the_rest);
+		RUN(deregistered_memory_is_left_alone);
+		RUN(the_target_of_a_bad_write_hears_of_it);
+		RUN(threads_share_a_queue_pair);
+	}
+	RUN(threads_can_be_cancelled);
+	RUN(a_forked_child_leaves_connections_alone);
+	RUN(what_is_missing_says_so);
+	RUN(the_progress_thread_sleeps_when_idle);
+	return 0;
+}
