@@ -60,6 +60,8 @@ enum Suite {
     Veth,
     /// iWARP on a veth pair, against a bare TCP socket. It needs root.
     Tcp,
+    /// perftest through the preloaded library, against `enara rdma lat` and `bw`.
+    Preload(suites::preload::Arguments),
     /// What an RDMA write costs each end, beside a bound from the same run.
     Rdma(suites::rdma::Arguments),
     /// Echo on a veth pair, by RPC over RDMA on AF_XDP and by bare TCP. It needs root.
@@ -80,6 +82,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Pktgen => suites::udp::pktgen(),
         Suite::Scaling => suites::scaling::run(),
         Suite::Cores => suites::cores::run(),
+        Suite::Preload(arguments) => suites::preload::run(&arguments),
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),

@@ -1,0 +1,156 @@
+//! perftest through the preloaded library, against `enara rdma lat` and `bw`, on `udp` over loopback.
+//!
+//! `benches/run` puts the programs on the PATH, in a network namespace of their own.
+
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::cpu;
+use crate::report::{Figure, Report};
+use crate::timing::median;
+
+const SERVER: &str = "127.0.0.1";
+const CLIENT: &str = "127.0.0.2";
+
+/// perftest's options, and those that give `enara rdma` the same wire. Only rdma_cm can agree on the
+/// extension.
+const WIRES: [(&str, &str, &str); 2] = [("standard", "", "--standard"), ("extended", "-R", "")];
+const SUBJECTS: [&str; 2] = ["perftest", "enara"];
+const CASES: [Case; 6] = [
+    Case { op: "send", figure: "lat", size: 64, count: 10_000 },
+    Case { op: "send", figure: "bw", size: 64, count: 50_000 },
+    Case { op: "send", figure: "bw", size: 65_536, count: 2_000 },
+    Case { op: "write", figure: "lat", size: 64, count: 500 },
+    Case { op: "write", figure: "bw", size: 64, count: 50_000 },
+    Case { op: "write", figure: "bw", size: 65_536, count: 2_000 },
+];
+const DEPTH: usize = 64;
+
+/// The most that sends may be worse by, in percent.
+const GATE: f64 = 25.0;
+
+/// perftest's server does not say when it listens, so a client may have to try again.
+const START: Duration = Duration::from_millis(50);
+const TRIES: usize = 40;
+const REFUSALS: [&str; 3] = ["Couldn't connect", "Unexpected CM event", "nothing listens"];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Only the cases whose names contain this, such as send-lat.
+    filter: Option<String>,
+    /// The runs of each subject, which take turns. The median counts.
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Case {
+    op: &'static str,
+    figure: &'static str,
+    size: usize,
+    count: usize,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Report> {
+    ensure!(cpu::CORES.len() >= 2, "this needs 2 cores");
+    let mut report = Report::default();
+    for (case, (wire, theirs, ours)) in
+        CASES.into_iter().flat_map(|case| WIRES.map(|wire| (case, wire)))
+    {
+        let name = format!("{}-{}-{}-{wire}", case.op, case.figure, case.size);
+        if arguments.filter.as_ref().is_some_and(|filter| !name.contains(filter)) {
+            continue;
+        }
+        let mut samples = SUBJECTS.map(|_| Vec::new());
+        for _ in 0..arguments.rounds {
+            samples[0].push(case.perftest(theirs)?);
+            samples[1].push(case.enara(ours)?);
+        }
+        let values = samples.map(median);
+        let metric = if case.is_latency() { "round_trip_p50_ns" } else { "ops_per_s" };
+        report.add(
+            SUBJECTS.iter().zip(values).map(|(it, value)| Figure::new(&name, it, metric, value)),
+        );
+        let what = format!("perftest's {name} as a percentage of enara's");
+        match (case.op, 100.0 * values[0] / values[1]) {
+            ("send", share) if case.is_latency() => report.gate(&what, share, 100.0 + GATE),
+            ("send", share) => report.floor(&what, share, 100.0 - GATE),
+            _ => {}
+        }
+    }
+    Ok(report)
+}
+
+impl Case {
+    fn is_latency(self) -> bool {
+        self.figure == "lat"
+    }
+
+    fn perftest(self, flags: &str) -> Result<f64> {
+        let Self { op, figure, size, count } = self;
+        let depth = if self.is_latency() { String::new() } else { format!("-N -t {DEPTH}") };
+        let line = |address| {
+            format!(
+                "enara rdma run --address {address}/8 -- ib_{op}_{figure} -F -s {size} -n {count} {depth} {flags}"
+            )
+        };
+        let printed = converse(&line(SERVER), &format!("{} {SERVER}", line(CLIENT)))?;
+        let row = printed.lines().rev().find(|row| row.trim().starts_with(&format!("{size} ")));
+        // The fifth column is half the median round trip in µs, or millions of messages a second.
+        let cell = row.and_then(|row| row.split_whitespace().nth(4)?.parse::<f64>().ok());
+        let value = cell.with_context(|| format!("perftest printed no result:\n{printed}"))?;
+        Ok(value * if self.is_latency() { 2e3 } else { 1e6 })
+    }
+
+    fn enara(self, flags: &str) -> Result<f64> {
+        let Self { op, figure, size, count } = self;
+        let (depth, key) = match self.is_latency() {
+            true => (String::new(), "p50_ns"),
+            false => (format!("--depth {DEPTH}"), "ops_per_s"),
+        };
+        let printed = converse(
+            &format!("enara rdma serve -d udp {flags}"),
+            &format!(
+                "enara --json rdma {figure} -d udp --to {SERVER} --op {op} --size {size} -n {count} {depth} {flags}"
+            ),
+        )?;
+        let object: serde_json::Value = serde_json::from_str(&printed)?;
+        object[key].as_f64().with_context(|| format!("enara printed no {key}:\n{printed}"))
+    }
+}
+
+/// Gives each end half of the cores, and returns what the client printed.
+fn converse(server: &str, client: &str) -> Result<String> {
+    let command = |line: &str, half: usize| {
+        let cores = cpu::CORES.iter().skip(half).step_by(2).map(usize::to_string);
+        let mut command = Command::new("taskset");
+        command.arg("-c").arg(cores.collect::<Vec<_>>().join(",")).args(line.split_whitespace());
+        command
+    };
+    let quiet = command(server, 1).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    let _server = Server(quiet.context("cannot run taskset")?);
+    let mut complaint = String::new();
+    for _ in 0..TRIES {
+        sleep(START);
+        let output = command(&format!("timeout 60 {client}"), 0).output()?;
+        if output.status.success() {
+            return Ok(String::from_utf8(output.stdout)?);
+        }
+        complaint = String::from_utf8_lossy(&output.stderr).into_owned();
+        if !REFUSALS.iter().any(|refusal| complaint.contains(refusal)) {
+            break;
+        }
+    }
+    bail!("`{client}` failed: {complaint}")
+}
+
+struct Server(Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
