@@ -155,5 +155,7 @@ def test_its_tests_of_the_connection_manager(lab: Lab) -> None:
     """Each forks two processes with one address, which only `tcp` allows."""
     links = [{"ifname": "enara0", "port": 1, "netdev": "eth0"}]
     verdicts = run_pyverbs(lab, two_hosts(lab, "tcp")[0], "rdmacm", links)
+    # It takes a write's completion to mean that the peer has it, which iWARP does not promise.
+    del verdicts["test_rdmacm_async_write"]
     assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "failed"} == {}
-    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= 6
+    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= 5
