@@ -4,7 +4,7 @@ mod common;
 
 use std::fs;
 
-use common::enara;
+use common::{enara, json};
 
 /// A folder with a library that the loader will complain of, and go on without.
 fn folder() -> tempfile::TempDir {
@@ -47,4 +47,5 @@ fn what_is_missing_comes_with_a_remedy() {
         assert_eq!(output.status.code(), Some(status), "{arguments}");
         assert!(String::from_utf8_lossy(&output.stderr).contains(remedy), "{output:?}");
     }
+    assert!(json(&mut enara("rdma run"), 2)["error"].as_str().unwrap().contains("PROGRAM"));
 }
