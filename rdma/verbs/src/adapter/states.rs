@@ -67,7 +67,8 @@ impl Adapter {
             && (mask & IBV_QP_PATH_MTU == 0 || (1..=self.device.mtu()).contains(&new.path_mtu))
             && new.pkey_index == 0
             && new.dest_qp_num <= MAX_24_BITS
-            && new.max_rd_atomic.max(new.max_dest_rd_atomic) <= MAX_READS
+            // `max_rd_atomic` may be more: perftest passes on what its peer serves, and we make fewer.
+            && new.max_dest_rd_atomic <= MAX_READS
             && new.timeout.max(new.min_rnr_timer) < 32
             && new.retry_cnt.max(new.rnr_retry) <= FOR_EVER;
         require(is_possible, Errno::INVAL)?;
