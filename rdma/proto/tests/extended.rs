@@ -54,7 +54,7 @@ fn random_packets_never_panic_and_what_is_accepted_is_written_back_the_same() {
             vec![0; envelope.size() + header.size() + len + Envelope::trailer_size(len)];
         random.fill(&mut frame);
         envelope.seal(&header, len, &mut frame, &[]).unwrap();
-        let cut = &frame[..random.usize(..frame.len())];
+        let cut = &frame[..random.usize(..frame.len() - 4)]; // A peek has no need of the ICRC.
         assert!(peek(cut).is_none() && addressee(cut).is_none_or(|qp| qp == 7));
         let Ok(opened) = Opener::exact().open(&mut frame) else { continue };
         if let Some((Some(report), rest)) = Report::split(&opened.header, opened.payload) {
