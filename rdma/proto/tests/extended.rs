@@ -21,6 +21,13 @@ fn an_offer_is_agreed_only_with_another() {
 }
 
 #[test]
+fn the_manufacturers_range_holds_two_copies_of_the_reliable_opcodes() {
+    let opcodes = (0xc0..=0xff).filter_map(Opcode::from_byte).map(Opcode::byte);
+    let copy = |base: u8| (0..=20).chain(22..=23).map(move |operation| base + operation);
+    assert!(opcodes.eq([0xc0, 0xe0].into_iter().flat_map(copy)));
+}
+
+#[test]
 fn a_report_has_its_documented_bytes() {
     let bytes = [1, 2, 3, 4, 5, 6, 7, 8, 0xcb, 0xaa, 0xbb, 0xcc, 9, 0xdd, 0xee, 0xff];
     let report = Report {

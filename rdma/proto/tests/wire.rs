@@ -120,7 +120,7 @@ fn other_traffic_is_left_untouched() {
 
 #[test]
 fn small_codes_mean_what_the_standard_says() {
-    let opcodes: Vec<u8> = (0..=255).filter_map(Opcode::from_byte).map(Opcode::byte).collect();
+    let opcodes: Vec<u8> = (0..0xc0).filter_map(Opcode::from_byte).map(Opcode::byte).collect();
     assert_eq!(
         opcodes,
         (0..=20).chain(22..=23).chain(0x20..=0x2b).chain([0x64, 0x65, 0x81]).collect::<Vec<_>>()
