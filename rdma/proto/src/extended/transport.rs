@@ -151,8 +151,9 @@ impl<T> Transport<T> {
                 self.responder.on_request(header, payload, host)
             }
         };
-        self.feedback.owe(match header.ack_request {
-            _ if !in_sequence || report.is_some_and(|report| report.urgent) => now,
+        // Even an urgent one waits for a reply that is expected, as a frame of its own costs more.
+        self.feedback.owe(match header.ack_request || report.is_some_and(|report| report.urgent) {
+            _ if !in_sequence => now,
             true => wanted_by,
             false => now + nanos(ACK_DELAY),
         });
