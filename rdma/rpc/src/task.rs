@@ -91,8 +91,10 @@ struct Shared {
 struct Desk {
     channel: Channel,
     /// `None` once the task is gone.
-    callers: Option<HashMap<CallId, oneshot::Sender<Result<Vec<u8>, Status>>>>,
+    callers: Option<HashMap<CallId, Caller>>,
 }
+
+type Caller = oneshot::Sender<Result<Vec<u8>, Status>>;
 
 impl AsyncChannel {
     /// Makes a call. Dropping the future [cancels](Channel::cancel) it, and is safe at any time.
@@ -197,7 +199,7 @@ async fn nap(seat: &Seat, longest: Duration) {
         let dozing = async {
             let mut woken = false;
             loop {
-                poll_fn(|context| Poll::Ready(seat.bell.listen(context.waker()))).await;
+                seat.bell.listen(&poll_fn(|context| Poll::Ready(context.waker().clone())).await);
                 match seat.rest(std::mem::replace(&mut woken, true)) {
                     Rest::Busy => break,
                     Rest::Again => yield_now().await,
