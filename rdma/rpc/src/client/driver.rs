@@ -242,7 +242,8 @@ impl Driver {
             tracing::warn!(%peer, %reason, "the server is reached over TCP, and not RDMA");
             self.stats.fallbacks += 1;
         }
-        if let State::Connecting(link) = std::mem::replace(&mut self.state, State::Down) {
+        if let State::Connecting(mut link) = std::mem::replace(&mut self.state, State::Down) {
+            link.fit_to_path(&self.seat.endpoint());
             let session = Session::new(link, server, self.patience, self.max_body(), self.now);
             (self.state, self.is_due) = (State::Up(session), true);
         }

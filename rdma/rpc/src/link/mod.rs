@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use enara_rdma::{
     Buffer, Completion, Domain, Endpoint, Exposure, Frozen, Operation, Qp, QpOptions, Refusal,
-    Request,
+    Request, Transport,
 };
 
 pub(crate) use self::flow::{FEWEST_RECEIVES, RECEIVES};
@@ -21,6 +21,9 @@ const MESSAGE: usize = 8 << 10;
 
 /// A message starts with the credits that it returns.
 const HEADER: usize = 2;
+
+/// With more packets than this to send, the ends are busy enough without being staggered.
+const MOST_STAGGERED: usize = 4;
 
 /// What a connection needs before it is asked for or accepted.
 pub(crate) struct Kit {
@@ -51,6 +54,10 @@ pub(crate) struct Link {
     output: Vec<u8>,
     /// How much of `output` has been posted.
     posted: usize,
+    /// Whether that ends with a frame.
+    is_between_frames: bool,
+    /// How much of the stream one packet holds, where the CPU pays for each.
+    packet: usize,
     domain: Domain,
     flow: Flow,
     /// Receives to post again.
@@ -65,6 +72,8 @@ impl Link {
             input: Vec::new(),
             output: Vec::new(),
             posted: 0,
+            is_between_frames: true,
+            packet: MESSAGE - HEADER,
             domain: kit.domain,
             flow: Flow::default(),
             spent: kit.receives,
@@ -76,6 +85,15 @@ impl Link {
     /// Nothing is sent before this.
     pub fn open(&mut self, peer_receives: u16) {
         self.flow.open(peer_receives);
+    }
+
+    /// Once the connection is up.
+    pub fn fit_to_path(&mut self, endpoint: &Endpoint) {
+        if let Some(path) = endpoint.connection(self.qp).map(|it| it.capabilities)
+            && path.transport == Transport::Roce
+        {
+            self.packet = path.path_mtu.min(MESSAGE) - HEADER;
+        }
     }
 
     #[inline(always)]
@@ -135,18 +153,36 @@ impl Link {
     pub fn transmit(&mut self, endpoint: &mut Endpoint, pull: bool, stats: &mut Stats) -> bool {
         let mut starved = !self.post_receives(endpoint);
         while !starved {
-            let len = match self.unsent().min(MESSAGE - HEADER) {
-                len if len > 0 && self.flow.may_send_data() => len,
-                _ if self.flow.must_return_credits() => 0,
+            let (len, ends_frame) = match self.unsent() {
+                1.. if self.flow.may_send_data() => self.cut(),
+                _ if self.flow.must_return_credits() => (0, self.is_between_frames),
                 _ => break,
             };
             starved = self.send(endpoint, len).is_none();
-            stats.messages += u64::from(!starved);
+            if !starved {
+                (self.is_between_frames, stats.messages) = (ends_frame, stats.messages + 1);
+            }
         }
         if self.posted >= self.unsent() {
             self.output.drain(..std::mem::take(&mut self.posted));
         }
         (pull && !self.pulls.is_empty() && self.pulls.ask(endpoint, self.qp)) || starved
+    }
+
+    /// The length of the next message, and whether it ends with a frame. A short run of small frames
+    /// goes a packet to a message, so that the peer works on the first while the next is being sent.
+    #[inline]
+    fn cut(&self) -> (usize, bool) {
+        let (unsent, packet) = (&self.output[self.posted..], self.packet);
+        if self.is_between_frames && (packet + 1..=MOST_STAGGERED * packet).contains(&unsent.len())
+        {
+            let mut left = &unsent[..packet];
+            while let Ok(Some(_)) = Frame::parse(&mut left) {}
+            if left.len() <= packet / 4 {
+                return (packet - left.len(), true);
+            }
+        }
+        (unsent.len().min(MESSAGE - HEADER), unsent.len() <= MESSAGE - HEADER)
     }
 
     /// Whether all were taken. A queue pair that is closed wants none.

@@ -232,6 +232,11 @@ impl Server {
                 }
             }
             Event::Incoming(incoming) => self.admit(incoming),
+            Event::Connected { qp, .. } => {
+                if let Some(session) = self.sessions.get_mut(&qp) {
+                    session.link.fit_to_path(&self.office.seat.endpoint());
+                }
+            }
             Event::Closed { qp, .. } => _ = self.sessions.remove(&qp),
             _ => {}
         }
