@@ -35,7 +35,8 @@ fn write_all(vpc: &mut Vpc, endpoints: &mut [Endpoint], pairs: &[(usize, Qp, Reg
         endpoints[*client].post(*qp, Request::write(buffer, region.remote())).unwrap();
         while !endpoints.iter_mut().filter_map(|it| it.poll().unwrap()).any(|event| match event {
             Event::Completed(done) => done.outcome().map(|()| true).unwrap(),
-            other => !matches!(other, Event::Connected { .. }) && panic!("{other:?}"),
+            Event::Connected { .. } => false,
+            other => panic!("{other:?}"),
         }) {
             vpc.advance(Duration::from_micros(5));
         }

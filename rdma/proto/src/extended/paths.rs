@@ -23,7 +23,7 @@ const MOST_SLOW: u8 = 8;
 
 /// The ports that may stand in for `port`, starting with the next.
 pub fn alternatives(port: u16) -> impl Iterator<Item = u16> {
-    (1..RANGE).map(move |step| port & !(RANGE - 1) | port.wrapping_add(step) % RANGE)
+    (1..RANGE).map(move |step| port & !(RANGE - 1) | (port.wrapping_add(step) % RANGE))
 }
 
 #[derive(Clone, Copy, Default)]
