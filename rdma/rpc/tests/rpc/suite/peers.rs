@@ -189,7 +189,7 @@ fn noise(random: &mut fastrand::Rng, kinds: &[u8]) -> Vec<u8> {
 }
 
 /// It completes whatever frame is unfinished, and is then of no known kind.
-const POISON: [u8; 33_100] = [0; _];
+static POISON: [u8; 33_100] = [0; _];
 
 #[test]
 fn no_stream_from_a_client_harms_the_server() {
