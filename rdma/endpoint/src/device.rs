@@ -89,8 +89,14 @@ pub(crate) fn on_each_queue(port: &enara::Port, config: &Config) -> Result<Vec<R
 }
 
 fn open_rdma(device: &str, config: &Config) -> Result<Rdma, Error> {
-    let (kind, name) = device.split_once(':').unwrap_or((device, ""));
+    let (first, setting) = device.split_once(',').unwrap_or((device, ""));
+    let (kind, name) = first.split_once(':').unwrap_or((first, ""));
     if kind.trim().eq_ignore_ascii_case("verbs") {
+        if !setting.is_empty() {
+            return Err(invalid(format!(
+                "a card has no setting `{setting}`: it takes `address=` and `mtu=`"
+            )));
+        }
         return verbs::open(Some(name.trim()).filter(|name| !name.is_empty()), config)
             .map(Rdma::Card);
     }

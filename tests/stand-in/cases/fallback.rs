@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use enara_rdma::{
-    Config, Connection, Endpoint, Error, Event, Failure, Policy, Qp, Request, Rights, Transport,
+    Config, Connection, Endpoint, Error, ErrorKind, Event, Failure, Policy, Qp, Request, Rights,
+    Transport,
 };
 use enara_stand_in::{Profile, Trap};
 
+use crate::limits::assert_says;
 use crate::machine::{Card, Machine, trap, world};
 use crate::pair::{CLIENT, PATIENCE, Pair, SERVER, options, pattern};
 
@@ -150,6 +152,13 @@ fn a_peer_with_no_card_is_waited_for_only_so_long_and_efa_not_at_all() {
         let reason = pair.ends[CLIENT].connection(near).unwrap().fallback.unwrap();
         assert!(reason.to_string().contains(expected), "{reason}");
     }
+}
+
+#[test]
+fn a_mistyped_setting_is_not_taken_for_a_missing_card() {
+    let _machine = Machine::with(Profile::erdma);
+    let opened = Endpoint::open("verbs:near,adress=192.0.2.1/24", config(Policy::PreferRdma));
+    assert_says(opened, ErrorKind::InvalidInput, &["adress", "`address=`"]);
 }
 
 #[test]
