@@ -67,6 +67,7 @@ export! {
             req_notify_cq: Some(queues::req_notify_cq),
             post_send: Some(traffic::post_send),
             post_recv: Some(traffic::post_recv),
+            post_srq_recv: Some(traffic::post_srq_recv),
             ..Default::default()
         };
         let events = Mailbox::new();
@@ -93,6 +94,9 @@ export! {
             max_sge_rd: 1,
             max_cqe: profile.max_cqe as c_int,
             max_ah: 1024,
+            max_srq: profile.max_srq as c_int,
+            max_srq_wr: profile.cap.depth as c_int,
+            max_srq_sge: profile.cap.recv_sge as c_int,
             max_qp_rd_atom: reads,
             max_qp_init_rd_atom: reads,
             atomic_cap: if profile.has_atomics { IBV_ATOMIC_GLOB } else { IBV_ATOMIC_NONE },

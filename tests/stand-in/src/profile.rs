@@ -21,6 +21,8 @@ pub struct Profile {
     pub cap: Cap,
     pub max_cqe: u32,
     pub max_message: u32,
+    /// Neither card has shared receive queues. A test may lend it some, as ConnectX or siw has them.
+    pub max_srq: u32,
     pub has_atomics: bool,
     /// The most bytes that may be registered at once.
     pub quota: usize,
@@ -52,6 +54,7 @@ impl Profile {
             cap: Cap { depth: 8192, send_sge: 6, recv_sge: 1, inline: 96 },
             max_cqe: 1 << 20,
             max_message: 1 << 31,
+            max_srq: 0,
             has_atomics: true,
             quota: 64 << 30,
         }

@@ -1,4 +1,4 @@
-//! Completion queues, queue pairs and address handles.
+//! Completion queues, shared receive queues, queue pairs and address handles.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
@@ -17,11 +17,19 @@ pub(crate) struct Cq {
     entries: VecDeque<ibv_wc>,
 }
 
+pub(crate) struct Srq {
+    pub pd: usize,
+    pub attr: ibv_srq_attr,
+    pub receives: VecDeque<Receive>,
+}
+
 pub(crate) struct Pair {
     pub address: usize,
     pub pd: usize,
     pub send_cq: usize,
     pub receive_cq: usize,
+    /// Zero if it has none.
+    pub srq: usize,
     pub kind: u32,
     pub cap: ibv_qp_cap,
     pub state: u32,
@@ -178,14 +186,22 @@ export! {
         Ok(())
     })
 
-    fn ibv_create_srq(_pd: usize, _init: usize) -> *mut ibv_srq, null_on_error(|_world| { Err(libc::EOPNOTSUPP) })
+    fn ibv_create_srq(pd: usize, init: *const ibv_srq_init_attr) -> *mut ibv_srq, null_on_error(|world| {
+        world.attempt("ibv_create_srq", pd)?;
+        require(world.profile(pd).max_srq > 0, libc::EOPNOTSUPP)?;
+        let srq = world.make("srq", ibv_srq::default(), &[pd]);
+        world.srqs.insert(srq, Srq { pd, attr: (*init).attr, receives: VecDeque::new() });
+        Ok(srq)
+    })
 
-    fn ibv_destroy_srq(srq: usize) -> c_int, errno_on_error(|world| { world.destroy("srq", srq) })
+    fn ibv_destroy_srq(srq: usize) -> c_int, errno_on_error(|world| {
+        world.destroy("srq", srq).map(|()| _ = world.srqs.remove(&srq))
+    })
 
     fn ibv_create_qp(pd: usize, init: *const ibv_qp_init_attr) -> *mut ibv_qp, null_on_error(|world| {
         world.attempt("ibv_create_qp", pd)?;
         let ibv_qp_init_attr { qp_context, cap, qp_type: kind, .. } = *init;
-        let (send_cq, receive_cq) = ((*init).send_cq as usize, (*init).recv_cq as usize);
+        let (send_cq, receive_cq, srq) = ((*init).send_cq as usize, (*init).recv_cq as usize, (*init).srq as usize);
         let (profile, most) = (world.profile(pd), world.profile(pd).cap);
         require(profile.services.contains(&kind), libc::EOPNOTSUPP)?;
         require(cap.max_send_wr.max(cap.max_recv_wr) <= most.depth, libc::EINVAL)?;
@@ -195,11 +211,11 @@ export! {
         // A number is used again as soon as it can be.
         let qp_num = (2..).find(|number| !world.pairs.contains_key(number)).unwrap_or(0);
         let qp = ibv_qp { qp_context, qp_num, ..Default::default() };
-        let address = world.make("qp", qp, &[pd, send_cq, receive_cq]);
+        let address = world.make("qp", qp, &[pd, send_cq, receive_cq, srq]);
         let (requests, receives, held) = Default::default();
         let (state, peer, queue_key, slots, unreported) = (IBV_QPS_RESET, 0, 0, 0, 0);
         world.pairs.insert(qp_num, Pair {
-            address, pd, send_cq, receive_cq, kind, cap, state, peer, queue_key, requests, receives, slots, unreported, held,
+            address, pd, send_cq, receive_cq, srq, kind, cap, state, peer, queue_key, requests, receives, slots, unreported, held,
         });
         Ok(address)
     })

@@ -105,6 +105,29 @@ pub(crate) unsafe extern "C" fn post_recv(
     })
 }
 
+pub(crate) unsafe extern "C" fn post_srq_recv(
+    srq: *mut ibv_srq,
+    wr: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes what the C header asks for.
+    errno_on_error(|world| unsafe {
+        *bad = wr;
+        world.attempt("ibv_post_srq_recv", srq as usize)?;
+        let list = list_of((*wr).sg_list, (*wr).num_sge);
+        if world.profile(srq as usize).is_iwarp() {
+            require(!list.is_empty(), libc::EINVAL)?;
+        } else if list.iter().any(|entry| entry.length == 0) {
+            world.violation("ConnectX takes a shared queue's empty entry for 2 GiB", 0);
+        }
+        let queue = world.srqs.get_mut(&(srq as usize)).ok_or(libc::EINVAL)?;
+        require((*wr).next.is_null() && list.len() <= queue.attr.max_sge as usize, libc::EINVAL)?;
+        require(queue.receives.len() < queue.attr.max_wr as usize, libc::ENOMEM)?;
+        queue.receives.push_back(Receive { id: (*wr).wr_id, list });
+        Ok(())
+    })
+}
+
 impl Request {
     /// # Safety
     /// `wr` is as the C header asks.
@@ -239,8 +262,16 @@ impl World {
         Some(())
     }
 
-    fn check_local(&mut self, number: u32, list: &[ibv_sge], access: u32) -> Result<(), Snag> {
-        let pd = self.pairs[&number].pd;
+    /// Whether the queue pair has a receive, if need be from its shared queue.
+    fn find_receive(&mut self, number: u32) -> bool {
+        let Some(pair) = self.pairs.get_mut(&number) else { return false };
+        if let Some(shared) = self.srqs.get_mut(&pair.srq).filter(|_| pair.receives.is_empty()) {
+            pair.receives.extend(shared.receives.pop_front());
+        }
+        !pair.receives.is_empty()
+    }
+
+    fn check_local(&mut self, pd: usize, list: &[ibv_sge], access: u32) -> Result<(), Snag> {
         if list.iter().all(|it| self.allows(pd, it.lkey, it.addr, it.length.into(), access)) {
             return Ok(());
         }
@@ -263,7 +294,7 @@ impl World {
             _ => (IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_ATOMIC),
         };
         if request.inline.is_none() {
-            self.check_local(number, &request.list, local)?;
+            self.check_local(pair.pd, &request.list, local)?;
         }
         let bytes = || request.inline.clone().unwrap_or_else(|| gather(&request.list));
         if is_datagram {
@@ -274,14 +305,15 @@ impl World {
         };
         let far =
             self.pairs.get(&peer).filter(is_ready).ok_or(Snag::Failed(IBV_WC_RETRY_EXC_ERR))?;
-        let len = length(&request.list);
-        if (remote == 0 || request.immediate.is_some()) && far.receives.is_empty() {
-            if !self.profile(far.address).is_iwarp() {
+        let (len, pd, is_iwarp) =
+            (length(&request.list), far.pd, self.profile(far.address).is_iwarp());
+        if (remote == 0 || request.immediate.is_some()) && !self.find_receive(peer) {
+            if !is_iwarp {
                 return Err(Snag::Waiting);
             }
             self.fail(peer, Some(IBV_EVENT_QP_FATAL));
             return Err(Snag::Failed(IBV_WC_REM_OP_ERR));
-        } else if remote != 0 && len > 0 && !self.allows(far.pd, key, address, len as u64, remote) {
+        } else if remote != 0 && len > 0 && !self.allows(pd, key, address, len as u64, remote) {
             self.fail(peer, Some(IBV_EVENT_QP_ACCESS_ERR));
             return Err(Snag::Failed(IBV_WC_REM_ACCESS_ERR));
         }
@@ -311,8 +343,11 @@ impl World {
 
     /// A message that does not fit ends the queue pair, of whatever service.
     fn deliver(&mut self, number: u32, bytes: &[u8], wc: ibv_wc) -> Result<(), Snag> {
-        let list = self.pairs[&number].receives[0].list.clone();
-        self.check_local(number, &list, IBV_ACCESS_LOCAL_WRITE)?;
+        let pair = &self.pairs[&number];
+        let list = pair.receives[0].list.clone();
+        // A shared queue's keys are of its own domain.
+        let pd = self.srqs.get(&pair.srq).map_or(pair.pd, |shared| shared.pd);
+        self.check_local(pd, &list, IBV_ACCESS_LOCAL_WRITE)?;
         if bytes.len() > length(&list) {
             self.finish_receive(
                 number,

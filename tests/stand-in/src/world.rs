@@ -8,7 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::cm::{Id, Notice};
 use crate::device::Region;
-use crate::queues::{Cq, Pair};
+use crate::queues::{Cq, Pair, Srq};
 use crate::{Errno, Profile, require};
 
 /// A call that will fail, once.
@@ -75,6 +75,7 @@ pub struct World {
     pub(crate) cm_events: BTreeMap<usize, Mailbox<Notice>>,
     pub(crate) regions: BTreeMap<u32, Region>,
     pub(crate) cqs: BTreeMap<usize, Cq>,
+    pub(crate) srqs: BTreeMap<usize, Srq>,
     pub(crate) pairs: BTreeMap<u32, Pair>,
     pub(crate) handles: BTreeMap<usize, ibv_ah_attr>,
     pub(crate) ids: BTreeMap<usize, Id>,
@@ -101,6 +102,7 @@ impl World {
             cm_events: BTreeMap::new(),
             regions: BTreeMap::new(),
             cqs: BTreeMap::new(),
+            srqs: BTreeMap::new(),
             pairs: BTreeMap::new(),
             handles: BTreeMap::new(),
             ids: BTreeMap::new(),
