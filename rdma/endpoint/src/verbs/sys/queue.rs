@@ -94,8 +94,13 @@ impl Srq {
     /// As for [`QueuePair::post_receive`].
     pub unsafe fn post(&self, id: u64, list: &mut [ibv_sge]) -> Result<(), Fault> {
         const CALL: &str = "ibv_post_srq_recv";
-        let post = self.0.needs.context().ops.post_srq_recv;
-        let post = post.ok_or(Fault { call: CALL, errno: libc::EOPNOTSUPP })?;
+        let &Context { ops, transport, .. } = self.0.needs.context();
+        let post = ops.post_srq_recv.ok_or(Fault { call: CALL, errno: libc::EOPNOTSUPP })?;
+        // Here mlx5 hands an empty entry to the card, which takes it for 2 GiB. siw must have one.
+        let list = match list {
+            [ibv_sge { length: 0, .. }] if transport != IBV_TRANSPORT_IWARP => &mut [],
+            list => list,
+        };
         // SAFETY: the queue is live, and the caller answers for the memory.
         status(CALL, || unsafe { post(self.0.as_ptr(), &mut receive(id, list), &mut null_mut()) })
     }
