@@ -91,7 +91,7 @@ pub(crate) trait Backend: AsFd + Send {
     /// one may be waiting.
     fn draw_receives(&mut self, _: ReceiveQueue, _: &mut Commons) {}
 
-    /// A shared queue is about to be destroyed, and what was drawn from it must be flushed.
+    /// A shared queue is about to be destroyed, and what was drawn from it must be put back.
     fn return_receives(&mut self, _: ReceiveQueue, _: &mut Commons) {}
 
     fn close(&mut self, qp: Qp, commons: &mut Commons);

@@ -193,8 +193,8 @@ impl Endpoint {
         keys.expose(random, domain, frozen, device)
     }
 
-    /// Kills a region's key and returns its buffer, which no peer can touch from then on. An access
-    /// that was under way fails. A region of another endpoint is handed back.
+    /// Kills a region's key and returns its buffer, which no peer can then touch. An access under way
+    /// fails. Another endpoint's region is handed back, as is one whose key a card will not kill.
     pub fn revoke(&mut self, region: Region) -> Result<Buffer, Region> {
         self.commons.keys.revoke(region)
     }
@@ -369,7 +369,7 @@ impl Endpoint {
     /// Asks for the endpoint's descriptor to become readable when it should be polled, and says
     /// whether it is safe to sleep on it. `false` means poll now. Arm before each sleep.
     pub fn arm(&mut self) -> Result<bool, Error> {
-        if self.router.check().is_err() || self.commons.outbox.is_ready() {
+        if self.router.check().is_err() || self.commons.has_work() {
             return Ok(false);
         }
         let delay = self.router.rest(self.clock.elapsed())?;

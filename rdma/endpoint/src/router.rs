@@ -196,6 +196,9 @@ impl Router {
         receive: bool,
         commons: &mut Commons,
     ) -> Option<Box<dyn Backend>> {
+        if !commons.refills.is_empty() {
+            self.announce_refills(commons);
+        }
         let outcome = match &mut self.rdma {
             Some(Rdma::Software(roce)) => roce.advance(now, receive, commons),
             Some(Rdma::Card(card)) => card.advance(now, receive, commons),
@@ -241,6 +244,13 @@ impl Router {
         tcp.close_all(Some(Failure::DeviceLost), commons);
         self.missing = self.rdma.is_none().then_some(error);
         self.tcp.take()
+    }
+
+    #[cold]
+    fn announce_refills(&mut self, commons: &mut Commons) {
+        while let Some(queue) = commons.refills.pop() {
+            self.tcp.iter_mut().for_each(|tcp| tcp.draw_receives(queue, commons));
+        }
     }
 
     #[cold]

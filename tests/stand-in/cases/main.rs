@@ -5,6 +5,7 @@ mod fallback;
 mod limits;
 mod machine;
 mod queues;
+mod shared;
 #[path = "../../conformance/suite"]
 mod suite {
     mod connections;

@@ -76,6 +76,12 @@ impl Receives {
         self.queue.pop_front_if(|_| is_due).inspect(|_| self.drawn += 1)
     }
 
+    /// Takes back, oldest first, all that a card drew and did not use.
+    pub fn put_back(&mut self, receives: Vec<Receive>) {
+        receives.into_iter().rev().for_each(|receive| self.queue.push_front(receive));
+        self.drawn = 0;
+    }
+
     pub fn take_all(&mut self) -> Vec<Receive> {
         self.queue.drain(..).collect()
     }

@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, QpOptions, ReceiveQueue, Stats, invalid};
 pub(crate) struct Commons {
     pub keys: Keys,
     pub receive_queues: FxHashMap<ReceiveQueue, Receives>,
+    /// A shared queue, once for each receive that a card has put back. TCP may be waiting for them.
+    pub refills: Vec<ReceiveQueue>,
     pub outbox: Outbox,
     pub stats: Stats,
     pub resends: RequesterStats,
@@ -38,6 +40,7 @@ impl Commons {
         Self {
             keys: Keys::new(),
             receive_queues: FxHashMap::default(),
+            refills: Vec::new(),
             outbox: Outbox::default(),
             stats: Stats::default(),
             resends: RequesterStats::default(),
@@ -66,6 +69,11 @@ impl Commons {
             return Err(Error::new(ErrorKind::Exhausted, message));
         }
         Ok(())
+    }
+
+    /// Whether a poll has something to do, whatever the back ends say.
+    pub fn has_work(&self) -> bool {
+        self.outbox.is_ready() || !self.refills.is_empty()
     }
 
     /// Kills the keys whose handles have been dropped.

@@ -10,7 +10,7 @@ use super::completions::{Booking, Tag};
 use super::domains::Domains;
 use super::receives::{Layout, Posted};
 use super::sys::Srq;
-use crate::commons::{Commons, Outbox, Receive};
+use crate::commons::{Commons, Receive};
 use crate::event::Detail;
 use crate::{Failure, ReceiveQueue};
 
@@ -72,11 +72,23 @@ impl Shared {
         Some(posted)
     }
 
-    /// Destroys it, once it has no queue pairs, and flushes its receives in the order of posting.
-    pub fn close(self, outbox: &mut Outbox) {
+    /// Whether no queue pair of the device's draws on it, not even one that would not be destroyed.
+    pub fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.device) == 1
+    }
+
+    /// Destroys it, and puts its receives back in the endpoint's queue. If the device will not let go
+    /// of them, they are flushed without their memory.
+    pub fn close(self, commons: &mut Commons) {
         let is_gone = self.device.close();
         let mut left: Vec<_> = self.slots.into_iter().flatten().collect();
         left.sort_by_key(|posted| posted.receive.id);
-        left.into_iter().for_each(|posted| outbox.push(posted.flush(None, is_gone)));
+        if !is_gone {
+            left.drain(..).for_each(|posted| commons.outbox.push(posted.flush(None, false)));
+        }
+        if let Some(source) = commons.receive_queues.get_mut(&self.queue) {
+            commons.refills.extend(std::iter::repeat_n(self.queue, left.len()));
+            source.put_back(left.into_iter().map(|posted| posted.receive).collect());
+        }
     }
 }

@@ -10,7 +10,7 @@ use crate::commons::Commons;
 use crate::verbs::card::Protocol;
 use crate::verbs::pair::{Pair, State};
 use crate::verbs::sys::Fault;
-use crate::{Error, ErrorKind, Event, Failure};
+use crate::{Error, ErrorKind, Event, Failure, ReceiveQueue};
 
 /// Why a queue pair ends.
 #[derive(Default)]
@@ -71,6 +71,7 @@ impl Engine {
         let is_gone = if is_dialling
             && self.card.protocol == Protocol::Iwarp
             && !receives.are_with_device()
+            && options.receive_queue.is_none()
         {
             // Linux holds whoever destroys a half-made iWARP connection until the peer answers.
             _ = std::thread::Builder::new().spawn(move || drop((link, device)));
@@ -86,6 +87,7 @@ impl Engine {
             bookings.into_iter().for_each(|booking| self.completions.release(booking));
             self.domains.leave(options.domain);
         }
+        options.receive_queue.into_iter().for_each(|queue| self.review_shared(queue, commons));
         self.report(commons);
         if let Some(cause) = &ending.cause {
             commons.device_error = Some(cause.clone());
@@ -113,10 +115,22 @@ impl Engine {
         for user in self.tokens(|pair| pair.options.receive_queue == queue) {
             self.end(user, Ending::default(), commons);
         }
+        self.close_shared(token, commons);
+    }
+
+    /// A queue pair of `queue`'s has gone. If it was the last, only TCP can use the receives now.
+    pub(super) fn review_shared(&mut self, queue: ReceiveQueue, commons: &mut Commons) {
+        match self.shared.iter_mut().find(|(_, shared)| shared.queue == queue) {
+            Some((&token, shared)) if shared.is_idle() => self.close_shared(token, commons),
+            Some((_, shared)) if self.lost.is_none() => shared.draw(&mut self.domains, commons),
+            _ => {}
+        }
+    }
+
+    fn close_shared(&mut self, token: u32, commons: &mut Commons) {
         let Some(shared) = self.shared.remove(&token) else { return };
-        commons.receive_queues.entry(shared.queue).and_modify(|source| source.drawn = 0);
         let (booking, domain) = (shared.booking, shared.layout.domain);
-        shared.close(&mut commons.outbox);
+        shared.close(commons);
         self.completions.release(booking);
         self.domains.leave(domain);
     }

@@ -91,7 +91,7 @@ impl Engine {
         });
         match link {
             Ok(link) => pair.link = Some(link),
-            Err(error) => return Err(self.discard(*pair, error)),
+            Err(error) => return Err(self.discard(*pair, error, commons)),
         }
         (pair.state, pair.deadline) = (State::Dialling(Box::new(dial)), Some(now + patience));
         Ok(self.add(pair))
@@ -117,7 +117,7 @@ impl Engine {
         let reads = (reads.0.min(self.limits.reads.0), reads.1.min(self.limits.reads.1));
         if let Err(fault) = pair.follow_link(reads) {
             pair.link.iter().for_each(decline);
-            return Err(self.discard(*pair, fault));
+            return Err(self.discard(*pair, fault, commons));
         }
         let shares_receives = options.receive_queue.is_some();
         let offer =

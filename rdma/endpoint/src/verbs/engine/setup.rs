@@ -44,12 +44,13 @@ impl Engine {
             self.assemble(options, shape, pd, &mut bookings, commons).inspect_err(|_| {
                 bookings.drain(..).for_each(|booking| self.completions.release(booking));
                 self.domains.leave(options.domain);
+                options.receive_queue.into_iter().for_each(|it| self.review_shared(it, commons));
             })?;
         let atomics = self.limits.capabilities.has(Capability::Atomics);
         let atomic = if atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         match pair.start(&self.card, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomic) {
             Ok(()) => Ok(pair),
-            Err(fault) => Err(self.discard(*pair, fault)),
+            Err(fault) => Err(self.discard(*pair, fault, commons)),
         }
     }
 
@@ -62,10 +63,16 @@ impl Engine {
     }
 
     /// Undoes a queue pair that the program never heard of.
-    pub(super) fn discard(&mut self, pair: Pair, cause: impl Into<Error>) -> Error {
+    pub(super) fn discard(
+        &mut self,
+        pair: Pair,
+        cause: impl Into<Error>,
+        commons: &mut Commons,
+    ) -> Error {
         pair.device.close();
         pair.bookings.into_iter().for_each(|booking| self.completions.release(booking));
         self.domains.leave(pair.options.domain);
+        pair.options.receive_queue.into_iter().for_each(|it| self.review_shared(it, commons));
         cause.into()
     }
 
@@ -173,7 +180,8 @@ impl Engine {
         }))
     }
 
-    /// The device's side of `queue`. The first queue pair to use it has it made, in its own domain.
+    /// The device's side of `queue`. The first queue pair to use it has it made, in its own domain,
+    /// and it goes with the last.
     fn shared_queue(
         &mut self,
         queue: ReceiveQueue,
