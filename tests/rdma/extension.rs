@@ -101,6 +101,18 @@ fn the_middle_of_a_write_is_placed_early_but_its_end_waits() {
     assert_eq!(contents(&region), [1; 4096]);
 }
 
+#[test]
+fn a_final_word_that_spans_two_packets_waits_whole() {
+    let (mut net, near, _) = connected(&QpOptions::new());
+    let (region, buffer) = (net.region(&[0; 4100]), net.buffer(CLIENT, &[1; 4100]));
+    net.lose(1, nth_of(Kind::Write, 1));
+    net.post(near, Request::write(buffer, region.remote()));
+    (0..2).for_each(|_| net.step());
+    assert!(contents(&region)[2048] == 1 && contents(&region)[4092..] == [0; 8]);
+    net.done(CLIENT);
+    assert_eq!(contents(&region), [1; 4100]);
+}
+
 /// Both ends send, and each answers a message at once.
 fn converse(net: &mut Net, qps: [Qp; 2], messages: usize) {
     for (from, to) in [(CLIENT, SERVER), (SERVER, CLIENT)].into_iter().cycle().take(messages) {

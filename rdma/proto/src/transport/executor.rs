@@ -126,7 +126,8 @@ impl Executor {
     }
 
     /// Places a packet that is `ahead` packets early, if it is in the middle of the write that is
-    /// part-way in. Everything before that write is done, and its end still comes last.
+    /// part-way in. Everything before that write is done, and its final word still comes last, even
+    /// if that spans two packets.
     pub fn write_early(
         &self,
         ahead: usize,
@@ -137,7 +138,7 @@ impl Executor {
         let (Opcode { kind, first, last, .. }, skipped) = (header.opcode, ahead * self.mtu);
         matches!(self.inbound, Inbound::Write { rest, .. }
             if (kind, first, last, payload.len()) == (Kind::Write, false, false, self.mtu)
-                && skipped + self.mtu < rest.len as usize
+                && skipped + self.mtu + size_of::<u64>() <= rest.len as usize
                 && target.write(rest.skip(skipped as u32), payload))
     }
 
