@@ -8,6 +8,7 @@ mod field_reports;
 mod memory;
 mod net;
 mod operations;
+mod patience;
 mod security;
 mod simulation;
 mod sockets;

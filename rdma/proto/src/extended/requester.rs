@@ -88,6 +88,11 @@ impl<T> Requester<T> {
     }
 
     #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    #[inline]
     pub fn is_querying(&self) -> bool {
         !self.queries.is_empty()
     }

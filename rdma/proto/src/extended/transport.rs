@@ -58,6 +58,8 @@ pub struct Transport<T> {
     asking: bool,
     /// Whether the peer has left our responses unacknowledged for so long that we wait for it.
     dormant: bool,
+    /// Whether a request was waiting for the peer when the timers were last set.
+    requesting: bool,
     /// A port that the peer should use.
     advice: Option<u16>,
     /// The connection manager's port.
@@ -90,6 +92,7 @@ impl<T> Transport<T> {
             // The first answer gives the credit, and the round trip before we have made any queue.
             asking: true,
             dormant: false,
+            requesting: false,
             advice: None,
             home: port,
             rnr_delay,
@@ -281,8 +284,7 @@ impl<T> Transport<T> {
     /// Sets the timers.
     #[inline]
     pub fn end_turn(&mut self) {
-        let responding = self.sender.lanes[RESPONSES].len() > 0 && !self.dormant;
-        self.sender.watch(self.now, self.is_requesting() || responding);
+        self.watch(self.now);
     }
 
     /// When [`Transport::handle_timeout`] or a turn is next due.
@@ -330,6 +332,17 @@ impl<T> Transport<T> {
     #[inline]
     pub fn poll_finished(&mut self) -> Option<(Work, T, Result<(), Failure>)> {
         self.requester.poll_finished(self.sender.lanes[REQUESTS].first)
+    }
+
+    #[inline]
+    fn watch(&mut self, now: Nanos) {
+        let requesting = self.is_requesting();
+        if requesting && !self.requesting {
+            self.sender.on_progress(); // Until now the peer had no need to poll.
+        }
+        self.requesting = requesting;
+        let responding = self.sender.lanes[RESPONSES].len() > 0 && !self.dormant;
+        self.sender.watch(now, requesting || responding);
     }
 
     fn handle_report(
@@ -464,8 +477,13 @@ impl<T> Transport<T> {
         self.responder.requests.has_early() || self.requester.responses.has_early()
     }
 
+    /// Whether a request waits for the peer. One that has not left may wait for the window, which
+    /// responses can fill.
     #[inline]
     fn is_requesting(&self) -> bool {
-        self.sender.lanes[REQUESTS].len() > 0 || self.requester.is_querying()
+        let [requests, responses] = &self.sender.lanes;
+        requests.len() > 0
+            || self.requester.is_querying()
+            || (responses.len() > 0 && !self.requester.is_idle())
     }
 }

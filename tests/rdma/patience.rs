@@ -1,0 +1,52 @@
+//! How long an extended connection waits, before it probes and before it gives up.
+
+use std::time::Duration;
+
+use enara_rdma::{Failure, Qp, QpOptions, Request};
+use enara_rdma_proto::wire::Kind;
+
+use crate::net::{CLIENT, Fate, MS, Net, SERVER, Setup};
+
+const PATIENCE: Duration = Duration::from_millis(200);
+
+fn connected(patience: Duration) -> (Net, Qp, Qp) {
+    let mut net = Setup::path_mtu(1024).extended().build();
+    let (near, far) = net.connect(CLIENT, &QpOptions::new().give_up_after(patience));
+    net.run_for(MS / 10);
+    (net, near, far)
+}
+
+#[test]
+fn a_request_times_out_though_responses_to_a_dead_peer_fill_the_window() {
+    for delay in [MS, 3 * PATIENCE] {
+        let (mut net, near, far) = connected(PATIENCE);
+        let (region, sink) =
+            (net.region(&vec![1; 1 << 20]), net.ep(CLIENT).alloc(1 << 20).unwrap());
+        net.post(near, Request::read(sink, region.remote()));
+        net.step();
+        net.lose(usize::MAX, |_| true);
+        net.run_for(delay);
+        let start = net.now;
+        net.ep(SERVER).post(far, Request::send(())).unwrap();
+        assert_eq!(net.completion(SERVER).outcome(), Err(Failure::TimedOut));
+        assert!((PATIENCE..2 * PATIENCE).contains(&(net.now - start)));
+        assert!(net.seen(Kind::Send).is_empty());
+    }
+}
+
+#[test]
+fn silence_from_before_a_request_was_posted_does_not_count_against_it() {
+    for silence in [PATIENCE * 3 / 4, 3 * PATIENCE] {
+        let (mut net, near, far) = connected(PATIENCE);
+        let region = net.region(&[0; 8]);
+        net.ep(CLIENT).post_receive(near, ()).unwrap();
+        net.post(near, Request::fetch_add(region.remote(), 1));
+        net.done(CLIENT);
+        net.lose(usize::MAX, |_| true);
+        net.run_for(silence);
+        net.ep(SERVER).post(far, Request::send(())).unwrap();
+        net.run_for(PATIENCE / 2);
+        net.fate = Box::new(|_| Fate::Pass);
+        net.done(SERVER);
+    }
+}
