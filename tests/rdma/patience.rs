@@ -50,3 +50,14 @@ fn silence_from_before_a_request_was_posted_does_not_count_against_it() {
         net.done(SERVER);
     }
 }
+
+#[test]
+fn a_peer_that_answers_is_waited_for_until_it_posts_a_receive() {
+    let (mut net, near, far) = connected(PATIENCE);
+    net.send(near, b"x");
+    net.run_for(5 * PATIENCE);
+    net.lose(1, |seen| seen.from == CLIENT);
+    net.run_for(5 * PATIENCE);
+    net.offer(far, 1);
+    assert_eq!((net.done(CLIENT).bytes(), net.received()), (1, b"x".to_vec()));
+}

@@ -10,7 +10,7 @@ use super::report::{Map, TAG};
 use super::{ACK_DELAY, MILLISECOND, NEVER, Nanos, OVERHEAD, Report, nanos, span};
 use crate::transport::{Agreement, RequesterOptions, RequesterStats};
 
-/// Backing off stops here, so that a link that comes back is noticed soon.
+/// Backing off stops here at the latest, so that a link that comes back is noticed soon.
 const LONGEST: Nanos = 500 * MILLISECOND;
 
 pub(super) struct Sender {
@@ -32,10 +32,11 @@ pub(super) struct Sender {
     /// When an overtaken packet will be overdue, and when to probe.
     judge_at: Nanos,
     probe_at: Nanos,
-    /// The wait for that probe, the least that it may be, and the waits since the last progress.
+    /// The wait for that probe, its bounds, and the waits since the last progress.
     /// Time in which nobody polled is not in them.
     wait: Nanos,
     least_wait: Nanos,
+    most_wait: Nanos,
     waited: Nanos,
 }
 
@@ -57,6 +58,8 @@ impl Sender {
             probe_at: NEVER,
             wait: 0,
             least_wait: nanos(options.probe_timeout),
+            // A peer is silent between probes, so one wait must not use up our patience.
+            most_wait: (nanos(options.give_up_after) / 4).clamp(MILLISECOND, LONGEST),
             waited: 0,
         }
     }
@@ -158,7 +161,8 @@ impl Sender {
         if !waiting {
             self.probe_at = NEVER;
         } else if self.probe_at == NEVER {
-            self.wait = (self.overdue_after() + nanos(ACK_DELAY)).min(LONGEST).max(self.least_wait);
+            self.wait =
+                (self.overdue_after() + nanos(ACK_DELAY)).min(self.most_wait).max(self.least_wait);
             self.probe_at = now + self.wait;
         }
     }
@@ -179,7 +183,7 @@ impl Sender {
             self.in_flight -= self.lanes.iter_mut().map(Lane::probe).sum::<u32>();
             self.paths.turn();
             self.waited += self.wait;
-            self.wait = (2 * self.wait).min(LONGEST).max(self.least_wait);
+            self.wait = (2 * self.wait).min(self.most_wait).max(self.least_wait);
             self.probe_at = now + self.wait;
             self.waited
         })
