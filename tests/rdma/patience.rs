@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use enara_rdma::{Failure, Qp, QpOptions, Request};
+use enara::model::Fault;
+use enara_rdma::{Failure, Qp, QpOptions, Request, Service};
 use enara_rdma_proto::wire::Kind;
 
 use crate::net::{CLIENT, Fate, MS, Net, SERVER, Setup};
@@ -60,4 +61,29 @@ fn a_peer_that_answers_is_waited_for_until_it_posts_a_receive() {
     net.run_for(5 * PATIENCE);
     net.offer(far, 1);
     assert_eq!((net.done(CLIENT).bytes(), net.received()), (1, b"x".to_vec()));
+}
+
+#[test]
+fn a_request_times_out_behind_a_full_device_after_another_is_acknowledged() {
+    let (mut net, near, far) = connected(PATIENCE);
+    let there = net.ep(SERVER).address(far).unwrap();
+    // The first message fetches the credit for the other two.
+    (0..3).for_each(|_| _ = net.offer(far, 1));
+    net.send(near, b"x");
+    net.done(CLIENT);
+    let mut first = true;
+    net.fate = Box::new(move |seen| match seen.from {
+        SERVER => Fate::Delay(20 * MS),
+        _ if std::mem::take(&mut first) => Fate::Pass,
+        _ => Fate::Drop,
+    });
+    net.nodes[CLIENT].model.inject(Fault::LostTxCompletions);
+    (0..2).for_each(|_| _ = net.send(near, b"x"));
+    let options = QpOptions::new().service(Service::Datagram).send_depth(4096);
+    let flood = net.ep(CLIENT).create(&options).unwrap();
+    (0..4096).for_each(|_| _ = net.post(flood, Request::send(()).to(there).unsignalled()));
+    net.done(CLIENT);
+    let start = net.now;
+    assert_eq!(net.completion(CLIENT).outcome(), Err(Failure::TimedOut));
+    assert!(net.now - start < 2 * PATIENCE && net.ep(CLIENT).stats().tx_packets < 4096);
 }

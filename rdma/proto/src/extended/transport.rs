@@ -304,6 +304,7 @@ impl<T> Transport<T> {
         if self.requester.failure.is_some() {
             return;
         }
+        self.watch(nanos(now)); // A full wire gives no turn to do this in.
         let Some(waited) = self.sender.on_timeout(nanos(now), stats) else { return };
         self.asking = !self.sender.lanes.iter().any(|lane| lane.probing);
         // A peer that has all its responses owes us nothing, and need not be polling.
