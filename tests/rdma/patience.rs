@@ -87,3 +87,22 @@ fn a_request_times_out_behind_a_full_device_after_another_is_acknowledged() {
     assert_eq!(net.completion(CLIENT).outcome(), Err(Failure::TimedOut));
     assert!(net.now - start < 2 * PATIENCE && net.ep(CLIENT).stats().tx_packets < 4096);
 }
+
+#[test]
+fn a_pause_in_polling_does_not_slow_later_probes() {
+    let (mut net, near, _) = connected(10_000 * MS);
+    let region = net.region(&[0; 8]);
+    let write = |net: &mut Net| net.post(near, Request::write((), region.remote()));
+    write(&mut net);
+    (0..2).for_each(|_| net.step());
+    net.now += 1000 * MS;
+    net.nodes.iter().for_each(|node| node.model.advance(1000 * MS));
+    for _ in 0..20 {
+        net.done(CLIENT);
+        write(&mut net);
+    }
+    net.lose(1, |seen| seen.is(Kind::Write));
+    let start = net.now;
+    net.done(CLIENT);
+    assert!(net.ep(CLIENT).stats().retransmits == 1 && net.now - start < 10 * MS);
+}

@@ -13,6 +13,9 @@ use crate::transport::{Agreement, RequesterOptions, RequesterStats};
 /// Backing off stops here at the latest, so that a link that comes back is noticed soon.
 const LONGEST: Nanos = 500 * MILLISECOND;
 
+/// A round trip that was this much over twice the latest met a pause, not a slow path.
+const PAUSE: Nanos = 4 * MILLISECOND;
+
 pub(super) struct Sender {
     pub lanes: [Lane; 2],
     pub paths: Paths,
@@ -198,7 +201,9 @@ impl Sender {
         let trip = Trip { whole, network: whole.saturating_sub(blind) };
         // The first has met only one path, and no queue.
         let slowest = self.slowest.unwrap_or(2 * whole);
-        self.slowest = Some(whole.max(slowest - slowest.saturating_sub(whole) / 64));
+        let excess = slowest.saturating_sub(whole);
+        let forgotten = excess / 64 + excess.saturating_sub(whole + PAUSE) / 2;
+        self.slowest = Some(whole.max(slowest - forgotten));
         self.congestion.on_round_trip(now, trip);
         self.paths.on_round_trip((echo & TAG) as u8, trip, self.congestion.base, now);
     }
