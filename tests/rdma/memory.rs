@@ -35,6 +35,13 @@ fn a_region_behaves_as_bytes_at_every_alignment() {
 }
 
 #[test]
+fn ever_longer_buffers_leave_one_slab_for_each_power_of_two() {
+    let mut net = Setup::default().build();
+    (1..=16).for_each(|pages| drop(net.ep(CLIENT).alloc_empty(pages << 21).unwrap()));
+    assert_eq!(net.ep(CLIENT).stats().memory, (1 + 2 + 4 + 8 + 16) << 21);
+}
+
+#[test]
 fn neighbouring_bytes_of_one_word_survive_two_writers() {
     let region = Setup::default().build().region(&[0; 8]);
     thread::scope(|scope| {

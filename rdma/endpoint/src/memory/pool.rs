@@ -66,9 +66,12 @@ impl Pool {
     fn grow(&mut self, len: usize, rounded: usize) -> Result<Buffer, Error> {
         // Above a page a block is a slab of its own, and no larger than it need be.
         let size = len.max(1).next_multiple_of(HUGE_PAGE);
-        if size > self.limit - self.size {
-            self.release(|slab| Arc::strong_count(slab) == 1);
-        }
+        // It replaces the idle ones of its class, or ever longer requests would each leave one behind.
+        let outgrown = rounded / 2 + 1..len;
+        let is_short = size > self.limit - self.size;
+        self.release(|slab| {
+            Arc::strong_count(slab) == 1 && (is_short || outgrown.contains(&slab.block()))
+        });
         if size > self.limit - self.size {
             return Err(self.exhausted(len));
         }

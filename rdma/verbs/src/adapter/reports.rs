@@ -190,17 +190,21 @@ impl Queue {
 }
 
 impl Adapter {
-    /// Fills the start of `into`, and returns how far. With nothing waiting it first does a burst.
+    /// Fills the start of `into`, and returns how far. It first does a burst if nothing is waiting
+    /// or posts are held back. Otherwise the wire is left to the progress thread.
     #[inline]
     pub fn poll(&mut self, queue: Handle, into: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        if self.reports.queues.get(queue)?.entries.is_empty() {
+        let drives = self.reports.queues.get(queue)?.entries.is_empty() || self.holds_posts();
+        if drives {
             self.drive();
         }
         let Queue { entries, is_overrun, .. } = self.reports.queues.get(queue)?;
         require(!*is_overrun, Errno::OVERFLOW)?;
         let count = into.len().min(entries.len());
         into.iter_mut().zip(entries.drain(..count)).for_each(|(slot, entry)| _ = slot.write(entry));
-        self.pulse.on_poll(count == 0);
+        if drives {
+            self.pulse.on_poll(count == 0);
+        }
         Ok(count)
     }
 

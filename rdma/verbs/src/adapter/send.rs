@@ -121,9 +121,14 @@ impl Adapter {
     #[inline]
     pub fn ring(&mut self) {
         self.rings = self.rings.saturating_add(1);
-        if self.rings <= PROMPT_RINGS || !self.pulse.is_attended() {
+        if !self.holds_posts() || !self.pulse.is_attended() {
             self.flush();
         }
+    }
+
+    #[inline]
+    pub(super) fn holds_posts(&self) -> bool {
+        self.rings > PROMPT_RINGS
     }
 
     /// A bad request fails its queue pair only once those before it have finished. An empty write,

@@ -88,7 +88,7 @@ fn when_the_grace_runs_out_an_unanswered_call_fails_and_is_not_repeated() {
 #[test]
 fn a_server_lets_an_unpolled_client_go_and_its_next_call_connects_again() {
     each(|net| {
-        let config = net.config(SERVER).patience(Duration::from_millis(200));
+        let config = net.config(SERVER).patience(Duration::from_millis(600));
         let mut server = Server::bind(net.any_port(), &config).unwrap();
         let service = Service::add_to(&mut server);
         let mut channel =

@@ -126,7 +126,7 @@ unsafe fn describe(
     }
     if !notice.data.is_empty() {
         c.param.conn.private_data = notice.data.as_ptr().cast();
-        c.param.conn.private_data_len = notice.data.len() as u8;
+        c.param.conn.private_data_len = notice.data.len().try_into().unwrap_or(u8::MAX);
     }
     Ok(Box::into_raw(Box::new(Event { c, notice })).cast())
 }
