@@ -4,6 +4,9 @@ import pytest
 
 from lab import Lab
 
+# What the wire extension puts in a packet at an MTU of 9,001.
+PAYLOAD = 8896
+
 
 @pytest.mark.parametrize("iommu", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_payloads_leave_in_place_and_arrive_intact(lab: Lab, iommu: bool) -> None:
@@ -24,7 +27,7 @@ def test_payloads_leave_in_place_and_arrive_intact(lab: Lab, iommu: bool) -> Non
         report = guest.run(f"{bw} --op {op} --size {size} --count {count}").json()
         assert (report["carrier"], report["verified"]) == ("card", True)
         assert (report["bytes"], report["resets"], report["bad_icrc"]) == (size * count, 0, 0)
-        assert report["tx_zero_copy"] >= size // 4096 * count
+        assert report["tx_zero_copy"] >= size // PAYLOAD * count
 
     served = server.stop().json()
     assert (served["clients"], served["bad_icrc"]) == (2, 0)
