@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::thread::{self, ThreadId};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{ReadWriteFlags, preadv2};
@@ -13,12 +14,14 @@ use crate::Result;
 pub struct Mailbox<T> {
     count: OwnedFd,
     events: VecDeque<T>,
+    /// The thread that last took one.
+    reader: Option<ThreadId>,
 }
 
 impl<T> Mailbox<T> {
     pub fn new() -> Result<Self> {
         let count = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)?;
-        Ok(Self { count, events: VecDeque::new() })
+        Ok(Self { count, events: VecDeque::new(), reader: None })
     }
 
     pub fn fd(&self) -> RawFd {
@@ -32,7 +35,14 @@ impl<T> Mailbox<T> {
 
     /// There may be none after all, if it was withdrawn.
     pub fn take(&mut self) -> Option<T> {
+        self.reader = Some(thread::current().id());
         self.events.pop_front()
+    }
+
+    /// Whether an event that matches is waiting for some other thread.
+    pub fn is_due_elsewhere(&self, matches: impl Fn(&T) -> bool) -> bool {
+        self.reader.is_some_and(|reader| reader != thread::current().id())
+            && self.events.iter().any(matches)
     }
 
     pub fn is_empty(&self) -> bool {

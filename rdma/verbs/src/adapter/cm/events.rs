@@ -72,6 +72,12 @@ impl Adapter {
         Ok(())
     }
 
+    /// Whether another thread may be about to take an event of this identifier.
+    pub fn has_notice_for_another_thread(&mut self, id: Handle) -> Result<bool> {
+        let channel = self.manager.ids.get(id)?.channel;
+        Ok(self.manager.channels.get(channel)?.is_due_elsewhere(|notice| notice.owner() == id))
+    }
+
     pub(super) fn withdraw_notices(&mut self, id: Handle) -> VecDeque<Notice> {
         let events = self.manager.ids.get(id).and_then(|id| self.manager.channels.get(id.channel));
         events.map(|events| events.withdraw(|notice| notice.owner() == id)).unwrap_or_default()
