@@ -5,8 +5,8 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::thread;
 
+use enara_base::sys::set_option;
 use enara_rdma::{Config, Endpoint, Failure, Qp, RemoteRegion, Request};
-use socket2::{SockFilter, SockRef};
 
 use crate::ends::{CLIENT, Ends, MS, SERVER, connected, options};
 use crate::pattern;
@@ -132,13 +132,12 @@ fn a_sender_hears_that_its_message_was_discarded() {
 
 #[test]
 fn an_idle_connection_ends_when_the_peers_host_falls_silent() {
-    const RETURN: u16 = 6;
     let mut ends = Ends::new();
     ends.connect(&options(), &options().peer_timeout(1000 * MS));
     ends.hung = Some(CLIENT);
     ends.endpoints[CLIENT].as_mut().sockets(|socket| {
-        let drop_all = [SockFilter::new(RETURN, 0, 0, 0)];
-        SockRef::from(&socket).attach_filter(&drop_all).unwrap();
+        // The socket now drops all that arrives, since no packet has so high a TTL.
+        set_option(socket, libc::IPPROTO_IP, libc::IP_MINTTL, &255).unwrap();
     });
     assert_eq!(ends.closed(SERVER), Some(Failure::TimedOut));
 }
