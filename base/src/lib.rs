@@ -34,6 +34,8 @@ pub mod sys;
 pub mod valgrind;
 pub mod wake;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use buffer::*;
 pub use chain::Chain;
 pub use counter::Counter;
@@ -49,3 +51,8 @@ pub use registered::RegisteredMemory;
 pub use sent::{Refusal, Sent};
 pub use settings::{Fencing, Moderation, Settings, TxMode};
 pub use stats::{Accumulate, DeviceStats, QueueCounters, QueueStats, Stats};
+
+/// Locks `mutex` even if a holder panicked, so that a device can still be shut down afterwards.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

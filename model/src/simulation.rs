@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use enara_base::lock;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::bus_state::BusState;
@@ -201,11 +202,6 @@ impl Drop for SharedSimulation {
             _ = thread.join();
         }
     }
-}
-
-/// A test that panics in a callback must still be able to shut its driver down.
-fn lock(simulation: &Mutex<Simulation>) -> MutexGuard<'_, Simulation> {
-    simulation.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Makes an eventfd readable. The write fails only if it is readable already.

@@ -4,8 +4,10 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
+
+use enara_base::lock;
 
 use crate::Mac;
 use crate::wire::is_unicast_mac;
@@ -29,7 +31,7 @@ struct Entry {
 impl Neighbours {
     /// The MAC address of `ip` if known, and whether the caller should now send a request.
     pub fn look_up(&self, ip: IpAddr, now: Instant) -> (Option<Mac>, bool) {
-        let mut table = self.table();
+        let mut table = lock(&self.0);
         if table.len() == CAPACITY
             && !table.contains_key(&ip)
             && let Some((&idlest, _)) = table.iter().min_by_key(|(_, entry)| entry.used)
@@ -46,14 +48,10 @@ impl Neighbours {
     }
 
     pub fn learn(&self, ip: IpAddr, mac: Mac) {
-        if let Some(entry) = self.table().get_mut(&ip).filter(|_| is_unicast_mac(mac)) {
+        if let Some(entry) = lock(&self.0).get_mut(&ip).filter(|_| is_unicast_mac(mac)) {
             entry.mac = Some(mac);
             entry.ask_at = entry.used + FRESH;
         }
-    }
-
-    fn table(&self) -> MutexGuard<'_, HashMap<IpAddr, Entry>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -82,11 +80,11 @@ mod tests {
     fn the_table_is_bounded_and_forgets_the_idlest() {
         let (table, start) = (Neighbours::default(), Instant::now());
         table.learn(ip(0), MAC);
-        assert!(table.table().is_empty());
+        assert!(lock(&table.0).is_empty());
         for number in 0..=CAPACITY {
             table.look_up(ip(number), start + Duration::from_micros(number as u64));
         }
-        assert_eq!(table.table().len(), CAPACITY);
-        assert!(!table.table().contains_key(&ip(0)));
+        assert_eq!(lock(&table.0).len(), CAPACITY);
+        assert!(!lock(&table.0).contains_key(&ip(0)));
     }
 }

@@ -1,10 +1,11 @@
 //! A port: the control side of a device.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, mem, process};
 
 use enara_base::driver::opaque_predictor;
+use enara_base::lock;
 
 use crate::backend::{Backend, Control, control};
 use crate::device::Device;
@@ -204,7 +205,7 @@ impl Port {
 
     /// The settings in force.
     pub fn config(&self) -> Config {
-        self.0.config().clone()
+        lock(&self.0.config).clone()
     }
 
     /// Changes settings while traffic flows. Queues and packets stay valid.
@@ -228,7 +229,7 @@ impl Port {
     pub fn reconfigure(&self, change: impl FnOnce(Config) -> Config) -> Result<(), Error> {
         // `change` runs unlocked, as it may call the port. Of two racing changes the later wins.
         let settings = change(self.config()).settings;
-        let mut config = self.0.config();
+        let mut config = lock(&self.0.config);
         control!(self.control(), nic => nic.reconfigure(settings.clone()), _ => Err(kernel_controls()))?;
         config.settings = settings;
         Ok(())
@@ -378,10 +379,6 @@ impl Shared {
             #[cfg(feature = "capture")]
             tap: Arc::default(),
         }
-    }
-
-    fn config(&self) -> MutexGuard<'_, Config> {
-        self.config.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -3,11 +3,12 @@
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
+use enara_base::lock;
 use serde::Serialize;
 use serde_json::json;
 
@@ -48,7 +49,7 @@ impl Write for Log {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         static STDERR: LazyLock<Mutex<Bounded<io::Stderr>>> =
             LazyLock::new(|| Mutex::new(Bounded::new(io::stderr(), Duration::from_secs(1))));
-        STDERR.lock().unwrap_or_else(PoisonError::into_inner).write(bytes)
+        lock(&STDERR).write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,10 +1,11 @@
 //! A flag that asks a running command to finish cleanly.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use enara_base::lock;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -14,12 +15,12 @@ static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
 /// Starts the command's `--duration`, if it has one.
 pub fn end_after(duration: Option<Duration>) {
     let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
-    *DEADLINE.lock().unwrap_or_else(PoisonError::into_inner) = deadline;
+    *lock(&DEADLINE) = deadline;
 }
 
 /// Whether a signal has arrived or the duration has passed. Waits must then be short.
 pub fn is_ending() -> bool {
-    let deadline = *DEADLINE.lock().unwrap_or_else(PoisonError::into_inner);
+    let deadline = *lock(&DEADLINE);
     SIGNALLED.requested() || deadline.is_some_and(|deadline| Instant::now() >= deadline)
 }
 

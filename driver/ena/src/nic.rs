@@ -1,7 +1,7 @@
 //! The thread-safe front of the controller, and the thread that runs its watchdog.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use enara_base::driver::opaque_predictor;
 use enara_base::rss::Predictor;
 use enara_base::{
     ClockReading, Error, ErrorKind, Event, Info, RegisteredMemory, ResetCause, Rule, RuleId,
-    Settings, Stats,
+    Settings, Stats, lock,
 };
 use enara_hal::Bus;
 
@@ -31,12 +31,6 @@ struct Shared {
     stop: AtomicBool,
 }
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Controller> {
-        self.controller.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 #[expect(missing_docs, reason = "documented once, on the public type")]
 impl Nic {
     /// Without `watchdog_thread` the caller must call [`Nic::tick`].
@@ -53,7 +47,7 @@ impl Nic {
     }
 
     pub fn alloc_memory(&self, len: usize) -> Result<RegisteredMemory, Error> {
-        self.shared.lock().alloc_memory(len)
+        lock(&self.shared.controller).alloc_memory(len)
     }
 
     pub fn take_queue(&self, index: usize) -> Result<Queue, Error> {
@@ -86,32 +80,31 @@ impl Nic {
     }
 
     pub fn reconfigure(&self, settings: Settings) -> Result<(), Error> {
-        self.shared.lock().reconfigure(settings)
+        lock(&self.shared.controller).reconfigure(settings)
     }
 
     pub fn add_rule(&self, rule: Rule) -> Result<RuleId, Error> {
-        self.shared.lock().add_rule(rule)
+        lock(&self.shared.controller).add_rule(rule)
     }
 
     pub fn remove_rule(&self, id: RuleId) -> Result<(), Error> {
-        self.shared.lock().remove_rule(id)
+        lock(&self.shared.controller).remove_rule(id)
     }
 
     pub fn read_clock(&self) -> Result<ClockReading, Error> {
-        self.shared.lock().read_clock()
+        lock(&self.shared.controller).read_clock()
     }
 
     pub fn reset(&self) -> Result<(), Error> {
-        self.shared.lock().reset_now(ResetCause::Requested)
+        lock(&self.shared.controller).reset_now(ResetCause::Requested)
     }
 
     pub fn tick(&self) {
-        self.shared.lock().tick();
+        lock(&self.shared.controller).tick();
     }
 
     pub fn close(&self) -> Result<(), Error> {
-        self.shared
-            .lock()
+        lock(&self.shared.controller)
             .close(Error::new(ErrorKind::Closed, "the port was closed: open it again"))
     }
 }
@@ -129,9 +122,9 @@ impl Drop for Nic {
 
 fn watch(shared: Arc<Shared>) -> std::io::Result<JoinHandle<()>> {
     thread::Builder::new().name("enara-watchdog".into()).spawn(move || {
-        shared.lock().set_watchdog_thread(thread::current());
+        lock(&shared.controller).set_watchdog_thread(thread::current());
         while !shared.stop.load(Ordering::Acquire) {
-            shared.lock().tick();
+            lock(&shared.controller).tick();
             thread::park_timeout(TICK);
         }
     })

@@ -1,7 +1,7 @@
 //! An interface as a port: its Rx queues are shared out among ours.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use enara_base::frame::ETHERNET_HEADER;
 use enara_base::settings::{LINGER, MAX_MTU, MAX_QUEUES, check_range};
 use enara_base::{
     Cache, Chain, DeviceStats, Error, ErrorKind, Info, MappedPool, Pool, Protocol, QueueCounters,
-    Settings, Stats, driver,
+    Settings, Stats, driver, lock,
 };
 
 use crate::attach::attach;
@@ -96,7 +96,7 @@ impl Port {
     }
 
     pub fn take_queue(&self, index: usize) -> Result<Box<Queue>, Error> {
-        let mut attachment = self.attachment();
+        let mut attachment = lock(&self.attachment);
         self.closed.check()?;
         check_range("the queue's number", index, 0..=self.info.queues - 1)?;
         attachment.idle[index].take().ok_or_else(|| {
@@ -108,7 +108,7 @@ impl Port {
     }
 
     pub fn return_queue(&self, queue: Box<Queue>, index: usize) {
-        if let Some(place) = self.attachment().idle.get_mut(index) {
+        if let Some(place) = lock(&self.attachment).idle.get_mut(index) {
             *place = Some(queue);
         }
     }
@@ -128,25 +128,21 @@ impl Port {
 
     pub fn stats(&self) -> Stats {
         let queues = self.counters.iter().map(|counters| counters.read()).collect();
-        driver::stats(self.attachment().losses(), queues, self.pool.available())
+        driver::stats(lock(&self.attachment).losses(), queues, self.pool.available())
     }
 
     pub fn close(&self) -> Result<(), Error> {
-        let mut attachment = self.attachment();
+        let mut attachment = lock(&self.attachment);
         attachment.linger();
         self.closed.close(ErrorKind::Closed, "the port was closed: open it again");
         *attachment = Attachment { losses: attachment.losses(), ..Attachment::default() };
         Ok(())
     }
-
-    fn attachment(&self) -> MutexGuard<'_, Attachment> {
-        self.attachment.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Drop for Port {
     fn drop(&mut self) {
-        self.attachment().linger();
+        lock(&self.attachment).linger();
     }
 }
 

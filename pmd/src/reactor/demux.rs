@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use enara_base::frame::{ETHERNET_HEADER, Headers};
 use enara_base::wake::Wakeup;
-use enara_base::{BatchInternals, fail};
+use enara_base::{BatchInternals, fail, lock};
 
 use crate::net::Host;
 use crate::{Batch, Error, Protocol, Queue};
@@ -42,7 +42,7 @@ impl SharedDemux {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Demux> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// The queue and the host, if this is the last handle.

@@ -5,8 +5,9 @@ pub(crate) mod ring;
 use std::slice::Chunks;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use enara_base::lock;
 use enara_base::settings::MAX_QUEUES;
 
 use self::ring::{Direction, Inlet, Staged};
@@ -116,7 +117,7 @@ impl Claim {
     }
 
     pub fn connect(&self, queue: usize, inlet: Option<Inlet>) {
-        *self.0.queues[queue].inlet.lock().unwrap_or_else(PoisonError::into_inner) = inlet;
+        *lock(&self.0.queues[queue].inlet) = inlet;
     }
 
     /// The frames of each queue that found no room, or no ring.

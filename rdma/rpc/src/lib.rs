@@ -67,6 +67,9 @@ mod task;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
+// No code of the program's runs under the crate's locks, so a poisoned one guards nothing broken.
+use enara_base::lock;
+
 pub use client::{CallId, Channel, Method, Reply};
 pub use config::Config;
 #[doc(inline)]
@@ -76,11 +79,6 @@ pub use stats::Stats;
 pub use status::{Code, Status};
 #[cfg(feature = "tokio")]
 pub use task::AsyncChannel;
-
-/// No code of the program's runs under the crate's locks, so a poisoned one guards nothing broken.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// At least one address.
 fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>, Error> {

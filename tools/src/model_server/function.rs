@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use enara_base::SharedMemory;
+use enara_base::{SharedMemory, lock};
 use enara_defs::pci::{LLQ_BAR, REGISTER_BAR};
 use enara_model::{Device, Model};
 use rustix::io::{Errno, Result, ioctl_fionbio};
@@ -39,7 +39,7 @@ impl Function {
         let routes = Arc::new(Mutex::new(routes));
         let shared = Arc::clone(&routes);
         model.on_interrupt(move |vector| {
-            let routes = shared.lock().unwrap_or_else(PoisonError::into_inner);
+            let routes = lock(&shared);
             if let Some(mut event) = routes.get(usize::from(vector)).and_then(Option::as_ref) {
                 // If the eventfd's counter is full, it is already signalled.
                 let _ = event.write(&1u64.to_ne_bytes());
@@ -126,7 +126,7 @@ impl Function {
     pub fn route(&self, vectors: Range<usize>, events: Vec<File>) -> Result<()> {
         // The model signals with its lock held, so the write must not block.
         events.iter().try_for_each(|event| ioctl_fionbio(event, true))?;
-        let mut routes = self.routes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut routes = lock(&self.routes);
         let routes = (routes.get_mut(vectors))
             .filter(|routes| events.is_empty() || events.len() == routes.len())
             .ok_or(Errno::INVAL)?;

@@ -3,11 +3,12 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use enara::model::{Heading, Model};
 use enara::{Batch, Queue, Sent};
+use enara_base::lock;
 use enara_monitor::OutputFile;
 use etherparse::{LaxSlicedPacket, TransportSlice};
 
@@ -94,7 +95,7 @@ impl Capture {
 
     /// Writes out what is buffered. An older file is replaced only if the run `has_result`.
     pub fn finish(&self, has_result: bool) -> Result<(), Failure> {
-        let mut writer = self.writer();
+        let mut writer = lock(&self.writer);
         if has_result || writer.has_frames {
             writer.flush();
         }
@@ -124,7 +125,7 @@ impl Capture {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let len = frame.len() as u32;
         let header = [now.as_secs() as u32, now.subsec_nanos(), len, len].map(u32::to_le_bytes);
-        let mut writer = self.writer();
+        let mut writer = lock(&self.writer);
         writer.has_frames = true;
         writer.buffer.extend_from_slice(header.as_flattened());
         writer.buffer.extend_from_slice(frame);
@@ -134,11 +135,10 @@ impl Capture {
     }
 
     fn check(&self) -> Result<(), Failure> {
-        self.writer().error.as_ref().map_or(Ok(()), |error| Err(cannot_write(&self.path, error)))
-    }
-
-    fn writer(&self) -> MutexGuard<'_, Writer> {
-        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.writer)
+            .error
+            .as_ref()
+            .map_or(Ok(()), |error| Err(cannot_write(&self.path, error)))
     }
 }
 

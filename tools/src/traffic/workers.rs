@@ -1,9 +1,11 @@
 //! Pinned worker threads that poll tasks, controlled by the calling thread.
 
 use std::iter::Sum;
-use std::sync::{Barrier, Mutex, OnceLock, PoisonError};
+use std::sync::{Barrier, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use enara_base::lock;
 
 use crate::failure::Failure;
 use crate::stop::Stop;
@@ -138,6 +140,6 @@ impl ProgressSlot {
     }
 
     fn read(&self) -> Progress {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.0)
     }
 }

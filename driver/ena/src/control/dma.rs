@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use enara_base::{
-    Error, HUGE_PAGE, MappedPool, Pool, RegisteredMemory, SharedMemory, driver, fail, pages,
+    Error, HUGE_PAGE, MappedPool, Pool, RegisteredMemory, SharedMemory, driver, fail, lock, pages,
 };
 use enara_defs::Layout;
 use enara_defs::admin::{Buffer, RING_ALIGN};
@@ -152,7 +152,7 @@ fn dma_memory(pool: &Pool) -> &SharedMemory {
 impl Page {
     fn carve(&self, len: usize) -> Option<Block> {
         let count = len.div_ceil(RING_ALIGN);
-        let mut used = self.occupancy.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut used = lock(&self.occupancy);
         let first = used.chunks_exact(count).position(|units| !units.contains(&true))? * count;
         let memory = self.memory.slice(first * RING_ALIGN, len).ok()?;
         used[first..first + count].fill(true);
@@ -184,7 +184,6 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.occupancy.lock().unwrap_or_else(PoisonError::into_inner)[self.units.clone()]
-            .fill(false);
+        lock(&self.occupancy)[self.units.clone()].fill(false);
     }
 }

@@ -2,11 +2,11 @@
 //! reset.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use enara_base::rss::Predictor;
 use enara_base::{
-    Accumulate, DeviceStats, Error, Event, Info, Pool, QueueStats, Stats, driver, fail,
+    Accumulate, DeviceStats, Error, Event, Info, Pool, QueueStats, Stats, driver, fail, lock,
 };
 
 use crate::Queue;
@@ -34,7 +34,7 @@ pub(crate) struct PortStatus {
 
 impl SharedStatus {
     pub fn lock(&self) -> MutexGuard<'_, PortStatus> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn push_event(&self, event: Event) {

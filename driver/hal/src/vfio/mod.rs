@@ -12,12 +12,12 @@ mod window;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use enara_base::wake::EventFd;
-use enara_base::{LlqMapping, PageKind, SharedMemory};
+use enara_base::{LlqMapping, PageKind, SharedMemory, lock};
 use enara_defs::pci::REGISTER_BAR;
 
 use self::config::{Config, Msix};
@@ -89,10 +89,6 @@ impl Vfio {
     fn register(&self, offset: u32) -> Option<Register> {
         Register::new(&self.registers, offset).filter(|_| !self.msix.covers(REGISTER_BAR, offset))
     }
-
-    fn dma(&self) -> MutexGuard<'_, Dma> {
-        self.dma.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 fn usable_group(
@@ -132,15 +128,15 @@ unsafe impl Bus for Vfio {
     }
 
     fn page_kind(&self) -> PageKind {
-        self.dma().page_kind()
+        lock(&self.dma).page_kind()
     }
 
     fn map_dma(&self, memory: &SharedMemory) -> io::Result<Vec<u64>> {
-        self.dma().map(memory).map_err(|fault| fault.at(self.address))
+        lock(&self.dma).map(memory).map_err(|fault| fault.at(self.address))
     }
 
     fn unmap_dma(&self, memory: &SharedMemory) {
-        self.dma().unmap(memory);
+        lock(&self.dma).unmap(memory);
     }
 
     fn route_interrupts(&self, events: &[BorrowedFd<'_>]) -> io::Result<()> {
