@@ -9,7 +9,6 @@ use enara_base::{HUGE_PAGE, LlqMapping, PageKind, SharedMemory};
 use enara_hal::trace::{self, Access};
 use enara_hal::{Bus, Doorbell, Identity, Register, Trap};
 
-use crate::simulation::signal;
 use crate::{Device, Model};
 
 /// The slot of an instance's second interface: 00:06.0.
@@ -104,7 +103,11 @@ unsafe impl Bus for ModelBus {
         }
         let events: Vec<_> =
             events.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?;
-        self.0.on_interrupt(move |vector| events.get(usize::from(vector)).map_or((), signal));
+        self.0.on_interrupt(move |vector| {
+            if let Some(event) = events.get(usize::from(vector)) {
+                _ = rustix::io::write(event, &1u64.to_ne_bytes()); // Fails only if already set.
+            }
+        });
         Ok(())
     }
 

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use enara_base::lock;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use enara_base::wake::EventFd;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::bus_state::BusState;
 use crate::wire::FarEnd;
@@ -151,7 +151,7 @@ impl Simulation {
 /// A [`Simulation`] behind its lock, and in real time the timer thread that wakes its devices.
 pub(crate) struct SharedSimulation {
     simulation: Arc<Mutex<Simulation>>,
-    timer_thread: Option<(JoinHandle<()>, Arc<OwnedFd>)>,
+    timer_thread: Option<(JoinHandle<()>, Arc<EventFd>)>,
 }
 
 impl SharedSimulation {
@@ -160,7 +160,7 @@ impl SharedSimulation {
         let simulation = Simulation { nodes, clock, next_wake: Duration::ZERO, ended: false };
         let simulation = Arc::new(Mutex::new(simulation));
         let timer_thread = real.then(|| {
-            let wake_fd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+            let wake_fd = Arc::new(EventFd::new()?);
             let (simulation, thread_wake_fd) = (simulation.clone(), wake_fd.clone());
             let thread = thread::Builder::new().name("enara-model".into());
             io::Result::Ok((
@@ -187,7 +187,7 @@ impl SharedSimulation {
             && simulation.deadline() < simulation.next_wake
         {
             simulation.next_wake = Duration::ZERO;
-            signal(wake_fd);
+            wake_fd.notify();
         }
         result
     }
@@ -197,19 +197,14 @@ impl Drop for SharedSimulation {
     fn drop(&mut self) {
         if let Some((thread, wake_fd)) = self.timer_thread.take() {
             self.lock().ended = true;
-            signal(&wake_fd);
+            wake_fd.notify();
             // Join the thread, so that the TAP interface is free for the next model.
             _ = thread.join();
         }
     }
 }
 
-/// Makes an eventfd readable. The write fails only if it is readable already.
-pub(crate) fn signal(event: &OwnedFd) {
-    _ = rustix::io::write(event, &1u64.to_ne_bytes());
-}
-
-fn run_timer(simulation: &Mutex<Simulation>, wake_fd: &OwnedFd) {
+fn run_timer(simulation: &Mutex<Simulation>, wake_fd: &EventFd) {
     loop {
         let mut simulation = lock(simulation);
         if simulation.ended {
@@ -226,11 +221,11 @@ fn run_timer(simulation: &Mutex<Simulation>, wake_fd: &OwnedFd) {
 }
 
 /// Waking early is harmless, so errors are ignored.
-fn sleep(wake_fd: &OwnedFd, tap: Option<&File>, timeout: Option<Timespec>) {
+fn sleep(wake_fd: &EventFd, tap: Option<&File>, timeout: Option<Timespec>) {
     let woken = PollFd::new(wake_fd, PollFlags::IN);
     _ = match tap {
         Some(tap) => poll(&mut [woken, PollFd::new(tap, PollFlags::IN)], timeout.as_ref()),
         None => poll(&mut [woken], timeout.as_ref()),
     };
-    _ = rustix::io::read(wake_fd, &mut [0; 8]);
+    wake_fd.clear();
 }

@@ -11,10 +11,11 @@
 mod server;
 
 use std::fs;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use enara_base::wake::EventFd;
 use enara_monitor::sockets;
 
 use self::server::Server;
@@ -27,8 +28,8 @@ use crate::{Error, Port};
 #[must_use = "dropping a monitor closes its socket"]
 pub struct Monitor {
     path: PathBuf,
-    /// Closing the stream ends the thread.
-    running: Option<(UnixStream, JoinHandle<()>)>,
+    /// Notifying the eventfd ends the thread.
+    running: Option<(Arc<EventFd>, JoinHandle<()>)>,
 }
 
 impl Monitor {
@@ -49,10 +50,10 @@ impl Monitor {
     pub fn start_in(port: &Port, folder: impl AsRef<Path>) -> Result<Self, Error> {
         let (listener, path) = sockets::listen(folder.as_ref())?;
         let mut monitor = Self { path, running: None };
-        let (ours, theirs) = UnixStream::pair()?;
-        let server = Server::new(port.clone(), listener, theirs)?;
+        let stop = Arc::new(EventFd::new()?);
+        let server = Server::new(port.clone(), listener, stop.clone())?;
         let thread = thread::Builder::new().name("enara-monitor".into()).spawn(|| server.run())?;
-        monitor.running = Some((ours, thread));
+        monitor.running = Some((stop, thread));
         Ok(monitor)
     }
 
@@ -65,8 +66,8 @@ impl Monitor {
 impl Drop for Monitor {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
-        if let Some((stream, thread)) = self.running.take() {
-            let _ = stream.shutdown(std::net::Shutdown::Both);
+        if let Some((stop, thread)) = self.running.take() {
+            stop.notify();
             let _ = thread.join();
         }
     }

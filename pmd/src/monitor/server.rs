@@ -6,9 +6,11 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
+use enara_base::wake::EventFd;
 use enara_monitor::protocol::{self, Counters, Reply, Request, Snapshot};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -29,7 +31,7 @@ pub(super) struct Server {
     port: Port,
     listener: UnixListener,
     /// Readable when it is time to end.
-    stop: UnixStream,
+    stop: Arc<EventFd>,
     clients: VecDeque<Client>,
     captures: Vec<Streaming>,
 }
@@ -52,13 +54,13 @@ struct Output {
 }
 
 impl Server {
-    pub fn new(port: Port, listener: UnixListener, stop: UnixStream) -> io::Result<Self> {
+    pub fn new(port: Port, listener: UnixListener, stop: Arc<EventFd>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self { port, listener, stop, clients: VecDeque::new(), captures: Vec::new() })
     }
 
     pub fn run(mut self) {
-        while !is_readable(&self.stop) {
+        while !self.stop.clear() {
             self.captures.retain(Streaming::is_running);
             self.accept();
             for client in std::mem::take(&mut self.clients) {
@@ -129,7 +131,9 @@ impl Server {
 
 impl Streaming {
     fn is_running(&self) -> bool {
-        if is_readable(&self.stream) {
+        // The client has sent something, or closed.
+        if recv(&self.stream, &mut [0], RecvFlags::DONTWAIT | RecvFlags::PEEK) != Err(Errno::AGAIN)
+        {
             self.capture.ask_to_stop();
         }
         !self.capture.is_finished()
@@ -154,11 +158,6 @@ impl Write for Output {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-/// Whether the other end has sent something, or closed.
-fn is_readable(stream: &UnixStream) -> bool {
-    recv(stream, &mut [0], RecvFlags::DONTWAIT | RecvFlags::PEEK) != Err(Errno::AGAIN)
 }
 
 fn snapshot(port: &Port) -> Snapshot {
