@@ -1,6 +1,5 @@
-//! Listening and connecting through rdma_cm.
+//! rdma_cm's events, and the deadlines of connections.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use enara_rdma_abi::*;
@@ -11,12 +10,10 @@ use crate::backend::padded;
 use crate::backlog::{BACKLOG, DECISION_TIME};
 use crate::card::limits::lacks;
 use crate::card::pair::State;
-use crate::card::sys::{CmEvent, Fault, Link, QpParams};
+use crate::card::sys::{CmEvent, Link, QpParams};
 use crate::ids::serial;
-use crate::objects::{ConnectRequest, Ending, Objects, QpContext};
-use crate::{
-    Capability, Error, ErrorKind, Failure, Incoming, Service, Transport, WireProtocol, invalid,
-};
+use crate::objects::{Ending, Objects};
+use crate::{Capability, Error, ErrorKind, Failure, Incoming, Service, Transport, WireProtocol};
 
 /// rdma_cm gives every rejection the program's own reason code, so one that is not the program's
 /// starts with this, in version 1. It lets the client go on to TCP.
@@ -33,98 +30,6 @@ impl Link {
 }
 
 impl CardBackend {
-    pub(super) fn start_listening(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        let token = self.new_token();
-        let (link, name) = (self.new_link(token)?, self.card.name());
-        let foreign = || {
-            invalid(format!("{} is not an address of {name}: listen on one that is", address.ip()))
-        };
-        let explain = |fault: Fault| match fault.errno {
-            _ if fault.is_foreign_address() => foreign(),
-            libc::EADDRINUSE => {
-                fault.advise(&format!("{address} is taken, so choose another port"))
-            }
-            _ => fault.into(),
-        };
-        link.bind(address).map_err(explain)?;
-        if link.port().is_some() && !self.card.carries(&link) {
-            return Err(foreign());
-        }
-        link.listen(BACKLOG).map_err(explain)?;
-        let mut bound = address;
-        bound.set_port(link.addresses().0.port());
-        self.listeners.insert(token, (bound, link));
-        Ok(bound)
-    }
-
-    pub(super) fn start_connecting(
-        &mut self,
-        now: Duration,
-        request: ConnectRequest,
-        objects: &mut Objects,
-    ) -> Result<(), Error> {
-        if request.context.options.requester.service == Service::Unreliable {
-            let message =
-                "rdma_cm makes only reliable connections: `create` and `establish` this one";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        if self.card.check_active().is_err() {
-            self.review_port(now)?; // It may have come back since the last poll.
-            self.card.check_active()?;
-        }
-        let peer_timeout = request.context.options.requester.peer_timeout;
-        let timeout = peer_timeout.min(request.timeout.unwrap_or(Duration::MAX));
-        let from = self.card.source_for(request.to.ip()).map(|ip| SocketAddr::new(ip, 0));
-        let mut pair = self.make_pair(&request.context, objects)?;
-        let link = self.new_link(pair.qp.number).and_then(|link| {
-            let remedy =
-                format!("check that {} has a route to {}", self.card.name(), request.to.ip());
-            link.resolve_address(from, request.to, timeout)
-                .map_err(|fault| fault.advise(&remedy))?;
-            Ok(link)
-        });
-        match link {
-            Ok(link) => pair.link = Some(link),
-            Err(error) => return Err(self.discard(*pair, error, objects)),
-        }
-        pair.state = State::Connecting(Box::new(request));
-        pair.deadline = Some(now + timeout);
-        self.add(pair);
-        Ok(())
-    }
-
-    pub(super) fn answer(
-        &mut self,
-        now: Duration,
-        incoming: &Incoming,
-        context: &QpContext,
-        data: &[u8],
-        objects: &mut Objects,
-    ) -> Result<(), Error> {
-        let Waiting { mut link, reads, .. } =
-            self.take_waiting(incoming).ok_or_else(|| incoming.expired())?;
-        let options = &context.options;
-        let mut pair = self.make_pair(context, objects).inspect_err(|_| link.decline())?;
-        link.set_token(pair.qp.number);
-        pair.ends = Some(link.addresses());
-        pair.link = Some(link);
-        let reads = (reads.0.min(self.limits.reads.0), reads.1.min(self.limits.reads.1));
-        if let Err(fault) = pair.follow_link(reads) {
-            if let Some(link) = &pair.link {
-                link.decline();
-            }
-            return Err(self.discard(*pair, fault, objects));
-        }
-        let shares_receives = options.receive_queue.is_some();
-        let offer =
-            QpParams { number: pair.device.number, shares_receives, reads, data: data.to_vec() };
-        pair.state = State::Answering(offer);
-        pair.deadline = Some(now + options.requester.peer_timeout);
-        pair.schedule(&mut self.ready);
-        self.add(pair);
-        Ok(())
-    }
-
     pub(super) fn fire_deadlines(&mut self, now: Duration, objects: &mut Objects) {
         while let Some(&(deadline, token)) = self.deadlines.first().filter(|(time, _)| *time <= now)
         {
@@ -262,7 +167,7 @@ impl CardBackend {
         self.waiting.remove(&token)
     }
 
-    fn new_link(&self, token: u32) -> Result<Link, Error> {
+    pub(super) fn new_link(&self, token: u32) -> Result<Link, Error> {
         if !self.limits.capabilities.has(Capability::Reliable) {
             return Err(lacks(&self.card, Capability::Reliable));
         }

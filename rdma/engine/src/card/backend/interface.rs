@@ -6,14 +6,18 @@ use std::time::Duration;
 
 use enara_rdma_proto::cm::REJECT_DATA;
 
-use super::{CardBackend, live};
-use crate::backend::{Backend, padded};
+use super::{CardBackend, Waiting, live};
+use crate::backend::{Backend, closed, padded};
+use crate::backlog::BACKLOG;
+use crate::card::limits::lacks;
 use crate::card::pair::State;
+use crate::card::sys::{Fault, QpParams};
 use crate::memory::{DeviceKey, Memory};
 use crate::objects::{ConnectRequest, Ending, Objects, QpContext, Receive};
 use crate::{
     Capabilities, Capability, Connection, Domain, Error, ErrorKind, Failure, Incoming, Qp,
-    QpAddress, ReceiveQueue, Refusal, Refused, Request, RequestId, Rights, WireProtocol,
+    QpAddress, ReceiveQueue, Refusal, Refused, Request, RequestId, Rights, Service, WireProtocol,
+    invalid,
 };
 
 impl Backend for CardBackend {
@@ -31,7 +35,27 @@ impl Backend for CardBackend {
     }
 
     fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        self.start_listening(address)
+        let token = self.new_token();
+        let (link, name) = (self.new_link(token)?, self.card.name());
+        let foreign = || {
+            invalid(format!("{} is not an address of {name}: listen on one that is", address.ip()))
+        };
+        let explain = |fault: Fault| match fault.errno {
+            _ if fault.is_foreign_address() => foreign(),
+            libc::EADDRINUSE => {
+                fault.advise(&format!("{address} is taken, so choose another port"))
+            }
+            _ => fault.into(),
+        };
+        link.bind(address).map_err(explain)?;
+        if link.port().is_some() && !self.card.carries(&link) {
+            return Err(foreign());
+        }
+        link.listen(BACKLOG).map_err(explain)?;
+        let mut bound = address;
+        bound.set_port(link.addresses().0.port());
+        self.listeners.insert(token, (bound, link));
+        Ok(bound)
     }
 
     /// An iWARP device may listen on the kernel's own TCP port, and then it takes TCP clients itself.
@@ -49,7 +73,34 @@ impl Backend for CardBackend {
         request: ConnectRequest,
         objects: &mut Objects,
     ) -> Result<(), Error> {
-        self.start_connecting(now, request, objects)
+        if request.context.options.requester.service == Service::Unreliable {
+            let message =
+                "rdma_cm makes only reliable connections: `create` and `establish` this one";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if self.card.check_active().is_err() {
+            self.review_port(now)?; // It may have come back since the last poll.
+            self.card.check_active()?;
+        }
+        let peer_timeout = request.context.options.requester.peer_timeout;
+        let timeout = peer_timeout.min(request.timeout.unwrap_or(Duration::MAX));
+        let from = self.card.source_for(request.to.ip()).map(|ip| SocketAddr::new(ip, 0));
+        let mut pair = self.make_pair(&request.context, objects)?;
+        let link = self.new_link(pair.qp.number).and_then(|link| {
+            let remedy =
+                format!("check that {} has a route to {}", self.card.name(), request.to.ip());
+            link.resolve_address(from, request.to, timeout)
+                .map_err(|fault| fault.advise(&remedy))?;
+            Ok(link)
+        });
+        match link {
+            Ok(link) => pair.link = Some(link),
+            Err(error) => return Err(self.discard(*pair, error, objects)),
+        }
+        pair.state = State::Connecting(Box::new(request));
+        pair.deadline = Some(now + timeout);
+        self.add(pair);
+        Ok(())
     }
 
     fn accept(
@@ -60,7 +111,28 @@ impl Backend for CardBackend {
         data: &[u8],
         objects: &mut Objects,
     ) -> Result<(), Error> {
-        self.answer(now, incoming, context, data, objects)
+        let Waiting { mut link, reads, .. } =
+            self.take_waiting(incoming).ok_or_else(|| incoming.expired())?;
+        let options = &context.options;
+        let mut pair = self.make_pair(context, objects).inspect_err(|_| link.decline())?;
+        link.set_token(pair.qp.number);
+        pair.ends = Some(link.addresses());
+        pair.link = Some(link);
+        let reads = (reads.0.min(self.limits.reads.0), reads.1.min(self.limits.reads.1));
+        if let Err(fault) = pair.follow_link(reads) {
+            if let Some(link) = &pair.link {
+                link.decline();
+            }
+            return Err(self.discard(*pair, fault, objects));
+        }
+        let shares_receives = options.receive_queue.is_some();
+        let offer =
+            QpParams { number: pair.device.number, shares_receives, reads, data: data.to_vec() };
+        pair.state = State::Answering(offer);
+        pair.deadline = Some(now + options.requester.peer_timeout);
+        pair.schedule(&mut self.ready);
+        self.add(pair);
+        Ok(())
     }
 
     /// The padding tells an iWARP client that this is not TCP's refusal.
@@ -73,15 +145,47 @@ impl Backend for CardBackend {
     }
 
     fn create(&mut self, context: &QpContext, objects: &mut Objects) -> Result<(), Error> {
-        self.create_by_hand(context, objects)
+        if context.options.requester.service == Service::Reliable
+            && !self.card.protocol.goes_by_gid()
+        {
+            return Err(lacks(&self.card, Capability::ManualSetup));
+        }
+        self.make_pair(context, objects).map(|pair| self.add(pair))
     }
 
     fn address(&mut self, qp: Qp) -> Result<QpAddress, Error> {
-        self.address_of(qp)
+        let pair = live(&mut self.pairs, qp).ok_or_else(closed)?;
+        let ip = match (pair.ends, pair.told) {
+            (Some((local, _)), _) => local.ip(),
+            (None, Some(told)) => told.ip,
+            (None, None) => pair.told.insert(self.card.home()?).ip,
+        };
+        Ok(QpAddress { ip, ..pair.address })
     }
 
     fn establish(&mut self, context: &QpContext, peer: QpAddress) -> Result<(), Error> {
-        self.establish_by_hand(context.qp, peer)
+        let pair = live(&mut self.pairs, context.qp).ok_or_else(closed)?;
+        if !matches!(pair.state, State::Created) {
+            return Err(invalid(
+                "only a new reliable or unreliable queue pair can be established: create one",
+            ));
+        }
+        let (mtu, ip) = (peer.check()?.min(self.limits.mtu), peer.ip.to_canonical());
+        // The peer takes packets only from the address that it was told.
+        let told = pair.told.filter(|told| told.can_reach(ip));
+        let gid = told.map_or_else(|| self.card.gid_towards(ip), Ok)?;
+        pair.establish(gid.path_to(ip, self.card.port), peer, mtu, self.limits.reads).map_err(
+            |fault| {
+                fault.advise(&format!(
+                    "check that {ip} can be reached from {}, and create another",
+                    gid.ip
+                ))
+            },
+        )?;
+        pair.ends = Some((SocketAddr::new(gid.ip, 0), SocketAddr::new(ip, 0)));
+        pair.state = State::Open;
+        pair.schedule(&mut self.ready);
+        Ok(())
     }
 
     fn is_number_free(&self, number: u32) -> bool {

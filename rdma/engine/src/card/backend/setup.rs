@@ -1,16 +1,15 @@
-//! Making queue pairs and shared queues, and connecting by hand.
+//! Making queue pairs and shared queues.
 
 use std::collections::HashMap;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use enara_rdma_abi::*;
-use enara_rdma_proto::wire::PathMtu;
 
-use super::{CardBackend, live};
+use super::CardBackend;
 use crate::backend::closed;
 use crate::card::completions::Reservation;
-use crate::card::limits::{Shape, check_depth, count, kind, lacks, no_queue_pair};
+use crate::card::limits::{Shape, check_depth, count, kind, no_queue_pair};
 use crate::card::pair::{Pair, State};
 use crate::card::receives::{Layout, Receives};
 use crate::card::sends::Sends;
@@ -18,9 +17,7 @@ use crate::card::srq::CardSrq;
 use crate::card::sys::{Pd, QueuePair, Queues, Srq};
 
 use crate::objects::{Objects, QpContext};
-use crate::{
-    Capability, Error, ErrorKind, Qp, QpAddress, ReceiveQueue, Service, WireProtocol, invalid,
-};
+use crate::{Capability, Error, ErrorKind, QpAddress, ReceiveQueue, Service, WireProtocol};
 
 impl CardBackend {
     /// A queue pair that takes receives. It is the caller's to [add](CardBackend::add) or
@@ -74,54 +71,6 @@ impl CardBackend {
         self.domains.leave(pair.options.domain);
         self.review_shared(pair.options.receive_queue, objects);
         cause.into()
-    }
-
-    pub(super) fn create_by_hand(
-        &mut self,
-        context: &QpContext,
-        objects: &mut Objects,
-    ) -> Result<(), Error> {
-        if context.options.requester.service == Service::Reliable
-            && !self.card.protocol.goes_by_gid()
-        {
-            return Err(lacks(&self.card, Capability::ManualSetup));
-        }
-        self.make_pair(context, objects).map(|pair| self.add(pair))
-    }
-
-    pub(super) fn address_of(&mut self, qp: Qp) -> Result<QpAddress, Error> {
-        let pair = live(&mut self.pairs, qp).ok_or_else(closed)?;
-        let ip = match (pair.ends, pair.told) {
-            (Some((local, _)), _) => local.ip(),
-            (None, Some(told)) => told.ip,
-            (None, None) => pair.told.insert(self.card.home()?).ip,
-        };
-        Ok(QpAddress { ip, ..pair.address })
-    }
-
-    pub(super) fn establish_by_hand(&mut self, qp: Qp, peer: QpAddress) -> Result<(), Error> {
-        let pair = live(&mut self.pairs, qp).ok_or_else(closed)?;
-        if !matches!(pair.state, State::Created) {
-            return Err(invalid(
-                "only a new reliable or unreliable queue pair can be established: create one",
-            ));
-        }
-        let (mtu, ip): (PathMtu, _) = (peer.check()?.min(self.limits.mtu), peer.ip.to_canonical());
-        // The peer takes packets only from the address that it was told.
-        let told = pair.told.filter(|told| told.can_reach(ip));
-        let gid = told.map_or_else(|| self.card.gid_towards(ip), Ok)?;
-        pair.establish(gid.path_to(ip, self.card.port), peer, mtu, self.limits.reads).map_err(
-            |fault| {
-                fault.advise(&format!(
-                    "check that {ip} can be reached from {}, and create another",
-                    gid.ip
-                ))
-            },
-        )?;
-        pair.ends = Some((SocketAddr::new(gid.ip, 0), SocketAddr::new(ip, 0)));
-        pair.state = State::Open;
-        pair.schedule(&mut self.ready);
-        Ok(())
     }
 
     /// What it reserves is left in `reservations` if it fails.
