@@ -96,11 +96,11 @@ impl Adapter {
                 self.notify(id, RDMA_CM_EVENT_CONNECT_ERROR, -errno.raw_os_error(), Vec::new());
             }
         }
-        let mut held = std::mem::take(&mut self.linger.disconnections);
-        let due = held.extract_if(|&id, until| *until <= now || !self.has_completions(id));
-        for (id, _) in due.collect::<Vec<_>>() {
-            self.notify(id, RDMA_CM_EVENT_DISCONNECTED, 0, Vec::new());
+        let held: Vec<_> = self.linger.disconnections.iter().map(|(&id, &at)| (id, at)).collect();
+        for (id, until) in held {
+            if until <= now || !self.has_completions(id) {
+                self.report_disconnection(id);
+            }
         }
-        self.linger.disconnections = held;
     }
 }
