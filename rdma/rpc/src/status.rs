@@ -80,7 +80,8 @@ codes! {
 /// assert_eq!((misspelt.code(), misspelt.never_ran()), (Code::Unimplemented, true));
 /// # Ok::<(), enara_rpc::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{code}: {message}")]
 pub struct Status {
     code: Code,
     message: Cow<'static, str>,
@@ -131,11 +132,3 @@ impl Status {
         Self::new(Code::ResourceExhausted, format!("there is no memory for the body: {cause}"))
     }
 }
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.code, self.message)
-    }
-}
-
-impl std::error::Error for Status {}

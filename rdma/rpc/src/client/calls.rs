@@ -22,7 +22,7 @@ pub(super) fn span(time: Duration) -> Time {
 }
 
 /// A call's state on the connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Stage {
     Queued,
     /// Sent as the connection's `nth` call, using `share` bytes of the window.
@@ -32,17 +32,20 @@ pub(super) enum Stage {
     },
     /// The body of its reply is being fetched.
     Pulling,
+    #[default]
     Over,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Interest {
     Waiting,
     /// The program has yet to take the outcome.
     Ready,
+    #[default]
     Gone,
 }
 
+#[derive(Default)]
 pub(super) struct Slot {
     serial: u64,
     pub stage: Stage,
@@ -254,17 +257,7 @@ impl Calls {
     #[cold]
     fn grow(&mut self) -> Option<u16> {
         let id = u16::try_from(self.slots.len()).ok()?;
-        self.slots.push(Slot {
-            serial: 0,
-            stage: Stage::Over,
-            interest: Interest::Gone,
-            bytes: Vec::new(),
-            name_len: 0,
-            large: None,
-            exposure: None,
-            deadline: NEVER,
-            failure: None,
-        });
+        self.slots.push(Slot::default());
         Some(id)
     }
 
