@@ -5,9 +5,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, fchmod};
-use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const BACKLOG: i32 = 8;
@@ -35,8 +33,10 @@ pub fn listen(path: &Path) -> Result<(UnixListener, SocketFile), Error> {
         if !existing.file_type().is_socket() {
             return Err(Error::NotASocket(path.into()));
         }
-        if answers(path).map_err(other)? {
-            return Err(Error::InUse(path.into()));
+        match enara_monitor::sockets::connect(path) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(other(error)),
+            _ => return Err(Error::InUse(path.into())),
         }
         fs::remove_file(path).map_err(other)?;
     }
@@ -45,20 +45,9 @@ pub fn listen(path: &Path) -> Result<(UnixListener, SocketFile), Error> {
     Ok((listener, SocketFile { path: path.into(), inode }))
 }
 
-fn stream_socket(flags: SocketFlags) -> rustix::io::Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None)
-}
-
-fn answers(path: &Path) -> io::Result<bool> {
-    match net::connect(stream_socket(SocketFlags::NONBLOCK)?, &SocketAddrUnix::new(path)?) {
-        Ok(()) | Err(Errno::AGAIN) => Ok(true),
-        Err(Errno::CONNREFUSED) => Ok(false),
-        Err(error) => Err(error.into()),
-    }
-}
-
 fn bind(path: &Path) -> io::Result<UnixListener> {
-    let socket = stream_socket(SocketFlags::empty())?;
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // Linux makes the file with the unbound socket's mode, so it is never open to others.
     fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     net::bind(&socket, &SocketAddrUnix::new(path)?)?;
