@@ -15,7 +15,6 @@ use crate::{Allowances, Device, FrameQueue, Level, Model, Options, Profile, Quir
 pub struct Builder {
     options: Options,
     wire: Wire,
-    noise: Option<bool>,
     virtual_time: bool,
     mapped_doorbells: bool,
     lossless: bool,
@@ -71,12 +70,6 @@ impl Builder {
         self
     }
 
-    /// Whether undefined fields hold noise and used LLQ entries are poisoned. By default they
-    /// are, unless doorbells are mapped.
-    pub fn noise(self, noise: bool) -> Self {
-        Self { noise: Some(noise), ..self }
-    }
-
     /// The far end of the wire.
     pub fn wire(self, wire: Wire) -> Self {
         Self { wire, ..self }
@@ -95,7 +88,7 @@ impl Builder {
     }
 
     /// I/O doorbells are plain words in memory, as on a card, and packets move only in
-    /// [`Model::step`]. The burst limit is then not checked, as doorbells merge.
+    /// [`Model::step`]. The burst limit is then not checked, as doorbells merge, and noise is off.
     pub fn mapped_doorbells(self) -> Self {
         Self { mapped_doorbells: true, ..self }
     }
@@ -124,7 +117,7 @@ impl Builder {
     }
 
     fn node(mut self) -> io::Result<Node> {
-        self.options.noise = self.noise.unwrap_or(!self.mapped_doorbells);
+        self.options.noise = !self.mapped_doorbells;
         if !self.virtual_time {
             self.options.epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         }

@@ -47,12 +47,7 @@ impl Cache {
         &self.mapped.pool
     }
 
-    /// How many buffers the cache holds.
-    pub fn len(&self) -> usize {
-        self.free.len()
-    }
-
-    /// Whether it holds none.
+    /// Whether the cache holds no buffers.
     pub fn is_empty(&self) -> bool {
         self.free.is_empty()
     }
