@@ -12,6 +12,7 @@ mod fuzz;
 #[path = "../rdma/lent.rs"]
 mod lent;
 mod machine;
+mod placement;
 mod protocol;
 mod raw_peers;
 mod sockets;

@@ -71,6 +71,7 @@ class End:
     ip: str
     device: str | None
     gid: int = 0
+    is_told: bool = True
     tools: Path = field(default_factory=parts.rdma_core)
 
     def command(self, program: str | Path) -> str:
@@ -79,8 +80,8 @@ class End:
         if not self.device:
             return line
         user = UNPRIVILEGED if self.device in ("udp", "tcp") else ""
-        address = f"{self.ip}/{64 if ':' in self.ip else 24}"
-        return f"{user} enara rdma run --device {self.device} --address {address} -- {line}"
+        address = f"--address {self.ip}/{64 if ':' in self.ip else 24}" * self.is_told
+        return f"{user} enara rdma run --device {self.device} {address} -- {line}"
 
     def await_listener(self, server: Job, program: Program) -> None:
         """Stock servers do not say when they are ready."""

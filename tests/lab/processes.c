@@ -272,7 +272,7 @@ static void connect_from_the_third_address(void)
 	tell(0);
 }
 
-/* On udp a process has only one address. */
+/* On udp a process that is given an address has only that one. */
 static void a_client_connects_from_the_address_that_it_names(void)
 {
 	if (!strcmp(device, "tcp"))

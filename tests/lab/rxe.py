@@ -177,6 +177,12 @@ class Rxe:
         counter = "/sys/class/infiniband/rxe0/ports/1/cm_tx_retries/rtu"
         return int(self.guest.run(f"cat {counter}").stdout)
 
+    def counter(self, name: str) -> int:
+        """One of rxe's own."""
+        return int(
+            self.guest.run(f"cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{name}").stdout
+        )
+
     def lose_one_percent(self) -> None:
         """From now on the bridge drops RoCE at random, in both directions."""
         drop = "udp dport 4791 numgen random mod 100 == 0 counter drop"

@@ -32,7 +32,7 @@ fn nth_of(kind: Kind, nth: usize) -> impl FnMut(&Seen) -> bool {
 fn it_is_used_only_if_both_ends_offer_it_and_private_data_stays_whole() {
     use Service::{Reliable, Unreliable};
     for (offers, service, payload) in [
-        ([true, true], Reliable, 1344),
+        ([true, true], Reliable, 1408),
         ([true, false], Reliable, 1024),
         ([false, true], Reliable, 1024),
         ([true, true], Unreliable, 1024),
@@ -58,7 +58,7 @@ fn it_is_used_only_if_both_ends_offer_it_and_private_data_stays_whole() {
             let connection = net.ep(node).connection(qp).unwrap();
             assert_eq!(
                 (connection.extended, connection.capabilities.path_mtu),
-                (payload == 1344, payload)
+                (payload == 1408, payload)
             );
         }
         let mut frames = net.log.iter().flatten().filter(|seen| seen.message.is_none());

@@ -29,6 +29,10 @@ pub struct Seen {
     pub route: Route,
     pub header: Header,
     pub message: Option<Message>,
+    /// The IP packet's length and DS field, and the frame's VLAN priority if it has a tag.
+    pub len: usize,
+    pub ds_field: u8,
+    pub priority: Option<u8>,
 }
 
 impl Seen {
@@ -194,6 +198,16 @@ impl Net {
         (near, far)
     }
 
+    /// Connects the client and the server by hand.
+    pub fn establish(&mut self, options: &QpOptions) -> [Qp; 2] {
+        let qps = [CLIENT, SERVER].map(|node| self.ep(node).create_qp(options).unwrap());
+        for (node, peer) in [(CLIENT, SERVER), (SERVER, CLIENT)] {
+            let address = self.ep(peer).qp_address(qps[peer]).unwrap();
+            self.ep(node).establish(qps[node], address).unwrap();
+        }
+        qps
+    }
+
     /// Replaces a node's endpoint with a new one on its address. Peers hear nothing of the old one's end.
     pub fn restart(&mut self, node: usize, config: Config) {
         let Node { ep, model, events } = self.nodes.remove(node);
@@ -336,7 +350,11 @@ impl Net {
         let seen = parse_captured(&mut frame.clone()).ok().map(|(opened, icrc_ok)| {
             assert!(icrc_ok, "the bytes of {:?} changed after its ICRC was taken", opened.header);
             let message = Message::parse(opened.payload).filter(|_| opened.header.qp == 1);
-            Seen { from, at: self.now, route: opened.route, header: opened.header, message }
+            let priority = (frame[12] == 0x81).then_some(frame[14] >> 5);
+            let ip = &frame[if priority.is_some() { 18 } else { 14 }..];
+            let ds_field = if self.ipv6 { ip[0] << 4 | ip[1] >> 4 } else { ip[1] };
+            let (route, header) = (opened.route, opened.header);
+            Seen { from, at: self.now, route, header, message, len: ip.len(), ds_field, priority }
         });
         let fate = seen.as_ref().map_or(Fate::Pass, &mut self.fate);
         self.log.iter_mut().zip(seen).for_each(|(log, seen)| log.push(seen));

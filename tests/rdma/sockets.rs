@@ -11,15 +11,16 @@ use enara_rdma::{
 
 use crate::net::{contents, pattern};
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// RoCE's port is fixed, so each test process has loopback addresses of its own.
-fn open(host: u8) -> Result<Endpoint, enara_rdma::Error> {
+/// Each test process has loopback addresses of its own.
+pub fn address(host: u8) -> Ipv4Addr {
     let [.., high, low] = std::process::id().to_be_bytes();
-    Endpoint::open(
-        "udp",
-        Config::new().address(Address::new(Ipv4Addr::new(127, high | 1, low, host), 8)?),
-    )
+    Ipv4Addr::new(127, high | 1, low, host)
+}
+
+pub fn open(host: u8) -> Result<Endpoint, enara_rdma::Error> {
+    Endpoint::open("udp", Config::new().address(Address::new(address(host), 8)?))
 }
 
 #[test]
@@ -64,10 +65,41 @@ fn sleeping_endpoints_write_read_and_hear_of_each_others_end() {
 }
 
 #[test]
-fn a_second_endpoint_on_one_address_is_told_what_to_do() {
-    let _first = open(3).unwrap();
+fn a_port_that_another_program_has_gives_advice() {
+    let _other = std::net::UdpSocket::bind((address(3), 4791)).unwrap();
     let clash = open(3).unwrap_err();
     assert!(clash.kind() == ErrorKind::InUse && clash.to_string().contains("127.0.0.2"), "{clash}");
+}
+
+#[test]
+fn a_target_with_a_progress_thread_need_not_poll() {
+    let (mut client, mut target, bytes) = (open(6).unwrap(), open(7).unwrap(), pattern(3 << 20, 2));
+    let options = QpOptions::new().peer_timeout(TIMEOUT);
+    let (near, far) = (client.create_qp(&options).unwrap(), target.create_qp(&options).unwrap());
+    client.establish(near, target.qp_address(far).unwrap()).unwrap();
+    target.establish(far, client.qp_address(near).unwrap()).unwrap();
+    let memory = target.alloc(bytes.len()).unwrap();
+    let region = target.register(Domain::default(), memory, Rights::WRITE).unwrap();
+    let mut target = target.with_progress_thread().unwrap();
+    (0..2).for_each(|_| _ = target.lock().post_receive(far, ()).unwrap());
+
+    // The second write finds an event waiting at the target, and the connection multipath.
+    for immediate in [1, 2] {
+        let buffer = client.alloc_from(&bytes).unwrap();
+        client.post(near, Request::write(buffer, region.remote()).immediate(immediate)).unwrap();
+        assert!(
+            matches!(client.wait(TIMEOUT), Ok(Some(Event::Completed(done))) if done.outcome().is_ok())
+        );
+    }
+    assert!(contents(&region) == bytes && client.connection(near).unwrap().extended);
+    assert!(client.stats().tx_zero_copy > 0);
+    assert!(
+        matches!(target.wait(TIMEOUT), Ok(Some(Event::Completed(done))) if done.immediate() == Some(1))
+    );
+    let mut target = target.into_inner();
+    assert!(
+        matches!(target.poll(), Ok(Some(Event::Completed(done))) if done.immediate() == Some(2))
+    );
 }
 
 #[test]

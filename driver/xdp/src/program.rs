@@ -109,6 +109,7 @@ const PROTOCOL: u8 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Label {
+    Network,
     Ipv6,
     Ports,
     Tcp,
@@ -153,6 +154,15 @@ impl Assembler {
         let wire = |value: u16| i32::from(value.to_be());
         self.emit(LOAD_32, DATA, CONTEXT, 0, 0);
         self.emit(LOAD_32, END, CONTEXT, 4, 0);
+        // A tag with VLAN id 0 only carries a priority, and 802.1Q takes its frame as untagged.
+        self.require(14 + 4);
+        self.emit(LOAD_16, SCRATCH, DATA, 12, 0);
+        self.jump(IF_UNEQUAL, SCRATCH, wire(0x8100), Label::Network);
+        self.emit(LOAD_16, SCRATCH, DATA, 14, 0);
+        self.jump(IF_ANY_BIT, SCRATCH, wire(0x0fff), Label::Leave);
+        self.emit(ADD, DATA, 0, 0, 4);
+
+        self.place(Label::Network);
         self.require(14 + 20);
         self.emit(LOAD_16, SCRATCH, DATA, 12, 0);
         self.jump(IF_EQUAL, SCRATCH, wire(0x86dd), Label::Ipv6);

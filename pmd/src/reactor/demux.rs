@@ -24,7 +24,7 @@ const BURST: usize = 64;
 pub enum Selector {
     /// TCP.
     Tcp,
-    /// UDP to this port. RoCE's is 4791.
+    /// UDP to this port. RoCE's is 4791. It includes frames whose tag has only a priority.
     UdpPort(u16),
     /// UDP to any other port.
     Udp,
@@ -200,11 +200,16 @@ impl Demux {
 
     /// The slot that has registered for a TCP or UDP frame.
     fn classify(&self, frame: &[u8]) -> Option<usize> {
-        let headers = Headers::parse(frame).filter(|it| it.network.start == ETHERNET_HEADER)?;
+        let headers = Headers::parse(frame)?;
+        let is_untagged = headers.network.start == ETHERNET_HEADER;
         if headers.transport?.protocol == Protocol::Tcp {
-            return self.slot_of(Selector::Tcp);
+            return self.slot_of(Selector::Tcp).filter(|_| is_untagged);
         }
         let port = u16::from_be_bytes(*frame.get(headers.network.end + 2..)?.first_chunk()?);
+        if !is_untagged {
+            let has_no_vlan = frame[ETHERNET_HEADER] & 0x0f == 0 && frame[ETHERNET_HEADER + 1] == 0;
+            return self.slot_of(Selector::UdpPort(port)).filter(|_| has_no_vlan);
+        }
         self.slot_of(Selector::UdpPort(port)).or_else(|| self.slot_of(Selector::Udp))
     }
 

@@ -105,6 +105,7 @@ impl Endpoint {
 
     /// Connects a [created](Endpoint::create_qp) queue pair to the peer's, which must do the same and
     /// serve 16 reads at once. There is no handshake and no event, and closing tells the peer nothing.
+    /// Two of our endpoints change to the [extension](crate::Config::extension) after the first request.
     ///
     /// ```
     /// use enara_rdma::{Config, Domain, Endpoint, Event, QpOptions, Request, Rights};

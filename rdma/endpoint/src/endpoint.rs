@@ -58,7 +58,7 @@ impl Endpoint {
     /// | `auto` | The one named by `ENARA_DEVICE`, or else `verbs`, with TCP [behind it](Policy) |
     /// | `verbs`, `verbs:NAME` | A card of the system's libibverbs |
     /// | `tcp` | iWARP on the kernel's TCP |
-    /// | `udp` | RoCE on an ordinary socket, with no privileges |
+    /// | `udp` | RoCE on ordinary sockets, with no privileges |
     /// | Whatever [`Port::open`] takes | RoCE on that port. An `xdp:` interface keeps its other traffic |
     ///
     /// `,address=IP/LEN`, `,gateway=IP` and `,mtu=N` may follow, and do as [`Config`]'s methods do.
@@ -145,7 +145,7 @@ impl Endpoint {
     }
 
     /// Shows `observer` each Ethernet frame of software RoCE that is sent or received. Payloads are
-    /// then copied. On a UDP socket the outer headers are rebuilt, with an IPv4 id of 0.
+    /// then copied. On `udp` the outer headers are rebuilt, and packets leave one at a time.
     ///
     /// It replaces any earlier observer. One that panics is dropped, and the endpoint carries on.
     ///

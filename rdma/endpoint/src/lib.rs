@@ -19,6 +19,7 @@
 //! | `rdma_cm` | [`Endpoint::listen`], [`Endpoint::connect`], [`Event`] |
 //!
 //! Nothing happens unless the endpoint is polled: that includes serving a peer's reads and writes.
+//! A [progress thread](Endpoint::with_progress_thread) can do the polling.
 //! Traffic is neither authenticated nor encrypted.
 //!
 //! ```
@@ -65,6 +66,8 @@ mod connections;
 
 mod traffic;
 
+mod threaded;
+
 #[doc(inline)]
 pub use enara_rdma_engine::{
     Address, Buffer, Capabilities, Capability, Completion, CompletionQueue, Config, Connection,
@@ -74,3 +77,4 @@ pub use enara_rdma_engine::{
     WireProtocol, devices,
 };
 pub use endpoint::Endpoint;
+pub use threaded::ThreadedEndpoint;

@@ -73,7 +73,7 @@ impl Endpoint {
     /// Registers memory that the program owns, such as a mapped file or a page cache. Requests and
     /// receives can [borrow](External::lend) it, and peers can reach it as `rights` allow.
     ///
-    /// Payloads are copied to and from it, as no device maps it. A write lands behind earlier ones, with
+    /// No device maps it, so a port copies payloads to and from it. A write lands behind earlier ones, with
     /// its last eight bytes last, and one that fits a packet and 512 bytes lands in ascending order.
     ///
     /// ```

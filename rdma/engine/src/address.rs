@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::{Range, RangeBounds};
 
-use enara_rdma_proto::wire::{PathMtu, gid};
+use enara_rdma_proto::wire::{Marks, PathMtu, gid};
 
 use crate::debug::debug_fields;
 use crate::range::within;
@@ -111,6 +111,9 @@ pub struct QpAddress {
     pub path_mtu: u16,
     /// The key that datagrams for it must carry.
     pub queue_key: u32,
+    /// For the datagrams of verbs programs, the address handle's marks. They are not encoded.
+    #[doc(hidden)]
+    pub marks: Marks,
 }
 
 debug_fields!(QpAddress: ip, number, path_mtu);
@@ -121,7 +124,14 @@ impl QpAddress {
 
     /// For a peer that is a verbs program. The path MTU starts as 1,024 and the key as 0.
     pub fn new(ip: IpAddr, number: u32, first_psn: u32) -> Self {
-        Self { ip: ip.to_canonical(), number, first_psn, path_mtu: 1024, queue_key: 0 }
+        Self {
+            ip: ip.to_canonical(),
+            number,
+            first_psn,
+            path_mtu: 1024,
+            queue_key: 0,
+            marks: Marks::default(),
+        }
     }
 
     /// A version byte, then the fields in order, big-endian, with the address as a GID.

@@ -76,6 +76,10 @@ pub(crate) trait Backend: AsFd + Send {
         None
     }
 
+    /// Some of the program's own memory is about to be deregistered. What is still to be sent from
+    /// where it lies must be copied now.
+    fn end_borrows(&mut self) {}
+
     /// The pool has freed some slabs.
     fn forget_freed_memory(&mut self) {}
 

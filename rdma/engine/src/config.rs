@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use enara_rdma_proto::cm::Timeouts;
 use enara_rdma_proto::transport::{RequesterOptions, ResponderOptions};
-use enara_rdma_proto::wire::{PathMtu, RnrDelay};
+use enara_rdma_proto::wire::{Marks, PathMtu, RnrDelay};
 use rand_chacha::rand_core::Rng;
 
 use crate::debug::debug_fields;
@@ -95,8 +95,8 @@ impl Config {
         }
     }
 
-    /// Adds an address of the endpoint's own. A port needs at least one. `udp` takes exactly one,
-    /// which the machine must have, and defaults to 127.0.0.1.
+    /// Adds an address of the endpoint's own. A port needs at least one. On `udp` it is one of the
+    /// machine's, and with none the endpoint uses whichever the route to each peer starts from.
     pub fn address(mut self, address: Address) -> Self {
         self.addresses.push(address);
         self
@@ -108,7 +108,8 @@ impl Config {
         self
     }
 
-    /// The link's MTU, which bounds the path MTU. The default is 1,500, or 9,001 on loopback.
+    /// The link's MTU, which bounds the path MTU. On `udp` the default is that of the route to each
+    /// peer, and on a port it is the port's.
     pub fn mtu(self, mtu: usize) -> Self {
         Self { mtu: Some(mtu), ..self }
     }
@@ -243,10 +244,11 @@ pub struct QpOptions {
     pub(crate) queue_key: Option<u32>,
     pub(crate) cq: CompletionQueue,
     pub(crate) inline: Option<usize>,
+    pub(crate) marks: Marks,
 }
 
 debug_fields!(QpOptions: requester, domain, receive_depth, receive_queue, rnr_delay,
-    keep_alive, cq, inline);
+    keep_alive, cq, inline, marks);
 
 impl QpOptions {
     /// A reliable queue pair in the default domain, with the defaults that each method names.
@@ -271,6 +273,7 @@ impl QpOptions {
             queue_key: None,
             cq: CompletionQueue::default(),
             inline: None,
+            marks: Marks::default(),
         }
     }
 
@@ -367,7 +370,25 @@ impl QpOptions {
         Self { inline: Some(bytes), ..self }
     }
 
+    /// IP's traffic class, as in verbs: the DSCP times four. The default is 0, but a queue pair that
+    /// accepts a RoCE connection and has neither this nor a priority takes the client's.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.marks.traffic_class = class;
+        self
+    }
+
+    /// The VLAN priority, from 0 to 7, which verbs calls the service level. On a port, any but the
+    /// default of 0 tags each frame. Elsewhere it is the socket's priority, for the interface to map.
+    #[doc(alias("PCP", "SL"))]
+    pub fn priority(mut self, priority: u8) -> Self {
+        self.marks.priority = priority;
+        self
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
+        if let priority @ 8.. = self.marks.priority {
+            return Err(invalid(format!("{priority} is not a VLAN priority: choose from 0 to 7")));
+        }
         check_depth("send depth", self.requester.depth)?;
         check_depth("receive depth", self.receive_depth)?;
         check_depth("window", self.requester.window as usize)

@@ -28,14 +28,16 @@ mod engine;
 mod event;
 mod ids;
 mod iwarp;
+mod marks;
 mod memory;
 mod objects;
+mod poller;
+mod progress;
 mod range;
 mod request;
 mod roce;
 mod router;
 mod scheduler;
-
 mod stats;
 mod thread;
 mod wire;
@@ -61,9 +63,11 @@ pub use memory::{
     Buffer, Exposure, External, Frozen, Loan, MrAttributes, Payload, Region, Rights, Sink,
 };
 pub use objects::{Notify, Object, QpAttributes, QpInit, QpState, QpStatus};
+pub use progress::{Progress, Served};
 pub use request::{Refusal, Refused, Request};
 pub use stats::Stats;
 pub use thread::spawn_without_signals;
+pub use wire::machine_addresses;
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)

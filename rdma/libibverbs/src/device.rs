@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use enara_rdma_abi::*;
-use enara_rdma_engine::{Capabilities, Config, DeviceSettings, Engine, ErrorKind, Policy};
+use enara_rdma_engine::{
+    Capabilities, Config, DeviceSettings, Engine, Error, ErrorKind, Policy, machine_addresses,
+};
 use enara_rdma_proto::transport::MAX_READS;
 use enara_rdma_proto::wire::{PathMtu, gid};
 use rustix::io::Errno;
@@ -26,6 +28,8 @@ const PLENTY: c_int = 1 << 24;
 /// Scripts name the index that has IPv4 on their own device: 0, 1 or 3. So addresses repeat this far.
 const USUAL_GIDS: usize = 4;
 const LEAST_GID_TABLE: usize = 16;
+/// A GID index is one byte.
+const MAX_GIDS: usize = 256;
 
 /// What is known of the device without opening it.
 pub struct Settings {
@@ -33,6 +37,8 @@ pub struct Settings {
     pub is_iwarp: bool,
     /// There is at least one.
     addresses: Vec<IpAddr>,
+    /// Whether the kernel picks the address for each peer, from any of the machine's.
+    is_routed: bool,
 }
 
 impl Settings {
@@ -49,10 +55,16 @@ impl Settings {
             ));
             return Err(Errno::NODEV);
         }
+        let is_routed = kind == "tcp" || addresses.is_empty();
         if addresses.is_empty() {
-            addresses.push(Ipv4Addr::LOCALHOST.into());
+            // As on a card, loopback is left out, unless there is nothing else.
+            let machine = machine_addresses();
+            addresses = vec![machine[0]; USUAL_GIDS];
+            addresses.extend(
+                machine[1..].iter().filter(|ip| !ip.is_loopback()).take(MAX_GIDS - USUAL_GIDS),
+            );
         }
-        Ok(Self { device, is_iwarp: kind == "tcp", addresses })
+        Ok(Self { device, is_iwarp: kind == "tcp", addresses, is_routed })
     }
 
     /// A locally administered EUI-64 that is made of the first address, in network order.
@@ -68,20 +80,13 @@ pub struct Device {
 }
 
 impl Device {
-    /// Opens the engine. It waits up to `timeout` for another process to give the address up.
-    pub fn open(timeout: Duration) -> Result<(Self, Engine)> {
+    /// Opens the engine. It waits until `handover` for another process to give the device up.
+    pub fn open(handover: Instant) -> Result<(Self, Engine)> {
         let settings = Settings::read()?;
         let policy = if settings.is_iwarp { Policy::Tcp } else { Policy::RequireRdma };
         let config = enara_rdma_engine::apply_environment(Config::new().policy(policy));
-        let start = Instant::now();
-        let engine = loop {
-            match Engine::open(&settings.device, config.clone()) {
-                Err(error) if error.kind() == ErrorKind::InUse && start.elapsed() < timeout => {
-                    std::thread::sleep(Duration::from_millis(5));
-                }
-                opened => break opened.map_err(explain)?,
-            }
-        };
+        let engine = when_free(handover, || Engine::open(&settings.device, config.clone()))
+            .map_err(explain)?;
         Ok((Self { settings, capabilities: engine.capabilities().clone() }, engine))
     }
 
@@ -193,9 +198,9 @@ impl Device {
         addresses.find(|(_, ours)| ours.is_ipv4() == peer.is_ipv4())
     }
 
-    /// The address that we reach `peer` from. On TCP the kernel knows.
+    /// The address that we reach `peer` from.
     pub fn route(&self, peer: SocketAddr) -> Option<IpAddr> {
-        if !self.settings.is_iwarp {
+        if !self.settings.is_routed {
             return self.source(peer.ip().to_canonical()).map(|(_, ours)| ours);
         }
         let probe = UdpSocket::bind((wildcard(peer), 0)).ok()?;
@@ -205,7 +210,7 @@ impl Device {
     /// What to listen on for `address`. As in Linux, a loopback address that no device has is a wildcard.
     pub fn bindable(&self, address: SocketAddr) -> Result<SocketAddr> {
         let ip = address.ip().to_canonical();
-        if ip.is_unspecified() || self.settings.is_iwarp || self.claims(ip) {
+        if ip.is_unspecified() || self.settings.is_routed || self.claims(ip) {
             return Ok(address);
         }
         require(ip.is_loopback(), Errno::NODEV).map(|()| (wildcard(address), address.port()).into())
@@ -213,8 +218,23 @@ impl Device {
 
     /// Whether an address of this machine's is the device's.
     pub fn claims(&self, ip: IpAddr) -> bool {
-        let is_routable = !ip.is_unspecified() && !ip.is_loopback();
-        self.settings.addresses.contains(&ip) || (self.settings.is_iwarp && is_routable)
+        let is_routable = !(ip.is_unspecified() || (ip.is_loopback() && self.settings.is_iwarp));
+        self.settings.addresses.contains(&ip) || (self.settings.is_routed && is_routable)
+    }
+}
+
+/// Repeats `take` until `deadline`, while what it takes is in use.
+pub fn when_free<T>(
+    deadline: Instant,
+    mut take: impl FnMut() -> std::result::Result<T, Error>,
+) -> std::result::Result<T, Error> {
+    loop {
+        match take() {
+            Err(error) if error.kind() == ErrorKind::InUse && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            taken => return taken,
+        }
     }
 }
 

@@ -12,7 +12,6 @@ mod adapter;
 mod c;
 mod convert;
 mod device;
-mod progress;
 mod qp_attr;
 mod runtime;
 

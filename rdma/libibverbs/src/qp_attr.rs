@@ -7,7 +7,7 @@ use std::time::Duration;
 use enara_rdma_abi::*;
 use enara_rdma_engine::{Capability, QpAddress, QpAttributes, QpOptions, Rights, Service};
 use enara_rdma_proto::transport::MAX_READS;
-use enara_rdma_proto::wire::RnrDelay;
+use enara_rdma_proto::wire::{Marks, RnrDelay};
 use rustix::io::Errno;
 
 use crate::convert::rights;
@@ -122,12 +122,19 @@ fn peer_timeout(timeout: u8, retries: u8) -> Duration {
     }
 }
 
+/// As in Linux, the low three bits of the service level are the VLAN priority.
+pub fn marks(vector: &ibv_ah_attr) -> Marks {
+    Marks { traffic_class: vector.grh.traffic_class, priority: vector.sl & 7 }
+}
+
 /// The engine's settings for a queue pair that sends from `source`.
 pub fn for_engine(qp: &ibv_qp_attr, source: IpAddr) -> (QpOptions, QpAttributes) {
     let rnr_retries = Some(qp.rnr_retry).filter(|&retries| retries != FOR_EVER);
     let options = QpOptions::new()
         .first_psn(qp.sq_psn)
         .queue_key(qp.qkey)
+        .traffic_class(marks(&qp.ah_attr).traffic_class)
+        .priority(marks(&qp.ah_attr).priority)
         .peer_timeout(peer_timeout(qp.timeout, qp.retry_cnt))
         .rnr_retries(rnr_retries.map(u32::from))
         .rnr_delay(RnrDelay::from_code(qp.min_rnr_timer).duration());

@@ -4,29 +4,25 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError};
+use std::sync::{Mutex, MutexGuard, Once, TryLockError};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
+use enara_rdma_engine::{Engine, Served};
 use rustix::io::Errno;
 
 use crate::Result;
 use crate::adapter::{Adapter, Handle};
-use crate::progress::Progress;
-
-/// How long the progress thread keeps polling the device after it had to serve a peer's read, write or
-/// atomic. A program that waits for those spins on memory, however often it polls in between.
-const STAY_ACTIVE: Duration = Duration::from_millis(20);
 
 /// How long `exit` and `fork` wait for another thread's call to end.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 const FORK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long a child waits for its parent's address. A daemon's parent exits only after the fork.
+/// How long a child waits for its parent's device or ports. A daemon's parent exits only after the fork.
 const HANDOVER: Duration = Duration::from_secs(2);
 
 /// Whether this process was forked from one that had the device open.
@@ -140,33 +136,30 @@ impl Runtime {
         let (progress, device) =
             (adapter.progress.clone(), adapter.engine.as_fd().try_clone_to_owned()?);
         enara_rdma_engine::spawn_without_signals("enara-verbs", move || {
-            self.make_progress(&progress, &device)
+            progress
+                .run(device.as_fd(), || self.lock().ok().filter(|guard| guard.is_some()).map(Open));
         })
         .map(drop)
     }
+}
 
-    fn make_progress(&self, progress: &Arc<Progress>, device: &OwnedFd) {
-        let mut active_until = Instant::now();
-        while !progress.is_stopped() {
-            if progress.take_polled() && Instant::now() >= active_until {
-                progress.nap();
-                continue;
-            }
-            let Ok(mut guard) = self.lock() else { return };
-            let Some(adapter) = guard.as_mut().filter(|_| !progress.is_stopped()) else { return };
-            let accesses = adapter.engine.remote_accesses();
-            adapter.drive();
-            if adapter.engine.remote_accesses() != accesses {
-                active_until = Instant::now() + STAY_ACTIVE;
-            }
-            if adapter.is_lost {
-                return;
-            } else if adapter.engine.arm().unwrap_or(true) {
-                let state = progress.choose_wait();
-                drop(guard);
-                progress.wait(state, Some(device.as_fd()));
-            }
-        }
+/// The lock of an adapter that is open.
+struct Open(Guard<'static>);
+
+impl Open {
+    fn adapter(&mut self) -> &mut Adapter {
+        self.0.as_mut().expect("the adapter is open")
+    }
+}
+
+impl Served for Open {
+    fn engine(&mut self) -> &mut Engine {
+        &mut self.adapter().engine
+    }
+
+    fn drive(&mut self) -> bool {
+        self.adapter().drive();
+        !self.adapter().is_lost
     }
 }
 

@@ -1,30 +1,35 @@
 //! The wire extension's formats, against bytes worked out from docs/multipath.md.
 
 use enara_rdma_proto::multipath::{Report, agree, offer, payload_for_link};
+use enara_rdma_proto::transport::MultipathTerms;
 use enara_rdma_proto::wire::{
-    FrameParser, Header, HeaderTemplate, Opcode, OpcodeSet, Psn, Route, dest_qp, peek,
+    Header, HeaderTemplate, Opcode, OpcodeSet, Psn, Route, dest_qp, parse_frame, peek,
 };
 
 #[test]
 fn an_offer_is_agreed_only_with_another() {
-    let ours = offer(0x1122_3344_5566_7788, payload_for_link(9001));
-    assert_eq!(ours, 0xee6e_6101_8b66_7788);
+    let (ipv4, ipv6) = ([0_u8; 4].into(), [0_u8; 16].into());
+    let ours = offer(0x1122_3344_5566_7788, payload_for_link(9001, ipv4));
+    assert_eq!(ours, 0xee6e_6102_8b66_7788);
     for (theirs, agreed) in [
-        (offer(0, payload_for_link(1500)), Some(1344)),
-        (0xee6e_6107_ff00_0000, Some(8896)), // A later version.
-        (0xee6e_61ff_fe12_3456, None),       // Made from a MAC address that starts as ours do.
+        (offer(0, payload_for_link(1500, ipv4)), Some((2, 1408))),
+        (offer(0, payload_for_link(1500, ipv6)), Some((2, 1344))),
+        (0xee6e_6101_1500_0000, Some((1, 1344))),
+        (0xee6e_6107_ff00_0000, Some((2, 8896))), // A later version.
+        (0xee6e_61ff_fe12_3456, None),            // Made from a MAC address that starts as ours do.
         (0xee6e_6101_0000_0000, None),
         (0x0002_c903_0012_3456, None),
     ] {
+        let agreed = agreed.map(|(version, payload)| MultipathTerms { version, payload });
         assert_eq!([agree(ours, theirs), agree(theirs, ours)], [agreed; 2], "{theirs:#x}");
     }
 }
 
 #[test]
-fn the_manufacturers_range_holds_two_copies_of_the_reliable_opcodes() {
+fn the_manufacturers_range_holds_two_copies_of_the_reliable_opcodes_and_two_more() {
     let opcodes = (0xc0..=0xff).filter_map(Opcode::from_byte).map(Opcode::byte);
     let copy = |base: u8| (0..=20).chain(22..=23).map(move |operation| base + operation);
-    assert!(opcodes.eq([0xc0, 0xe0].into_iter().flat_map(copy)));
+    assert!(opcodes.eq(copy(0xc0).chain([0xd8, 0xd9]).chain(copy(0xe0))));
 }
 
 #[test]
@@ -63,7 +68,7 @@ fn random_packets_never_panic_and_what_is_accepted_is_written_back_the_same() {
         template.emit(&header, len, &mut frame, &[]).unwrap();
         let cut = &frame[..random.usize(..frame.len() - 4)]; // A peek has no need of the ICRC.
         assert!(peek(cut).is_none() && dest_qp(cut).is_none_or(|qp| qp == 7));
-        let Ok(opened) = FrameParser::exact().parse(&mut frame) else { continue };
+        let Ok(opened) = parse_frame(&mut frame) else { continue };
         if let Some((Some(report), rest)) = Report::split(&opened.header, opened.payload) {
             let mut expected = opened.payload.to_vec();
             expected[4..8].iter_mut().filter(|_| report.echo.is_none()).for_each(|it| *it = 0);

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use enara_rdma_proto::cm::{self, Body, Message, Reason};
 use enara_rdma_proto::wire::{
-    FrameParser, Header, HeaderTemplate, Invalid, Opcode, PathMtu, Psn, RnrDelay, Route, Service,
-    Syndrome, parse_captured,
+    DatagramParser, Header, HeaderTemplate, Invalid, Opcode, PathMtu, Psn, RnrDelay, Route,
+    Service, Syndrome, enclose, parse_captured, parse_frame, peek, seal_datagram,
 };
 use pcap_file::pcap::PcapReader;
 
@@ -30,9 +30,7 @@ fn frames(name: &str) -> Vec<Vec<u8>> {
 }
 
 fn messages(name: &str) -> Vec<Message> {
-    let parse = |mut frame: Vec<u8>| {
-        Message::parse(FrameParser::exact().parse(&mut frame).unwrap().payload)
-    };
+    let parse = |mut frame: Vec<u8>| Message::parse(parse_frame(&mut frame).unwrap().payload);
     frames(name).into_iter().filter_map(parse).collect()
 }
 
@@ -40,7 +38,7 @@ fn messages(name: &str) -> Vec<Message> {
 fn what_linux_sent_opens_and_is_written_again_the_same() {
     for original in ROCE.into_iter().flat_map(frames) {
         let mut copy = original.clone();
-        let opened = FrameParser::exact().parse(&mut copy).unwrap();
+        let opened = parse_frame(&mut copy).unwrap();
         let template = HeaderTemplate::new(&opened.route);
         let (start, len) = (template.size() + opened.header.size(), opened.payload.len());
         let mut ours = vec![0xee; start + len + HeaderTemplate::trailer_size(len)];
@@ -57,68 +55,100 @@ fn what_linux_sent_opens_and_is_written_again_the_same() {
             opened.header
         );
         assert_eq!(ours.len(), original.len());
-        assert_eq!(FrameParser::exact().parse(&mut ours).unwrap().header, opened.header);
+        assert_eq!(parse_frame(&mut ours).unwrap().header, opened.header);
     }
+}
+
+/// Parses a frame as a socket would show it.
+fn on_socket(parser: &mut DatagramParser, frame: &[u8]) -> Result<Header, Invalid> {
+    let (route, ..) = peek(frame).ok_or(Invalid::Malformed)?;
+    parser.set_route(Route::of_socket(route.from, route.source_port, route.to));
+    let start = HeaderTemplate::new(&route).size();
+    parser.parse(&mut frame[start..].to_vec(), false).map(|packet| packet.header)
 }
 
 #[test]
 fn an_unseen_ipv4_id_is_allowed_for_and_a_flipped_bit_is_not() {
-    let mut parser = FrameParser::with_unknown_id();
+    let mut parser = DatagramParser::default();
     for mut frame in frames("rc_all_ops_imm") {
         assert_ne!(frame[18..20], [0, 0]);
         frame[18..20].fill(0);
-        assert_eq!(FrameParser::exact().parse(&mut frame.clone()).unwrap_err(), Invalid::BadIcrc);
-        assert!(parser.parse(&mut frame.clone()).is_ok());
+        assert_eq!(parse_frame(&mut frame.clone()).unwrap_err(), Invalid::BadIcrc);
+        assert!(on_socket(&mut parser, &frame).is_ok());
         frame[51] ^= 1;
-        assert_eq!(parser.parse(&mut frame).unwrap_err(), Invalid::BadIcrc);
+        assert_eq!(on_socket(&mut parser, &frame), Err(Invalid::BadIcrc));
     }
 }
 
-/// A frame from 192.0.2.1 as a socket shows it: sealed with IPv4 id `id`, and rebuilt with id 0.
-fn from_socket(opcode: u8, id: u16) -> Vec<u8> {
-    let (from, to) = ([192, 0, 2, 1].into(), [192, 0, 2, 2].into());
-    let route = Route { from, to, source_port: 50_000, from_mac: [2; 6], to_mac: [4; 6] };
+fn route() -> Route {
+    Route::of_socket([192, 0, 2, 1].into(), 50_000, [192, 0, 2, 2].into())
+}
+
+/// A datagram that is segment `id` of its GSO call.
+fn segment(opcode: u8, id: u8) -> Vec<u8> {
     let header = Header::new(Opcode::from_byte(opcode).unwrap(), 7, Psn::new(0));
-    let mut frame = vec![0; 54 + 256 + 4];
-    HeaderTemplate::new(&route).emit(&header, 256, &mut frame, &[]).unwrap();
+    let mut packet = vec![0; 12 + 256 + 4];
+    seal_datagram(&HeaderTemplate::new(&route()), id, &header, 256, &mut packet, &[]).unwrap();
+    packet
+}
+
+/// A datagram from a sender that gave it any IPv4 id.
+fn foreign(opcode: u8, id: u16) -> Vec<u8> {
+    let mut packet = segment(opcode, 0);
     // A CRC is linear, so another id changes it by the CRC of the difference alone.
-    let mut difference = vec![0; frame.len() - 4 - 18];
+    let mut difference = vec![0; 24 + packet.len() - 4];
     let zero = crc32fast::hash(&difference);
     difference[..2].copy_from_slice(&id.to_be_bytes());
-    let icrc = frame.last_chunk_mut::<4>().unwrap();
+    let icrc = packet.last_chunk_mut::<4>().unwrap();
     *icrc = (u32::from_le_bytes(*icrc) ^ zero ^ crc32fast::hash(&difference)).to_le_bytes();
-    frame
+    packet
+}
+
+fn parser() -> impl FnMut(&[u8]) -> bool {
+    let mut parser = DatagramParser::default();
+    parser.set_route(route());
+    move |datagram| parser.parse(&mut datagram.to_vec(), false).is_ok()
 }
 
 #[test]
-fn our_own_frames_keep_the_whole_icrc_on_a_socket() {
+fn each_segment_of_a_call_has_the_icrc_for_its_id() {
+    for (opcode, id) in (0..64).flat_map(|id| [(0x04, id), (0xc4, id)]) {
+        let datagram = segment(opcode, id);
+        let mut frame = enclose(&route(), &datagram);
+        assert_eq!(frame[19], if opcode == 0xc4 { id } else { 0 });
+        frame[19] = id;
+        assert!(parse_frame(&mut frame).is_ok() && parser()(&datagram), "{opcode:#x} {id}");
+    }
+}
+
+#[test]
+fn no_damaged_byte_in_our_own_datagrams_passes_for_another_id() {
     for opcode in [0x04, 0xc4] {
-        let (mut parser, good) = (FrameParser::with_unknown_id(), from_socket(opcode, 0));
-        assert!(parser.parse(&mut good.clone()).is_ok());
-        for (at, flip) in (54..good.len()).flat_map(|at| (1..=255).map(move |flip| (at, flip))) {
-            let mut frame = good.clone();
-            frame[at] ^= flip;
-            assert!(parser.parse(&mut frame).is_err(), "{flip:#x} at {at}");
-            assert!(parser.parse(&mut good.clone()).is_ok());
+        let (mut opens, good) = (parser(), segment(opcode, 0));
+        assert!(opens(&good));
+        for (at, flip) in (12..good.len()).flat_map(|at| (1..=255).map(move |flip| (at, flip))) {
+            let mut damaged = good.clone();
+            damaged[at] ^= flip;
+            assert!(!opens(&damaged) && opens(&good), "{flip:#x} at {at}");
         }
     }
     // The flips include some that another id would explain.
-    let mut frame = from_socket(0x04, 0);
-    frame[135] ^= 0x11;
-    assert!(FrameParser::with_unknown_id().parse(&mut frame).is_ok());
+    let mut damaged = segment(0x04, 0);
+    damaged[93] ^= 0x11;
+    assert!(parser()(&damaged));
 }
 
 #[test]
 fn a_sender_that_counts_its_ids_is_followed_through_zero_and_after_one_that_does_not() {
-    let mut parser = FrameParser::with_unknown_id();
-    let mut opens = |opcode, id| parser.parse(&mut from_socket(opcode, id)).is_ok();
-    assert_eq!([0xfffe, 0xffff, 0, 1, 2].map(|id| opens(0x04, id)), [true; 5]);
+    let mut parser = parser();
+    let mut opens = |opcode, id| parser(&foreign(opcode, id));
+    assert!((0xfffe..=0xffff).chain(0..100).all(|id| opens(0x04, id)));
     assert!(!opens(0xc4, 3));
     assert_eq!(
-        [0, 0, 9, 9, 9, 9].map(|id| opens(0x04, id)),
+        [0, 0, 99, 99, 99, 99].map(|id| opens(0x04, id)),
         [true, true, false, false, false, false]
     );
-    assert_eq!([10, 11, 12].map(|id| opens(0x04, id)), [false, true, true]);
+    assert_eq!([100, 101, 102].map(|id| opens(0x04, id)), [false, true, true]);
 }
 
 #[test]
@@ -140,8 +170,7 @@ fn linuxs_connection_messages_are_understood() {
 
     // The client's first packet goes where the server said, and starts where the server said.
     let data = |mut frame: Vec<u8>| {
-        Some(FrameParser::exact().parse(&mut frame).unwrap().header)
-            .filter(|header| header.qp != cm::QP)
+        Some(parse_frame(&mut frame).unwrap().header).filter(|header| header.qp != cm::QP)
     };
     let first = frames("cm_rping").into_iter().find_map(data).unwrap();
     assert_eq!(first.qp, offer.qp);
@@ -168,7 +197,7 @@ fn linuxs_connection_messages_are_understood() {
 fn other_traffic_is_left_untouched() {
     for original in frames("iwarp_rping") {
         let mut frame = original.clone();
-        assert_eq!(FrameParser::exact().parse(&mut frame).unwrap_err(), Invalid::NotRoce);
+        assert_eq!(parse_frame(&mut frame).unwrap_err(), Invalid::NotRoce);
         assert_eq!(frame, original);
     }
 }
@@ -212,7 +241,7 @@ fn small_codes_mean_what_the_standard_says() {
 fn mangled_frames_never_panic_and_never_pass_for_good() {
     let corpus: Vec<Vec<u8>> = ROCE.into_iter().flat_map(frames).collect();
     let (mut random, mut parsed) = (fastrand::Rng::with_seed(7), 0);
-    let mut on_socket = FrameParser::with_unknown_id();
+    let mut parser = DatagramParser::default();
     for _ in 0..if std::env::var_os("ENARA_FULL").is_some() { 3_000_000 } else { 200_000 } {
         let original = &corpus[random.usize(..corpus.len())];
         let mut frame = original.clone();
@@ -223,14 +252,12 @@ fn mangled_frames_never_panic_and_never_pass_for_good() {
                 if random.bool() { random.u8(..) } else { [0, 0x81, 0xff][random.usize(..3)] };
         }
         frame.truncate(if random.u8(..8) == 0 { random.usize(..frame.len()) } else { frame.len() });
-        let _ = on_socket.parse(&mut frame.clone());
+        let _ = on_socket(&mut parser, &frame);
         if let Ok((opened, icrc_ok)) = parse_captured(&mut frame) {
             parsed += 1;
             let _ = Message::parse(opened.payload).map(|message| message.emit());
             assert!(
-                !icrc_ok
-                    || opened.payload
-                        == FrameParser::exact().parse(&mut original.clone()).unwrap().payload
+                !icrc_ok || opened.payload == parse_frame(&mut original.clone()).unwrap().payload
             );
         }
     }

@@ -10,7 +10,9 @@ use enara_rdma::{
     Completion, Config, Domain, Endpoint, Event, Operation, Qp, QpOptions, Region, Request,
     RequestId, Rights, Service,
 };
-use enara_rdma_proto::wire::{FrameParser, HeaderTemplate, Invalid, dest_qp, parse_captured, peek};
+use enara_rdma_proto::wire::{
+    DatagramParser, HeaderTemplate, Invalid, dest_qp, parse_captured, parse_frame, peek,
+};
 
 use crate::link::{self, CLIENT, Link, SERVER};
 use crate::pattern;
@@ -210,10 +212,7 @@ impl Net<'_> {
                 template.write_outer(&mut frame, len).unwrap();
                 let icrc = icrc(&frame[..len - 4], route.to.is_ipv6());
                 frame[len - 4..].copy_from_slice(&icrc.to_le_bytes());
-                assert_ne!(
-                    FrameParser::exact().parse(&mut frame.clone()).err(),
-                    Some(Invalid::BadIcrc)
-                );
+                assert_ne!(parse_frame(&mut frame.clone()).err(), Some(Invalid::BadIcrc));
             }
             None => input.mutate(&mut frame),
         }
@@ -259,9 +258,7 @@ impl Net<'_> {
             }
             for frame in model.take_sent() {
                 if dest_qp(&frame).is_some() {
-                    FrameParser::exact()
-                        .parse(&mut frame.clone())
-                        .expect("what we send is well formed");
+                    parse_frame(&mut frame.clone()).expect("what we send is well formed");
                     end.history.push(frame.clone());
                 }
                 end.in_flight.push_back(frame);
@@ -317,11 +314,10 @@ fn icrc(frame: &[u8], ipv6: bool) -> u32 {
 
 /// A frame that opens reads the same by every way in, and again once it has been rebuilt.
 fn check_parsers_agree(frame: &[u8]) {
-    let lenient = FrameParser::with_unknown_id().parse(&mut frame.to_vec()).is_ok();
     let captured = parse_captured(&mut frame.to_vec()).is_ok_and(|(_, icrc_ok)| icrc_ok);
     let mut copy = frame.to_vec();
-    let Ok(opened) = FrameParser::exact().parse(&mut copy) else { return };
-    assert!(lenient && captured);
+    let Ok(opened) = parse_frame(&mut copy) else { return };
+    assert!(captured);
     assert_eq!(peek(frame), Some((opened.route, opened.header, opened.payload)));
     assert_eq!(dest_qp(frame), Some(opened.header.qp));
 
@@ -331,4 +327,10 @@ fn check_parsers_agree(frame: &[u8]) {
         [&headers, opened.payload, &vec![0; HeaderTemplate::trailer_size(len)]].concat();
     template.emit(&opened.header, len, &mut rebuilt, &[]).unwrap();
     assert_eq!(peek(&rebuilt), peek(frame));
+
+    let mut parser = DatagramParser::default();
+    parser.set_route(opened.route);
+    let _ = parser.parse(&mut frame[template.size()..].to_vec(), false);
+    let on_socket = parser.parse(&mut rebuilt[template.size()..], false).unwrap();
+    assert_eq!((on_socket.header, on_socket.payload), (opened.header, opened.payload));
 }

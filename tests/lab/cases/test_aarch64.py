@@ -56,7 +56,9 @@ def test_the_tests_pass(packages: Sequence[str]) -> None:
     skipped = ["--skip=a_forked_child_shares_no_page"]
     # It cannot start a second aarch64 program either.
     skipped.append("--skip=an_exit_that_drops_nothing")
-    report = cargo_test(packages, "--", *skipped)
+    # Nor has it the socket options that share an address, or that silence a socket.
+    skipped += ["--skip=sharing::", "--skip=when_the_peers_host_falls_silent"]
+    report = cargo_test(packages, "--no-fail-fast", "--", *skipped)
     assert sum(map(int, re.findall(r"test result: ok. (\d+) passed", report))) > 0
 
 

@@ -44,10 +44,21 @@ def check_keep_alives(rxe: Rxe) -> None:
         assert rxe.answered_probes() > before, we_serve
 
 
+def check_gso_and_offers(rxe: Rxe) -> None:
+    """A segment whose ICRC rxe refused would leave a gap. An offer counts as a duplicate."""
+    names = ("out_of_seq_request", "duplicate_request")
+    before = [rxe.counter(name) for name in names]
+    rxe.talk(Talk("rc", "udp", we_serve=False))
+    gaps, duplicates = (rxe.counter(name) - old for name, old in zip(names, before, strict=True))
+    assert gaps == 0
+    assert duplicates > 0
+
+
 def check_dissection(rxe: Rxe) -> None:
     fields = ["infiniband.bth.opcode", "infiniband.mad.attributeid", "ip.checksum.status"]
-    frames = rxe.dissect_ours(*fields, "_ws.malformed", "frame.number")
+    frames = rxe.dissect_ours(*fields, "_ws.malformed", "ip.id", "frame.number")
     assert [frame for frame in frames if not frame[0] or frame[2] == "0" or frame[3]] == []
+    assert any(int(frame[4] or "0", 16) > 0 for frame in frames), "GSO was not used"
     assert {int(frame[0]) for frame in frames} >= OPCODES
     assert {int(frame[1], 16) for frame in frames if frame[1]} >= MANAGEMENT
 
@@ -56,6 +67,7 @@ def test_a_sample_of_everything(lab: Lab) -> None:
     rxe = Rxe(lab, "6.1", 1500)
     for talk in spread(PROGRAMS, 0, 12):
         rxe.talk(talk)
+    check_gso_and_offers(rxe)
     check_keep_alives(rxe)
     check_loss(rxe, spread(RELIABLE, 1, 24))
     check_dissection(rxe)
@@ -68,6 +80,7 @@ def test_every_program_on_every_device(lab: Lab, kernel: Kernel, mtu: int) -> No
     for shift in (1, 2, 3):
         for talk in spread(PROGRAMS, shift, 12):
             rxe.talk(talk)
+    check_gso_and_offers(rxe)
     check_keep_alives(rxe)
     check_loss(rxe, spread(RELIABLE, 3, 24 if mtu == 1500 else 60))  # As many packets.
     check_dissection(rxe)

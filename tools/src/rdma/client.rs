@@ -29,6 +29,7 @@ pub struct Plan {
     pub count: u64,
     pub duration: Duration,
     pub timeout: Duration,
+    pub options: QpOptions,
 }
 
 /// The results of a run, complete or not.
@@ -81,7 +82,7 @@ fn connect(
     stop: &Stop,
 ) -> Result<Option<(Qp, RemoteRegion)>, Failure> {
     let Plan { to, params, .. } = plan;
-    let options = QpOptions::new().peer_timeout(plan.timeout);
+    let options = plan.options.clone();
     let options =
         options.send_depth(COMPLETIONS_PER_OP * params.depth + 1).receive_depth(params.depth);
     endpoint.connect(*to, &options, &params.to_bytes()).map_err(Failure::from_input)?;

@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::params::{Op, TestParams};
 use super::pattern;
+use super::setup::EndpointArgs;
 use super::setup::next_event;
 use crate::failure::Failure;
 use crate::units;
@@ -36,6 +37,7 @@ pub struct ClientCounts {
 pub struct Server<'a> {
     endpoint: &'a mut Endpoint,
     limits: Limits,
+    options: QpOptions,
     timeout: Duration,
     clients: HashMap<Qp, Client>,
     /// Called when a client connects, is refused or disconnects.
@@ -61,13 +63,14 @@ impl<'a> Server<'a> {
     pub fn new(
         endpoint: &'a mut Endpoint,
         limits: Limits,
-        timeout: Duration,
+        setup: &EndpointArgs,
         log: fn(String),
     ) -> Self {
         Self {
             endpoint,
             limits,
-            timeout,
+            options: setup.qp_options(),
+            timeout: setup.timeout,
             clients: HashMap::new(),
             log,
             counts: ClientCounts::default(),
@@ -158,7 +161,7 @@ impl<'a> Server<'a> {
         resources: ClientResources,
     ) -> Result<(), Failure> {
         let (peer, depth) = (incoming.peer(), params.receives() + 1);
-        let options = QpOptions::new().domain(resources.domain).peer_timeout(self.timeout);
+        let options = self.options.clone().domain(resources.domain);
         let options = options.send_depth(depth).receive_depth(depth);
         let qp = self.endpoint.accept(incoming, &options, &resources.remote.to_bytes())?;
         self.clients.insert(
@@ -169,6 +172,7 @@ impl<'a> Server<'a> {
             let posted = self.endpoint.post_receive(qp, buffer);
             close_if_refused(self.endpoint, qp, posted);
         }
+        self.endpoint.flush()?; // The client is told before the log says so.
         Ok(())
     }
 

@@ -1,14 +1,13 @@
 //! Opens an RDMA endpoint on the device given on the command line.
 
-use std::env;
-use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use enara::monitor::Monitor;
 use enara::net::Address;
 use enara::{Moderation, Port};
 use enara_hal::pci;
-use enara_rdma::{Config, Connection, Endpoint, Event, Policy, Transport};
+use enara_rdma::{Config, Connection, Endpoint, Event, Policy, QpOptions, Transport};
 use enara_rdma_proto::wire::PORT;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
@@ -56,6 +55,14 @@ pub struct EndpointArgs {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::duration)]
     pub timeout: Duration,
 
+    /// The DSCP of the packets, from 0 to 63 [default: 0; on a RoCE server, the client's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..64))]
+    dscp: Option<u8>,
+
+    /// Their VLAN priority, from 0 to 7 [default: as for --dscp]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..8))]
+    priority: Option<u8>,
+
     #[command(flatten)]
     pub port: PortArgs,
 }
@@ -65,13 +72,6 @@ enum PolicyName {
     RequireRdma,
     PreferRdma,
     Tcp,
-}
-
-/// Server or client, with the server's address if it was given.
-#[derive(Clone, Copy)]
-pub enum Role {
-    Server(Option<IpAddr>),
-    Client(IpAddr),
 }
 
 pub struct EndpointSetup {
@@ -97,18 +97,18 @@ impl EndpointArgs {
         Ok(args)
     }
 
-    pub fn open(&self, role: Role) -> Result<EndpointSetup, Failure> {
+    pub fn open(&self) -> Result<EndpointSetup, Failure> {
         let mut args = self.port.clone();
         match &*kind(&args.device) {
-            _ if matches!(self.policy, Some(PolicyName::Tcp)) => return self.by_name(role),
+            _ if matches!(self.policy, Some(PolicyName::Tcp)) => return self.by_name(),
             "xdp" => args.device += &format!(",udp={PORT}"),
             "model" => {}
             _ if args.device.parse::<pci::Address>().is_ok() => {}
-            _ => return self.by_name(role),
+            _ => return self.by_name(),
         }
         match Port::open(&args.device, port_config(&args)?) {
             // Let the library retry, fall back to TCP and record the reason.
-            Err(_) if matches!(self.policy, Some(PolicyName::PreferRdma)) => self.by_name(role),
+            Err(_) if matches!(self.policy, Some(PolicyName::PreferRdma)) => self.by_name(),
             port => self.on_port(&port.map_err(Failure::from_input)?),
         }
     }
@@ -123,6 +123,12 @@ impl EndpointArgs {
         let addresses = addresses.collect::<Result<Vec<_>, _>>().map_err(Failure::from_input)?;
         let far = Endpoint::on_port(&far, self.config(&addresses)).map_err(Failure::from_input)?;
         Ok((self.on_port(&near)?, far))
+    }
+
+    /// The options that every queue pair starts from.
+    pub fn qp_options(&self) -> QpOptions {
+        let options = QpOptions::new().peer_timeout(self.timeout);
+        options.traffic_class(self.dscp.unwrap_or(0) << 2).priority(self.priority.unwrap_or(0))
     }
 
     /// Pins this thread to the `nth` of --cores, if there is one.
@@ -162,20 +168,8 @@ impl EndpointArgs {
         })
     }
 
-    fn by_name(&self, role: Role) -> Result<EndpointSetup, Failure> {
-        let meant = match &*kind(&self.port.device) {
-            "auto" => {
-                format!("{},{}", env::var("ENARA_DEVICE").unwrap_or_default(), self.port.device)
-            }
-            _ => self.port.device.clone(),
-        };
-        let needs_address = kind(&meant) == "udp" && !meant.to_lowercase().contains("address");
-        let addresses = match &self.port.address[..] {
-            [] if needs_address => {
-                vec![Address::new(own_address(role)?, 0).map_err(Failure::from_input)?]
-            }
-            given => given.to_vec(),
-        };
+    fn by_name(&self) -> Result<EndpointSetup, Failure> {
+        let addresses = self.port.address.clone();
         let config =
             self.port.gateway.iter().copied().fold(self.config(&addresses), Config::gateway);
         let config = config.port_config(self.port.tuning());
@@ -194,30 +188,6 @@ impl EndpointArgs {
 
 fn port_config(args: &PortArgs) -> Result<enara::Config, Failure> {
     Ok(args.port_config()?.queues(1).interrupts(Moderation::Immediate))
-}
-
-/// RoCE's UDP port is fixed, so each local client takes a loopback address made from its pid.
-fn own_address(role: Role) -> Result<IpAddr, Failure> {
-    match role {
-        Role::Server(None) => Ok(Ipv4Addr::LOCALHOST.into()),
-        Role::Server(Some(ip)) if ip.is_unspecified() => Err(Failure::usage(
-            "RoCE on a UDP socket has one address: give --listen one of this machine's own",
-        )),
-        Role::Server(Some(ip)) => Ok(ip),
-        Role::Client(IpAddr::V4(to)) if to.is_loopback() => {
-            Ok(Ipv4Addr::from_bits(0x7f80_0000 | std::process::id()).into())
-        }
-        Role::Client(to) => source_towards(to).map_err(|error| {
-            Failure::new(format!("cannot reach {to} ({error}): check --to, or give --address"))
-        }),
-    }
-}
-
-/// Connecting a UDP socket sends nothing.
-fn source_towards(to: IpAddr) -> std::io::Result<IpAddr> {
-    let socket = UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-    socket.connect((to, PORT))?;
-    Ok(socket.local_addr()?.ip())
 }
 
 impl EndpointSetup {

@@ -151,12 +151,13 @@ fn a_server_keeps_its_limits_and_forgets_a_client_that_was_killed() {
     let (mut server, to) = serve("--max-clients 1 --max-client-memory 1MiB --timeout 3s");
     assert_fails(&format!("bw -d udp --to {to} --size 2MiB"), 1, "--max-client-memory");
     assert_fails(&format!("bw -d udp --to {to}:1"), 1, "nothing listens");
-    assert_fails(&format!("serve -d udp --listen {to}:1"), 1, "an address of its own");
+    assert_fails(&format!("serve -d udp --listen {to} --duration 1m"), 1, "choose another port");
     let first = start(&format!("lat --to {to} --duration 3m"));
     server.wait_for("connected for sends");
     assert_fails(&format!("lat -d udp --to {to}"), 1, "--max-clients");
     drop(first);
-    server.wait_for("was dropped");
+    // One that was killed is disconnected as one that ends is.
+    server.wait_for(" left");
     json(&mut enara(&format!("rdma lat -d udp --to {to} --count 1")), 0);
 }
 
@@ -171,7 +172,37 @@ fn a_run_ends_at_a_signal_and_when_its_server_dies() {
     let orphaned = start(&format!("lat --to {to} --duration 3m --timeout 3s"));
     server.wait_for("connected for");
     drop(server);
-    assert!(orphaned.report(1)["error"].as_str().unwrap().contains("stopped answering"));
+    assert!(orphaned.report(1)["error"].as_str().unwrap().contains("disconnected"));
+}
+
+/// The connection has no keep-alives, so only a word from the killed process's host can end it.
+#[test]
+fn an_idle_peer_hears_at_once_of_a_killed_process_that_shared_an_address() {
+    let (to, shared) = (new_address(), new_address());
+    let open = |ip| Endpoint::open("udp", Config::new().address(Address::new(ip, 8).unwrap()));
+    let (mut server, _survivor) = (open(to).unwrap(), open(shared).unwrap());
+    let memory = server.alloc(64).unwrap();
+    let region = server.register(Domain::default(), memory, Rights::all()).unwrap();
+    server.listen((to, 7471).into()).unwrap();
+    let mut client =
+        Some(start(&format!("lat --to {to} --address {shared}/8 --op read --duration 3m")));
+    let reason = loop {
+        match server.wait(Duration::from_millis(20)).unwrap() {
+            Some(Event::Incoming(incoming)) => {
+                let options = QpOptions::new().keep_alive(false);
+                server.accept(incoming, &options, &region.remote().to_bytes()).unwrap();
+            }
+            Some(Event::Closed { reason, .. }) => break reason,
+            _ if server.stats().rx_packets > 10 && client.take().is_some() => {
+                match server.wait(Duration::from_secs(60)).unwrap() {
+                    Some(Event::Closed { reason, .. }) => break reason,
+                    other => panic!("{other:?}"),
+                }
+            }
+            _ => {}
+        }
+    };
+    assert_eq!((reason, client.is_none()), (Some(enara_rdma::Failure::Disconnected), true));
 }
 
 /// The server's memory is all ones, and not what a run expects.

@@ -46,8 +46,18 @@ impl Window {
 
     /// Stores entry number `index`, which was built in memory and is whole blocks long.
     pub fn write(&self, index: usize, entry: &[u8]) {
+        // With the usual length as a constant, the loop unrolls.
+        match entry.as_array::<MAX_ENTRY>() {
+            Some(entry) => self.write_blocks(index, entry),
+            None => self.write_blocks(index, entry),
+        }
+    }
+
+    #[inline(always)]
+    fn write_blocks(&self, index: usize, entry: &[u8]) {
         let (blocks, _) = entry.as_chunks::<BLOCK>();
-        let slots = self.slots::<BLOCK>().get(index * blocks.len()..).unwrap_or_default();
+        let slots = self.slots::<BLOCK>().get(index * blocks.len()..);
+        let Some(slots) = slots.and_then(|slots| slots.get(..blocks.len())) else { return };
         for (slot, block) in slots.iter().zip(blocks) {
             // SAFETY: both are one block long, and the slot is aligned.
             unsafe { Baseline.store(slot.start(), Baseline.load(block.as_ptr())) };

@@ -3,7 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use enara_rdma_abi::{IBV_GID_TYPE_ROCE_V1, ibv_ah_attr, ibv_gid, ibv_global_route};
-use enara_rdma_proto::wire::{PORT, gid};
+use enara_rdma_proto::wire::{Marks, PORT, gid};
+
+/// Gives an address vector the marks that are set. Otherwise the connection manager's stay.
+pub(super) fn mark(path: &mut ibv_ah_attr, marks: Marks) {
+    if marks != Marks::default() {
+        path.grh.traffic_class = marks.traffic_class;
+        path.sl = marks.priority;
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Gid {

@@ -11,7 +11,7 @@ use enara_rdma_proto::wire::{Extra, PathMtu, RnrDelay};
 
 use super::completions::Reservation;
 use super::device::Card;
-use super::gids::Gid;
+use super::gids::{Gid, mark};
 use super::receives::Receives;
 use super::sends::{Destination, Sends};
 use super::sys::{Ah, Fault, Link, Pd, QpParams, QueuePair};
@@ -138,7 +138,9 @@ impl Pair {
         if self.handles.len() >= HANDLES.min(super::limits::count(card.device.max_ah) / 2) {
             self.handles.clear();
         }
-        let handle = Ah::new(&self.pd, card.gid_towards(ip)?.path_to(ip, card.port))?;
+        let mut path = card.gid_towards(ip)?.path_to(ip, card.port);
+        mark(&mut path, self.options.marks);
+        let handle = Ah::new(&self.pd, path)?;
         self.handles.insert(ip, handle.clone());
         Ok(handle)
     }
@@ -218,7 +220,8 @@ impl Pair {
     }
 
     /// The timers are ours. The connection manager would have a peer wait 655 ms for a receive.
-    fn modify(&mut self, attr: ibv_qp_attr, mask: i32) -> Result<(), Fault> {
+    fn modify(&mut self, mut attr: ibv_qp_attr, mask: i32) -> Result<(), Fault> {
+        mark(&mut attr.ah_attr, self.options.marks);
         const TRIES: u32 = 8;
         const WITHOUT_END: u8 = 7;
         let requester = &self.options.requester;

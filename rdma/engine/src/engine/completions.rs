@@ -87,7 +87,18 @@ impl Engine {
     /// Makes the engine's descriptor readable when it next needs a poll. Returns `false` if it needs
     /// one now, or if the default CQ has an event.
     pub fn arm(&mut self) -> Result<bool, Error> {
-        if self.router.check().is_err() || self.objects.has_work() {
+        if self.objects.cqs.is_ready() { Ok(false) } else { self.arm_device() }
+    }
+
+    /// Receives a burst and sends one, and leaves the events in their CQs.
+    pub fn progress(&mut self) -> Result<(), Error> {
+        self.advance(true);
+        self.router.check()
+    }
+
+    /// As [`Engine::arm`], whatever the CQs hold.
+    pub fn arm_device(&mut self) -> Result<bool, Error> {
+        if self.router.check().is_err() || !self.objects.deferred.is_empty() {
             return Ok(false);
         }
         let now = self.clock.now();

@@ -12,7 +12,7 @@ use crate::{Domain, Error, ErrorKind, External, MrAttributes, Rights};
 
 /// # The program's own memory
 ///
-/// Payloads are copied to and from it. A card cannot use it.
+/// No device maps it, and a card cannot use it.
 impl Engine {
     /// Registers memory that requests borrow through the handle.
     ///
@@ -33,6 +33,7 @@ impl Engine {
 
     /// As [`Engine::withdraw_external`], but hands the memory back while a loan of it exists.
     pub fn release_external(&mut self, external: External) -> Result<(), External> {
+        self.end_borrows();
         // One reference is its own, and one is its key's.
         if Arc::strong_count(&external.extent) > 2 {
             return Err(external);
@@ -43,6 +44,7 @@ impl Engine {
     /// Deregisters memory, unless it is another engine's. A WQE that still needs it fails with
     /// [`Failure::LocalProtection`](crate::Failure::LocalProtection), and does not touch it.
     pub fn withdraw_external(&mut self, external: External) -> Result<(), External> {
+        self.end_borrows();
         self.objects.keys.withdraw(external)
     }
 
@@ -83,6 +85,7 @@ impl Engine {
 
     /// Withdraws a keyed region, and returns whether it existed.
     pub fn deregister_memory(&mut self, key: u32) -> bool {
+        self.end_borrows();
         let domain = self.objects.keys.deregister(key);
         domain.inspect(|&domain| self.objects.users.release(domain.into())).is_some()
     }
@@ -98,6 +101,10 @@ impl Engine {
     #[inline]
     pub fn remote_accesses(&self) -> u64 {
         self.objects.keys.accesses.load(Relaxed)
+    }
+
+    fn end_borrows(&mut self) {
+        self.router.all_mut().for_each(|backend| backend.end_borrows());
     }
 
     /// # Safety

@@ -34,7 +34,11 @@ impl Engine {
         objects.admit(objects.qps.by_number.len() / objects.backends)?;
         loop {
             // A random number is one more thing for an off-path attacker to guess.
-            let number = objects.random.next_u32() >> 8;
+            let (random, count) = (objects.random.next_u32(), objects.qps.by_number.len());
+            let number = self
+                .router
+                .software_mut()
+                .map_or(Ok(random >> 8), |it| it.number(random, count))?;
             if QP_NUMBERS.contains(&number)
                 && !objects.qps.by_number.contains_key(&number)
                 && self.router.all().all(|backend| backend.is_number_free(number))

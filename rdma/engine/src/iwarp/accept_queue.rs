@@ -9,11 +9,11 @@ use std::time::Duration;
 use enara_rdma_proto::cm::REQUEST_DATA;
 use enara_rdma_proto::iwarp::{MpaFrame, Role};
 
-use super::poller::{Flags, Interest, Poller};
 use super::socket::{Listener, Stream, explain};
 use crate::backlog::{BACKLOG, DECISION_TIME};
 use crate::ids::serial;
 use crate::objects::Objects;
+use crate::poller::{Flags, Interest, Poller};
 use crate::{Error, Incoming, Service, Transport};
 
 /// The most taken from the kernel's accept queue in one poll.

@@ -7,20 +7,20 @@ use std::time::{Duration, Instant};
 
 use enara_rdma_proto::iwarp::{MAX_PAYLOAD, MpaConfig, MpaFrame, VendorData};
 use enara_rdma_proto::transport::{MAX_MESSAGE, Operation};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::accept_queue::{self, AcceptQueue};
 use super::batch::Batch;
 use super::exit::{LINGER_POLL, MAX_LINGER};
 use super::linger::Lingering;
 use super::link::Link;
-use super::poller::{Flags, Poller};
 use super::socket::{Stream, explain};
 use crate::backend::Backend;
 use crate::config::MpaOptions;
 use crate::ids::serial;
 use crate::objects::{ConnectRequest, QpContext, SendWqe};
 use crate::objects::{Objects, Receive, Receives};
+use crate::poller::{Flags, Poller};
 use crate::request::measure;
 use crate::scheduler::{Schedule, Scheduler};
 use crate::{
@@ -38,6 +38,8 @@ pub(crate) struct Iwarp {
     lingering: FxHashMap<u64, Lingering>,
     /// The links that wait for a receive from each shared queue, first come first.
     srq_waiters: FxHashMap<ReceiveQueue, VecDeque<u64>>,
+    /// The links that may have borrowed payloads since the last deregistration.
+    borrowers: FxHashSet<u64>,
     poller: Poller,
     scheduler: Scheduler<u64>,
     scratch: Box<[u8]>,
@@ -53,6 +55,7 @@ impl Iwarp {
             accept_queue: AcceptQueue::default(),
             lingering: FxHashMap::default(),
             srq_waiters: FxHashMap::default(),
+            borrowers: FxHashSet::default(),
             poller: Poller::new().map_err(|error| explain("cannot make an epoll set", &error))?,
             scheduler: Scheduler::default(),
             scratch: vec![0; SCRATCH].into(),
@@ -171,6 +174,9 @@ impl Iwarp {
             if link.take_turn(now, &mut self.spare, objects) {
                 self.scheduler.mark_ready(id, &mut link.schedule);
             }
+            if link.is_borrowing() {
+                self.borrowers.insert(id);
+            }
             if !link.settle(&mut self.poller) {
                 self.retire(id, None, objects);
                 continue;
@@ -189,6 +195,7 @@ impl Iwarp {
     #[cold]
     fn retire(&mut self, id: u64, reason: Option<Failure>, objects: &mut Objects) {
         let Some(link) = self.links.remove(&id) else { return };
+        self.borrowers.remove(&id);
         self.relist();
         if let Some((queue, _)) = link.shared {
             self.srq_waiters
@@ -314,6 +321,14 @@ impl Backend for Iwarp {
 
     fn send_queue_room(&self, qp: Qp) -> Option<usize> {
         self.links.get(&qp.serial).map(|link| link.protocol.room())
+    }
+
+    fn end_borrows(&mut self) {
+        for id in self.borrowers.drain() {
+            if let Some(link) = self.links.get_mut(&id).filter(|link| link.is_borrowing()) {
+                link.end_borrows();
+            }
+        }
     }
 
     fn owns(&self, qp: Qp) -> bool {

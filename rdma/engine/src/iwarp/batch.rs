@@ -2,11 +2,12 @@
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
+use std::sync::Arc;
 
 use enara_rdma_proto::iwarp::{Connection, Fpdu, MAX_PAYLOAD, Outgoing, Source};
 
 use super::socket::Stream;
-use crate::memory::{Keys, Memory};
+use crate::memory::{Extent, Keys, Memory};
 use crate::objects::SendWqe;
 use crate::{Domain, Frozen, Rights};
 
@@ -22,13 +23,16 @@ const MAX_BORROWS: usize = 64;
 enum InPlace {
     Request(u64, Range<usize>),
     Frozen(Frozen),
+    External(Arc<Extent>, Range<usize>),
 }
 
 impl InPlace {
-    /// A request outlives its borrows, as it is not finished until the batch is written.
+    /// A request outlives its borrows, as it is not finished until the batch is written. The engine
+    /// ends all borrows before it deregisters the program's memory.
     fn bytes<'a>(&'a self, requests: &'a Connection<SendWqe>) -> &'a [u8] {
         match self {
             Self::Frozen(frozen) => frozen,
+            Self::External(extent, range) => extent.bytes(range.clone()).unwrap_or_default(),
             Self::Request(number, range) => (requests.token(*number))
                 .and_then(|token| token.payload.span(range.clone()))
                 .map_or(&[], |span| span.bytes),
@@ -46,6 +50,12 @@ pub(super) struct Batch {
     written: usize,
 }
 
+impl From<Vec<u8>> for Batch {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+}
+
 impl Batch {
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -59,7 +69,12 @@ impl Batch {
             || self.borrows.len() == MAX_BORROWS
     }
 
-    /// Adds a segment. Live memory is copied, so that the CRC is of the bytes that leave.
+    pub fn is_borrowing(&self) -> bool {
+        !self.borrows.is_empty()
+    }
+
+    /// Adds a segment. Memory that can change is copied if there is a CRC, which must be of the bytes
+    /// that leave. A region's is always copied, as it can be read only a word at a time.
     #[inline]
     pub fn push(
         &mut self,
@@ -68,7 +83,7 @@ impl Batch {
         (keys, domain): (&Keys, Domain),
     ) {
         let (frame, len) = (Fpdu::begin(&mut self.bytes, header, *len), *len);
-        let mut borrow = None;
+        let (mut borrow, crc) = (None, requests.params().is_some_and(|terms| terms.crc));
         match *source {
             Source::None => {}
             Source::Request { number, start } => {
@@ -85,11 +100,15 @@ impl Batch {
                 Some((Memory::Frozen(frozen), at)) if len >= IN_PLACE => {
                     borrow = frozen.slice(at..at + len).ok().map(InPlace::Frozen);
                 }
+                Some((Memory::External(extent), at)) if len >= IN_PLACE && !crc => {
+                    extent.visit();
+                    borrow = Some(InPlace::External(extent.clone(), at..at + len));
+                }
                 Some((memory, at)) => memory.read(at, self.grow(len)),
                 None => _ = self.grow(len),
             },
         }
-        let (at, crc) = (self.bytes.len(), requests.params().is_some_and(|terms| terms.crc));
+        let at = self.bytes.len();
         frame.end(
             &mut self.bytes,
             borrow.as_ref().map_or(&[], |borrow| borrow.bytes(requests)),

@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use super::liveness::Liveness;
-use super::poller::{Flags, Interest, Poller};
 use super::socket::Stream;
+use crate::poller::{Flags, Interest, Poller};
 use crate::scheduler::Schedule;
 
 pub(super) struct Lingering {

@@ -10,14 +10,15 @@ use enara_rdma_proto::iwarp::{
 };
 
 use super::batch::Batch;
+use super::input::{self, Input};
 use super::linger::Lingering;
 use super::liveness::{Liveness, ReadyProbes};
-use super::poller::{Flags, Interest, Poller};
 use super::socket::Stream;
 use crate::backend::neither;
 use crate::config::RNR_WITHOUT_END;
 use crate::objects::{Ending, QpContext, SendWqe};
 use crate::objects::{Objects, RecvQueue, RxContext};
+use crate::poller::{Flags, Interest, Poller};
 use crate::scheduler::Schedule;
 use crate::{Error, ErrorKind, Failure, Qp, ReceiveQueue};
 
@@ -27,6 +28,9 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// The least time between two keep-alives, whatever the peer asks for.
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
+
+/// The most reads of one link in a poll, when each stops at the next long payload.
+const READS: usize = 8;
 
 enum Stage {
     /// We have made this request, and this much of the reply has come.
@@ -108,6 +112,7 @@ impl Link {
 
     fn new(context: &QpContext, stream: Stream, frame: &MpaFrame) -> Self {
         let options = &context.options;
+        let _ = stream.mark(options.marks); // An unmarked connection is better than none.
         let mut unwritten = Batch::default();
         frame.emit(&mut unwritten.bytes);
         let mut protocol = Connection::new(options.requester.depth);
@@ -156,11 +161,20 @@ impl Link {
         if !self.is_reading() {
             self.hung_up |= ended;
         } else if ended || flags.contains(Flags::IN) {
-            match self.stream.read(scratch) {
-                Ok(0) => return unblocked,
-                Ok(len) => self.take(&scratch[..len], objects),
-                Err(error) if self.protocol.is_rnr() => self.hang_up(&error),
-                Err(error) => self.fail(&error),
+            for nth in 0..READS {
+                let read =
+                    input::read(&self.stream, &mut self.protocol, &mut self.rq, objects, scratch);
+                match read {
+                    Ok(Input { placed: 0, buffered: 0, .. }) => return unblocked || nth > 0,
+                    Ok(Input { placed, buffered, .. }) => {
+                        self.take(placed, &scratch[..buffered], objects)
+                    }
+                    Err(ref error) if self.protocol.is_rnr() => self.hang_up(error),
+                    Err(ref error) => self.fail(error),
+                }
+                if !read.is_ok_and(|input| input.is_cut) || !self.is_reading() {
+                    break;
+                }
             }
         }
         true
@@ -170,6 +184,17 @@ impl Link {
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.blocked
+    }
+
+    /// Whether payloads that the kernel has yet to take are borrowed.
+    #[inline]
+    pub fn is_borrowing(&self) -> bool {
+        self.unwritten.is_borrowing()
+    }
+
+    /// Copies those payloads.
+    pub fn end_borrows(&mut self) {
+        self.unwritten = std::mem::take(&mut self.unwritten).into_unwritten(&self.protocol).into();
     }
 
     /// Does what can be done without reading. Returns whether there is more to send at once.
@@ -316,8 +341,8 @@ impl Link {
     }
 
     #[inline]
-    fn take(&mut self, mut bytes: &[u8], objects: &mut Objects) {
-        self.liveness.count_read(bytes.len());
+    fn take(&mut self, placed: usize, mut bytes: &[u8], objects: &mut Objects) {
+        self.liveness.count_read(placed + bytes.len());
         objects.stats.tcp_reads += 1;
         match self.stage {
             Stage::Open => self.ready_probes = ReadyProbes::NONE,

@@ -7,10 +7,10 @@ mod accept_queue;
 mod backend;
 mod batch;
 mod exit;
+mod input;
 mod linger;
 mod link;
 mod liveness;
-mod poller;
 mod queued;
 mod socket;
 

@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use enara_rdma_proto::wire::Marks;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::{exit, queued};
+use crate::memory::Window;
 use crate::{Error, ErrorKind};
 
 /// Linux takes this as the most that `net.core.somaxconn` allows.
@@ -78,6 +80,23 @@ impl Stream {
         match (&*self.socket).read(into) {
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
             outcome => outcome.or_else(none_yet),
+        }
+    }
+
+    /// As [`Stream::read`], into `window` and then into `rest`.
+    pub fn read_into(&self, window: Window<'_>, rest: &mut [u8]) -> io::Result<[usize; 2]> {
+        match window.fill(self.as_fd(), rest) {
+            Ok([0, 0]) => Err(io::ErrorKind::UnexpectedEof.into()),
+            outcome => outcome.or_else(|error| none_yet(error).map(|_| [0, 0])),
+        }
+    }
+
+    /// Marks what the socket sends from now on.
+    pub fn mark(&self, marks: Marks) -> io::Result<()> {
+        if marks == Marks::default() {
+            Ok(())
+        } else {
+            crate::marks::apply(&self.socket, self.peer.ip(), marks)
         }
     }
 

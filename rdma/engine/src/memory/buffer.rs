@@ -77,11 +77,11 @@ impl Slab {
     }
 }
 
-/// Bytes of registered memory, and the slab that they lie in.
+/// Bytes of registered memory, and the slab that they lie in if they are the pool's.
 #[derive(Clone, Copy)]
 pub(crate) struct Span<'a> {
     pub bytes: &'a [u8],
-    pub slab: &'a Slab,
+    pub slab: Option<&'a Slab>,
 }
 
 impl Span<'_> {
@@ -188,7 +188,7 @@ impl Buffer {
 
     #[inline]
     pub(super) fn span(&self) -> Span<'_> {
-        Span { bytes: self, slab: &self.slab }
+        Span { bytes: self, slab: Some(&self.slab) }
     }
 
     #[inline]

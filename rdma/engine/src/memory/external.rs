@@ -1,4 +1,4 @@
-//! Memory that the program allocated itself. It is only ever copied to and from, by pointer.
+//! Memory that the program allocated itself. It is borrowed only within a call on the engine.
 
 #![expect(unsafe_code, reason = "copies to and from the program's own memory")]
 
@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
 
 use super::region::Grant;
+use super::window::Window;
 use crate::range::within_memory;
 use crate::{Error, Failure, RemoteRegion};
 
@@ -71,6 +72,20 @@ impl Extent {
             Some(from) => unsafe { copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) },
             None => into.fill(0),
         }
+    }
+
+    /// The bytes of a range, unless the memory is withdrawn.
+    pub fn bytes(&self, range: Range<usize>) -> Option<&[u8]> {
+        let start = self.at(range.start, range.len())?;
+        // SAFETY: the range is inside memory that is still valid. The borrow ends within the call on
+        // the engine, during which nothing may conflict with it, and we do not write while it lasts.
+        Some(unsafe { std::slice::from_raw_parts(start, range.len()) })
+    }
+
+    pub fn window(&self, offset: usize, len: usize) -> Option<Window<'_>> {
+        let start = NonNull::new(self.at(offset, len)?)?;
+        // SAFETY: the range is inside memory that is still valid, and callers have checked the right to write.
+        Some(unsafe { Window::new(NonNull::slice_from_raw_parts(start, len)) })
     }
 
     /// Copies in. Returns whether it could. Programs spin on what peers write, and rely on a card's
@@ -200,6 +215,28 @@ pub(super) fn gather(loans: &[Loan], offset: usize, into: &mut [u8]) {
 #[inline(never)]
 pub(super) fn scatter(loans: &[Loan], offset: usize, bytes: &[u8]) {
     overlaps(loans, offset, bytes.len(), |extent, at, part| _ = extent.write(at, &bytes[part]));
+}
+
+/// The bytes of `range`, if they are all in one loan.
+pub(super) fn bytes(loans: &[Loan], range: Range<usize>) -> Option<&[u8]> {
+    let (extent, rest) =
+        locate(loans, range.start).filter(|(_, rest)| rest.len() >= range.len())?;
+    extent.bytes(rest.start..rest.start + range.len())
+}
+
+pub(super) fn window(loans: &[Loan], offset: usize, len: usize) -> Option<Window<'_>> {
+    locate(loans, offset).and_then(|(extent, rest)| extent.window(rest.start, rest.len().min(len)))
+}
+
+/// The rest of the loan that `offset` falls in, unless any of them is withdrawn.
+fn locate(loans: &[Loan], mut offset: usize) -> Option<(&Extent, Range<usize>)> {
+    if loans.iter().any(Loan::is_withdrawn) {
+        return None;
+    }
+    let loan = loans
+        .iter()
+        .find(|it| offset.checked_sub(it.range.len()).map(|rest| offset = rest).is_none())?;
+    Some((&loan.extent, loan.range.start + offset..loan.range.end))
 }
 
 /// Shows `copy` where each part of `len` bytes lies, when they start `offset` into the loans.

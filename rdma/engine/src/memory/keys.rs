@@ -12,6 +12,7 @@ use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
 use super::region::Grant;
+use super::window::Window;
 use super::words::Words;
 use super::{
     Buffer, DeviceKey, Exposure, Extent, External, Frozen, Loan, Payload, Piece, Region, Rights,
@@ -51,6 +52,14 @@ impl Memory {
         match self {
             Self::Live(words) => words.write(offset, bytes),
             other => other.write_external(offset, bytes),
+        }
+    }
+
+    pub fn window(&self, offset: usize, len: usize) -> Option<Window<'_>> {
+        match self {
+            Self::Live(words) => words.window(offset, len),
+            Self::Frozen(_) => None,
+            Self::External(extent) => extent.visit().window(offset, len),
         }
     }
 

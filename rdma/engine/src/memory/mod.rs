@@ -15,6 +15,7 @@ mod payload;
 mod pool;
 mod region;
 mod rights;
+mod window;
 mod words;
 
 pub use buffer::{Buffer, Frozen};
@@ -29,4 +30,5 @@ pub use payload::{Payload, Sink};
 pub(crate) use pool::Pool;
 pub use region::{Exposure, Region};
 pub use rights::Rights;
+pub(crate) use window::Window;
 pub(crate) use words::Words;

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, Range};
 
-use super::{Buffer, Frozen, Loan, Piece, Span, external};
+use super::{Buffer, Frozen, Loan, Piece, Span, Window, external};
 use crate::Failure;
 
 /// The memory of a request. Make one with `into()` from `()`, a [`Buffer`], a [`Frozen`], a
@@ -70,7 +70,7 @@ impl Payload {
         }
     }
 
-    /// The bytes of `range`, if they are all in one piece of the pool's.
+    /// The bytes of `range`, if they are all in one piece that is registered.
     #[inline(always)]
     pub(crate) fn span(&self, range: Range<usize>) -> Option<Span<'_>> {
         match self {
@@ -82,6 +82,9 @@ impl Payload {
 
     #[inline(never)]
     fn span_in_list(&self, range: Range<usize>) -> Option<Span<'_>> {
+        if let loans @ [_, ..] = self.loans() {
+            return external::bytes(loans, range).map(|bytes| Span { bytes, slab: None });
+        }
         let mut start = range.start;
         let piece = self
             .spans()
@@ -119,6 +122,19 @@ impl Payload {
             offset = offset.saturating_sub(len);
             bytes = rest;
         }
+    }
+
+    /// Up to `len` bytes from `offset` on, as far as they are in one piece that may be filled.
+    pub(crate) fn window(&mut self, mut offset: usize, len: usize) -> Option<Window<'_>> {
+        let buffers = match self {
+            Self::Buffer(buffer) => std::slice::from_mut(buffer),
+            Self::Buffers(buffers) => buffers,
+            _ => return external::window(self.loans(), offset, len),
+        };
+        let buffer = buffers
+            .iter_mut()
+            .find(|it| offset.checked_sub(it.len()).map(|rest| offset = rest).is_none())?;
+        Some(buffer[offset..].chunks_mut(len).next()?.into())
     }
 
     /// Those that have any bytes.

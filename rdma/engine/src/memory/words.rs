@@ -5,9 +5,11 @@
 
 #![expect(unsafe_code, reason = "views a buffer as atomic words")]
 
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use super::window::Window;
 use super::{Buffer, Piece};
 
 const WORD: usize = size_of::<u64>();
@@ -70,6 +72,13 @@ impl Words {
         words.and_then(|words| words.get(..whole.len())).map(|words| store(words, whole)).is_some()
     }
 
+    pub fn window(&self, offset: usize, len: usize) -> Option<Window<'_>> {
+        let (start, _) = self.0.raw();
+        // SAFETY: the range is inside the buffer, which the program sees only as atomic words.
+        self.holds(offset, len)
+            .then(|| unsafe { Window::new(NonNull::slice_from_raw_parts(start.add(offset), len)) })
+    }
+
     #[inline(never)]
     fn write_ragged(&self, offset: usize, bytes: &[u8]) -> bool {
         let Some((head, middle, tail)) = self.cut(offset, bytes.len()) else { return false };
@@ -108,6 +117,10 @@ impl Words {
 /// A cache line at a time, as the compiler will not unroll a loop of atomic stores by itself.
 #[inline(always)]
 fn store(words: &[AtomicU64], sources: &[[u8; WORD]]) {
+    #[cfg(target_arch = "x86_64")]
+    if sources.len() >= STRING_MOVE_FROM {
+        return move_string(words, sources);
+    }
     let each = |words: &[AtomicU64], sources: &[[u8; WORD]]| {
         words
             .iter()
@@ -121,6 +134,26 @@ fn store(words: &[AtomicU64], sources: &[[u8; WORD]]) {
         each(line, source);
     }
     each(last, rest);
+}
+
+/// The words from which a string move is quicker than a loop.
+#[cfg(target_arch = "x86_64")]
+const STRING_MOVE_FROM: usize = 64;
+
+/// `rep movsq` stores each aligned word whole, as a relaxed atomic store does, and a line at a time.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn move_string(words: &[AtomicU64], sources: &[[u8; WORD]]) {
+    // SAFETY: both slices have that many words, and the stores are those that atomics allow.
+    unsafe {
+        std::arch::asm!(
+            "rep movsq",
+            inout("rdi") words.as_ptr() => _,
+            inout("rsi") sources.as_ptr() => _,
+            inout("rcx") words.len().min(sources.len()) => _,
+            options(nostack, preserves_flags),
+        );
+    }
 }
 
 /// Some bytes of one word.

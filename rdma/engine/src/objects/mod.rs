@@ -110,11 +110,6 @@ impl Objects {
         }
     }
 
-    /// Whether a poll has something to do, whatever the back ends say.
-    pub fn has_work(&self) -> bool {
-        self.cqs.is_ready() || !self.deferred.is_empty()
-    }
-
     /// Invalidates the keys whose handles have been dropped.
     #[inline]
     pub fn reap_keys(&mut self) {

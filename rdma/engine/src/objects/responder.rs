@@ -8,7 +8,7 @@ use enara_rdma_proto::wire::Remote;
 use super::{Objects, QpContext, Receive, Receives};
 use crate::event::Detail;
 use crate::memory::Memory;
-use crate::{Domain, Failure, Qp, ReceiveQueue, Refusal, Rights};
+use crate::{Domain, Failure, Payload, Qp, ReceiveQueue, Refusal, Rights};
 
 /// The receive side of a queue pair on a software back end.
 pub(crate) struct RecvQueue {
@@ -48,6 +48,11 @@ impl RecvQueue {
     pub fn posted(&self) -> Option<usize> {
         let Source::Own(receives) = &self.source else { return None };
         Some(receives.queue.len() + usize::from(self.current.is_some()))
+    }
+
+    /// The memory of the receive that a message is arriving in.
+    pub fn current_payload(&mut self) -> Option<&mut Payload> {
+        self.current.as_mut().map(|receive| &mut receive.payload)
     }
 
     pub fn flush(&mut self, objects: &mut Objects) {

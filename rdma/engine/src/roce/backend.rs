@@ -1,6 +1,6 @@
 //! Software RoCE as a back end.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -8,11 +8,12 @@ use enara::Port;
 use enara_rdma_proto::cm::{self, QpParams, Reason};
 use enara_rdma_proto::multipath;
 use enara_rdma_proto::transport::{ConnParams, MAX_READS};
-use enara_rdma_proto::wire::{PathMtu, Psn};
+use enara_rdma_proto::wire::{Marks, PathMtu, Psn};
 use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
-use super::cm::Manager;
+use super::cm::{Listeners, Manager};
+use super::mtu::Mtus;
 use super::pair::Pair;
 use super::peer::Peer;
 use super::table::{QpTable, live};
@@ -38,8 +39,6 @@ pub(crate) struct Roce {
     port: Option<Port>,
     share: Share,
     mtu: PathMtu,
-    /// The payload size that the multipath transport is offered with, if it is.
-    multipath_mtu: Option<usize>,
     /// The CA GUID that peers' CMs see, chosen at the first connection.
     guid: Option<u64>,
     capabilities: Capabilities,
@@ -50,19 +49,17 @@ pub(crate) struct Roce {
 }
 
 impl Roce {
-    /// `mtu` is the link's.
+    /// `mtu` is the device's path MTU, for datagrams and for connections that are made by hand.
     pub(super) fn new(
         wire: Wire,
         port: Option<Port>,
-        mtu: usize,
+        mtu: PathMtu,
+        mtus: Mtus,
         config: &Config,
-    ) -> Result<Self, Error> {
-        let payload = multipath::payload_for_link(mtu).min(config.path_mtu.unwrap_or(usize::MAX));
-        let mtu = config.choose_path_mtu(mtu)?;
-        let share = wire.shards().map_or(Share::WHOLE, |shards| shards.share);
-        let addresses = wire.addresses();
-        let manager = Manager::new(mtu, share, &addresses);
-        Ok(Self {
+    ) -> Self {
+        let (share, addresses) = (wire.share(), wire.addresses());
+        let manager = Manager::new(mtus, share, &addresses);
+        Self {
             table: QpTable {
                 pairs: FxHashMap::default(),
                 scheduler: Scheduler::default(),
@@ -74,11 +71,10 @@ impl Roce {
             port,
             share,
             mtu,
-            multipath_mtu: config.extension.then_some(payload),
             guid: None,
             capabilities: Self::describe(config, mtu),
             device_busy: false,
-        })
+        }
     }
 
     pub fn describe(config: &Config, mtu: PathMtu) -> Capabilities {
@@ -91,28 +87,38 @@ impl Roce {
     }
 
     pub fn observe(&mut self, observer: Observer) {
-        self.wire.observer = Some(observer);
+        self.wire.observe(observer);
     }
 
     /// See [`Engine::start_sending`](crate::Engine::start_sending).
     pub fn start_sending(&mut self, context: &QpContext, reads: u8) {
-        if let Some(pair) = live(&mut self.table.pairs, context.qp).filter(|it| it.link.is_none())
-            && let AnyTransport::Standard(standard) = &mut pair.transport
-        {
-            let first_psn =
-                context.options.first_psn.map_or(pair.first_psn, |it| Psn::new(it.into()));
-            pair.first_psn = first_psn;
-            standard.restart(context.options.requester, |old| ConnParams {
-                first_psn,
-                reads,
-                ..old
-            });
+        if let Some(pair) = live(&mut self.table.pairs, context.qp).filter(|it| it.link.is_none()) {
+            pair.start_sending(context, reads);
         }
+    }
+
+    /// Makes a queue pair number of `random`. The engine has `count` queue pairs.
+    pub fn number(&mut self, random: u32, count: usize) -> Result<u32, Error> {
+        let count = count + self.table.pairs.len();
+        self.wire.udp_mut().map_or(Ok(random >> 8), |udp| udp.number(random, count))
+    }
+
+    /// See [`UdpWire::bind`](crate::wire::UdpWire::bind). A port always receives on all its addresses.
+    fn bind(&mut self, address: IpAddr) -> Result<(), Error> {
+        let bound = self.wire.udp_mut().map_or(Ok(()), |udp| udp.bind(address));
+        self.table.addresses = self.wire.addresses();
+        bound
+    }
+
+    /// Has the REQs for `port` come here wherever we listen on it. Returns `false` if another
+    /// process has it.
+    fn claim(wire: &Wire, listeners: &Listeners, port: u16) -> Result<bool, Error> {
+        wire.udp().map_or(Ok(true), |udp| udp.listen(port, |to| listeners.accepts(to)))
     }
 
     /// How soon the engine must be polled even if no frame comes.
     fn poll_delay(&mut self, now: Duration) -> Option<Duration> {
-        if self.table.has_work() && self.wire.reserve() {
+        if self.table.has_work() && self.wire.has_room() {
             return Some(Duration::ZERO);
         }
         let timer = self.table.deadline().map(|deadline| deadline.saturating_sub(now));
@@ -133,13 +139,15 @@ impl Roce {
             return Err(Error::new(ErrorKind::InUse, message));
         }
         let (first_psn, queue_key) = options.psn_and_queue_key(&mut objects.random);
-        Ok(Box::new(Pair::new(context, Psn::new(first_psn.into()), queue_key, self.mtu)))
+        let mut pair = Pair::new(context, Psn::new(first_psn.into()), queue_key, self.mtu);
+        pair.is_on_sockets = self.wire.udp().is_some();
+        Ok(Box::new(pair))
     }
 
     /// What our REQ or REP says of `pair`.
     fn offer(&mut self, pair: &Pair, context: &QpContext, objects: &mut Objects) -> QpParams {
         let guid = *self.guid.get_or_insert_with(|| objects.random.next_u64());
-        let multipath_mtu = self.multipath_mtu.filter(|_| pair.service == Service::Reliable);
+        let multipath_mtu = self.multipath_mtu(pair);
         let rnr_retries = context.attributes.peer_rnr_retries.unwrap_or(RNR_WITHOUT_END);
         QpParams {
             qp: context.qp.number,
@@ -149,6 +157,12 @@ impl Roce {
             rnr_retries: rnr_retries.min(RNR_WITHOUT_END),
             guid: multipath::offer(guid, multipath_mtu.unwrap_or(0)),
         }
+    }
+
+    /// The payload that the multipath transport is offered with, if `pair` has a peer and can use it.
+    fn multipath_mtu(&mut self, pair: &Pair) -> Option<usize> {
+        let peer = pair.common.peer.as_ref().filter(|_| pair.service == Service::Reliable)?;
+        self.table.manager.mtus.multipath(peer.local, peer.remote)
     }
 
     fn insert(&mut self, mut pair: Box<Pair>) {
@@ -175,6 +189,7 @@ impl Backend for Roce {
     }
 
     fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        self.bind(address.ip())?;
         let (ip, own) = (address.ip(), &self.table.addresses);
         if !ip.is_unspecified() && !own.contains(&ip) {
             return Err(invalid(format!(
@@ -182,7 +197,7 @@ impl Backend for Roce {
                 own[0]
             )));
         }
-        self.table.manager.listeners.insert(address)
+        self.table.manager.listeners.insert(address, |all, port| Self::claim(&self.wire, all, port))
     }
 
     /// A port's address need not be one of the kernel's.
@@ -192,6 +207,7 @@ impl Backend for Roce {
 
     fn stop_listening(&mut self, address: SocketAddr) {
         self.table.manager.listeners.remove(address);
+        let _ = Self::claim(&self.wire, &self.table.manager.listeners, address.port());
     }
 
     fn connect(
@@ -202,21 +218,24 @@ impl Backend for Roce {
     ) -> Result<(), Error> {
         let ConnectRequest { context, to, data, timeout, .. } = request;
         let ip = context.attributes.source.unwrap_or(self.wire.source(to.ip())?);
+        self.bind(ip)?;
         let from = SocketAddr::new(ip, Manager::client_port(&mut objects.random));
         let mut pair = self.new_pair(&context, objects)?;
+        let marks = context.options.marks;
+        pair.common.peer = Some(Peer::new(ip, to.ip(), context.qp.number, marks));
         let offer = self.offer(&pair, &context, objects);
         let request = cm::Request {
             from,
             to,
             service: pair.service,
-            mtu: self.mtu,
+            mtu: self.table.manager.mtus.standard(ip, to.ip()),
+            marks,
             offer,
             data: padded(&data),
         };
         let mut timeouts = context.options.timeouts();
         timeouts.connect = timeout.unwrap_or(timeouts.connect);
         pair.link = Some(self.table.manager.connect(now, &mut objects.random, request, timeouts));
-        pair.common.peer = Some(Peer::new(ip, to.ip(), context.qp.number));
         pair.ports = (from.port(), to.port());
         self.insert(pair);
         Ok(())
@@ -230,14 +249,16 @@ impl Backend for Roce {
         data: &[u8],
         objects: &mut Objects,
     ) -> Result<(), Error> {
-        let route = self.table.manager.pending(incoming)?;
+        let (route, asked) = self.table.manager.pending(incoming)?;
         let mut pair =
             self.new_pair(context, objects).inspect_err(|_| self.reject(incoming, None))?;
         let (link, timeouts) = (incoming.link.0, context.options.timeouts());
-        let offer = self.offer(&pair, context, objects);
-        let path = self.wire.reverse(&route, Peer::source_port(context.qp.number));
+        let marks =
+            Some(context.options.marks).filter(|&own| own != Marks::default()).unwrap_or(asked);
+        let path = self.wire.reverse(&route, Peer::source_port(context.qp.number), marks);
         pair.link = Some(link);
         pair.common.peer = Some(Peer::by_way_of(path));
+        let offer = self.offer(&pair, context, objects);
         pair.ports = (incoming.local.port(), incoming.peer.port());
         if let Some(params) = self.table.manager.accept(now, link, offer, padded(data), timeouts) {
             pair.agree(context, params);
@@ -254,6 +275,9 @@ impl Backend for Roce {
     }
 
     fn create(&mut self, context: &QpContext, objects: &mut Objects) -> Result<(), Error> {
+        if context.options.requester.service == Service::Datagram {
+            self.bind(Ipv6Addr::UNSPECIFIED.into())?;
+        }
         self.new_pair(context, objects).map(|pair| self.insert(pair))
     }
 
@@ -268,7 +292,7 @@ impl Backend for Roce {
 
     fn establish(&mut self, context: &QpContext, peer: QpAddress) -> Result<(), Error> {
         let number = context.qp.number;
-        let pair = live(&mut self.table.pairs, context.qp).ok_or_else(closed)?;
+        let pair = self.table.get(context.qp).ok_or_else(closed)?;
         if pair.common.state != State::Connecting || pair.link.is_some() {
             return Err(invalid(
                 "only a new reliable or unreliable queue pair can be established: create one",
@@ -280,7 +304,10 @@ impl Backend for Roce {
         let told = context.attributes.source.unwrap_or(self.table.addresses[0]);
         let routed = self.wire.source(ip)?;
         let local = if told.is_ipv4() == ip.is_ipv4() { told } else { routed };
-        pair.common.peer = Some(Peer::new(local, ip, number));
+        self.bind(local)?;
+        let multipath_mtu = self.table.manager.mtus.multipath(local, ip);
+        let pair = live(&mut self.table.pairs, context.qp).ok_or_else(closed)?;
+        pair.common.peer = Some(Peer::new(local, ip, number, context.options.marks));
         let params = ConnParams {
             peer_qp: peer.number,
             first_psn: pair.first_psn,
@@ -291,6 +318,11 @@ impl Backend for Roce {
             extension: None,
         };
         pair.agree(context, params);
+        if let (AnyTransport::Standard(standard), Some(payload)) =
+            (&mut pair.transport, multipath_mtu)
+        {
+            standard.offer_multipath(payload);
+        }
         pair.common.state = State::Open;
         self.table.scheduler.mark_ready(number, &mut pair.schedule);
         Ok(())
@@ -419,8 +451,8 @@ impl Backend for Roce {
     }
 
     fn sockets(&self, each: &mut dyn FnMut(BorrowedFd<'_>)) {
-        if self.port.is_none() {
-            each(self.wire.as_fd());
+        if let Some(udp) = self.wire.udp() {
+            udp.sockets(each);
         }
     }
 

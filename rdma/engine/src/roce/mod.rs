@@ -4,6 +4,7 @@
 
 mod backend;
 mod cm;
+mod mtu;
 mod opening;
 mod pair;
 mod peer;

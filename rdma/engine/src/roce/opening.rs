@@ -1,6 +1,4 @@
-//! Opening software RoCE on a UDP socket or on a port's queues.
-
-use std::net::Ipv4Addr;
+//! Opening software RoCE on UDP sockets or on a port's queues.
 
 use enara::net::Host;
 use enara::reactor::{Reactor, Registration, Selector};
@@ -8,24 +6,15 @@ use enara::{Moderation, Port, Protocol};
 use enara_rdma_proto::wire::PORT;
 
 use super::backend::Roce;
-use crate::wire::{PortWire, Shards, UdpWire, Wire};
+use super::mtu::Mtus;
+use crate::wire::{PortWire, Routes, Shards, UdpWire, Wire};
 use crate::{Address, Config, Error, invalid};
 
 impl Roce {
     /// Opens `udp`, or any device that [`Port::open`] takes.
     pub fn open(device: &str, config: &Config) -> Result<Self, Error> {
         if device.eq_ignore_ascii_case("udp") {
-            let address = match config.addresses[..] {
-                [] => Ipv4Addr::LOCALHOST.into(),
-                [only] => only.ip().to_canonical(),
-                _ => {
-                    return Err(invalid(
-                        "RoCE on a UDP socket has one address: open an endpoint for each",
-                    ));
-                }
-            };
-            let mtu = config.mtu.unwrap_or(if address.is_loopback() { 9001 } else { 1500 });
-            return Self::new(Wire::udp(UdpWire::open(address)?), None, mtu, config);
+            return Self::on_sockets(config);
         }
         let is_xdp = device.get(..4).is_some_and(|kind| kind.eq_ignore_ascii_case("xdp:"));
         let device = if is_xdp { format!("{device},udp={PORT}") } else { device.to_owned() };
@@ -69,7 +58,24 @@ impl Roce {
     ) -> Result<Self, Error> {
         let port = queue.port().clone();
         let mtu = port.info().mtu.min(config.mtu.unwrap_or(usize::MAX));
-        Self::new(Wire::port(PortWire::new(queue, shards)), Some(port), mtu, config)
+        let wire = Wire::on_port(PortWire::new(queue, shards));
+        Ok(Self::new(
+            wire,
+            Some(port),
+            config.choose_path_mtu(mtu)?,
+            Mtus::new(mtu, config, None),
+            config,
+        ))
+    }
+
+    /// The device's path MTU is that of its first address, unless one is asked for that another has.
+    fn on_sockets(config: &Config) -> Result<Self, Error> {
+        let given: Vec<_> = config.addresses.iter().map(|it| it.ip().to_canonical()).collect();
+        let (wire, most) = (UdpWire::open(&given)?, config.mtu.unwrap_or(usize::MAX));
+        let links = wire.link_mtus().take(if config.path_mtu.is_some() { usize::MAX } else { 1 });
+        let mtu = config.choose_path_mtu(links.max().unwrap_or(most).min(most))?;
+        let mtus = Mtus::new(most, config, Some(Routes::default()));
+        Ok(Self::new(Wire::on_sockets(wire), None, mtu, mtus, config))
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use enara_rdma_proto::multipath;
 use enara_rdma_proto::transport::{ConnParams, MAX_MESSAGE, Work};
-use enara_rdma_proto::wire::{PathMtu, Psn, RxPacket};
+use enara_rdma_proto::wire::{BTH_LEN, PathMtu, Psn, RxPacket};
 
 use super::peer::Peer;
 use super::transport::{
@@ -13,8 +13,11 @@ use super::transport::{
 use crate::objects::{Ending, Objects, QpContext, RecvQueue};
 use crate::request::measure;
 use crate::scheduler::Schedule;
-use crate::wire::Wire;
+use crate::wire::{UdpWire, Wire};
 use crate::{Failure, Qp, Refusal, Service};
+
+/// The BTH, the report and the ICRC.
+const BATCHED_HEADERS: usize = BTH_LEN + multipath::Report::SIZE + 4;
 
 pub(super) struct Pair {
     pub common: Common,
@@ -28,6 +31,7 @@ pub(super) struct Pair {
     pub mtu: PathMtu,
     pub service: Service,
     pub last_packet_at: Duration,
+    pub is_on_sockets: bool,
 }
 
 impl Pair {
@@ -56,6 +60,7 @@ impl Pair {
             mtu,
             service: options.service,
             last_packet_at: Duration::ZERO,
+            is_on_sockets: false,
         }
     }
 
@@ -80,16 +85,35 @@ impl Pair {
             standard.requester.set_rnr_retries(params.rnr_retries.map(u32::from));
         }
         let options = context.options.responder();
-        let Some(mtu) = params.extension else { return standard.start(options, params) };
-        let protocol = multipath::Transport::new(
-            &mut standard.requester,
-            &params,
-            mtu.into(),
-            options.rnr_delay,
-            Peer::source_port(self.link.unwrap_or(0)),
-            peer.remote,
-        );
-        self.transport = AnyTransport::Multipath(Box::new(Multipath::new(protocol)));
+        let Some(terms) = params.extension else { return standard.start(options, params) };
+        let port = self.link.map_or(peer.source_port, Peer::source_port);
+        let (requester, delay) = (&mut standard.requester, options.rnr_delay);
+        let mut protocol =
+            multipath::Transport::new(requester, &params, terms, delay, port, peer.remote);
+        if self.is_on_sockets {
+            protocol.batch(UdpWire::segments(protocol.mtu() + BATCHED_HEADERS));
+        }
+        let multipath = Multipath::new(protocol, standard.upgrade.take());
+        self.transport = AnyTransport::Multipath(Box::new(multipath));
+    }
+
+    /// Applies what verbs sets between RTR and RTS. No request has been posted.
+    pub fn start_sending(&mut self, context: &QpContext, reads: u8) {
+        let options = &context.options;
+        self.first_psn = options.first_psn.map_or(self.first_psn, |it| Psn::new(it.into()));
+        match &mut self.transport {
+            AnyTransport::Standard(standard) => {
+                standard.restart(options.requester, self.first_psn, reads)
+            }
+            AnyTransport::Multipath(multipath) => {
+                multipath.protocol.reconfigure(
+                    &options.requester,
+                    reads,
+                    options.responder().rnr_delay,
+                );
+            }
+            AnyTransport::Datagram(_) => {}
+        }
     }
 
     /// The length of the message, if it suits this queue pair. `len` is that of its payload,
@@ -111,6 +135,22 @@ impl Pair {
     #[inline(always)]
     pub fn handle(&mut self, now: Duration, packet: &RxPacket<'_>, objects: &mut Objects) -> bool {
         dispatch!(&mut self.transport, handle(now, packet, &mut self.common, objects))
+            || self.upgrade(objects)
+    }
+
+    /// Moves on to the multipath transport if a notice has just made both ends ready. Returns whether
+    /// there is anything to send.
+    #[cold]
+    fn upgrade(&mut self, objects: &Objects) -> bool {
+        let AnyTransport::Standard(standard) = &mut self.transport else { return false };
+        if let Some(ours) =
+            objects.qps.get(self.common.rq.qp).filter(|_| self.common.state == State::Open)
+            && let Some(params) = standard.finish_upgrade()
+        {
+            self.agree(&ours.context, params);
+            return true;
+        }
+        standard.upgrade.as_ref().is_some_and(|upgrade| upgrade.is_stopped())
     }
 
     /// Sends for one turn.

@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use enara_rdma_proto::wire::Marks;
+
 use crate::wire::{Path, Wire};
 
 /// How soon an unresolved next hop is checked again.
@@ -15,7 +17,8 @@ pub(super) const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) struct Peer {
     pub local: IpAddr,
     pub remote: IpAddr,
-    source_port: u16,
+    pub marks: Marks,
+    pub source_port: u16,
     path: Option<Path>,
     /// When the search for a first path began, or `None` if there is no search.
     searching_since: Option<Duration>,
@@ -31,10 +34,11 @@ pub(super) enum NoPath {
 
 impl Peer {
     /// `flow` picks the UDP source port, from the range that RoCE adapters use.
-    pub fn new(local: IpAddr, remote: IpAddr, flow: u32) -> Self {
+    pub fn new(local: IpAddr, remote: IpAddr, flow: u32, marks: Marks) -> Self {
         Self {
             local,
             remote,
+            marks,
             source_port: Self::source_port(flow),
             path: None,
             searching_since: None,
@@ -44,11 +48,11 @@ impl Peer {
 
     /// The sender of a frame, reached by `path`.
     pub fn by_way_of(path: Path) -> Self {
-        let route = path.route;
+        let Path { route, marks, .. } = path;
         Self {
             source_port: route.source_port,
             path: Some(path),
-            ..Self::new(route.from, route.to, 0)
+            ..Self::new(route.from, route.to, 0, marks)
         }
     }
 
@@ -79,7 +83,9 @@ impl Peer {
 
     #[cold]
     fn search(&mut self, now: Duration, wire: &mut Wire) {
-        self.path = wire.resolve(self.local, self.remote, self.source_port).or(self.path.take());
+        self.path = wire
+            .resolve(self.local, self.remote, self.source_port, self.marks)
+            .or(self.path.take());
         self.next_look = now + RESOLVE_TIMEOUT;
     }
 }

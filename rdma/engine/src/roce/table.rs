@@ -63,9 +63,13 @@ impl QpTable {
         objects: &mut Objects,
     ) -> Result<(), Error> {
         objects.poll_time = objects.poll_time.next(now);
-        wire.receive(|packet| self.handle(now, packet, objects))?;
+        wire.receive(now, |packet| self.handle(now, packet, objects))?;
         if let Some(shards) = wire.shards() {
             self.pass_on_advice(shards, objects);
+        } else if let Some(udp) = wire.udp() {
+            udp.refused
+                .iter()
+                .for_each(|(to, message)| self.manager.handle_port_unreachable(*to, message));
         }
         while let Some((time, number)) = self.scheduler.next_due(now) {
             self.fire_timer(now, time, number, objects);
@@ -105,7 +109,7 @@ impl QpTable {
             self.transmit_management(now, wire, objects);
         }
         for _ in 0..self.scheduler.ready() + EXTRA_TURNS {
-            if self.scheduler.ready() == 0 || !wire.reserve() {
+            if self.scheduler.ready() == 0 || !wire.has_room() {
                 break;
             }
             if let Some(number) = self.scheduler.next_ready() {

@@ -1,7 +1,8 @@
 //! The parts of an outgoing frame, for either carrier.
 
+use enara::Packet;
 use enara_rdma_proto::multipath::Report;
-use enara_rdma_proto::wire::{Header, HeaderTemplate, PORT, Route};
+use enara_rdma_proto::wire::{Header, HeaderTemplate, Marks, Route, VLAN_TAG, is_priority_tagged};
 
 use crate::memory::Span;
 
@@ -15,22 +16,45 @@ pub(crate) type Observer = Box<dyn FnMut(&[u8]) + Send>;
 #[derive(Clone, Debug)]
 pub(crate) struct Path {
     pub route: Route,
+    pub marks: Marks,
     pub template: HeaderTemplate,
 }
 
 impl Path {
-    pub fn new(route: Route) -> Self {
-        Self { template: HeaderTemplate::new(&route), route }
+    pub fn new(route: Route, marks: Marks) -> Self {
+        let mut template = HeaderTemplate::new(&route);
+        template.set_traffic_class(marks);
+        Self { route, marks, template }
     }
 
-    /// The same route from another source port, unless it is a socket's, which has only one.
+    /// The same route from another source port.
     #[inline(always)]
     pub fn by_port(&mut self, port: u16) -> &Self {
-        if self.route.source_port != port && self.route.source_port != PORT {
+        if self.route.source_port != port {
             self.route.source_port = port;
             self.template.set_source_port(port);
         }
         self
+    }
+}
+
+/// The two Ethernet addresses, which a tag follows.
+const MACS: usize = 12;
+
+#[cold]
+pub(super) fn insert_priority_tag(packet: &mut Packet, marks: Marks) -> Option<()> {
+    packet.prepend(VLAN_TAG).ok()?;
+    packet.copy_within(VLAN_TAG..VLAN_TAG + MACS, 0);
+    packet[MACS..MACS + VLAN_TAG].copy_from_slice(&marks.priority_tag());
+    Some(())
+}
+
+/// Other frames than RoCE's keep theirs.
+#[inline]
+pub(super) fn remove_priority_tag(packet: &mut Packet) {
+    if is_priority_tagged(packet) {
+        packet.copy_within(..MACS, VLAN_TAG);
+        packet.trim_front(VLAN_TAG);
     }
 }
 
@@ -46,15 +70,15 @@ pub(crate) struct TxPayload<'a, F: FnOnce(&mut [u8])> {
 }
 
 impl<F: FnOnce(&mut [u8])> TxPayload<'_, F> {
-    /// Where the payload starts in its frame.
+    /// Where the payload starts, counting from the BTH.
     #[inline(always)]
-    pub(super) fn start(&self, path: &Path, header: &Header) -> usize {
-        path.template.size() + header.size() + self.report.map_or(0, |report| report.len())
+    pub(super) fn start(&self, header: &Header) -> usize {
+        header.size() + self.report.map_or(0, |report| report.len())
     }
 
     /// Fills `frame` from `start` to its end, which is the payload's unless there is a span.
     #[inline(always)]
-    pub(super) fn load(self, frame: &mut [u8], start: usize) -> Option<()> {
+    pub fn load(self, frame: &mut [u8], start: usize) -> Option<()> {
         let (headers, into) = frame.split_at_mut_checked(start)?;
         if let Some(report) = self.report {
             *headers.last_chunk_mut()? = report;

@@ -1,8 +1,6 @@
-//! What carries frames: a port's queue, or a UDP socket. Either way the engine sees whole Ethernet
-//! frames.
+//! What carries frames: a port's queue, or UDP sockets.
 
 mod frame;
-mod heartbeat;
 mod port;
 mod shards;
 mod udp;
@@ -11,18 +9,34 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use enara_rdma_proto::wire::{Header, Invalid, Route, RxPacket};
+use enara_rdma_proto::wire::{Header, Invalid, Marks, Route, RxPacket};
 
 pub(crate) use self::frame::{Observer, Path, TxPayload};
 pub(crate) use self::port::PortWire;
 pub(crate) use self::shards::{Shards, Share};
-pub(crate) use self::udp::UdpWire;
+pub use self::udp::machine_addresses;
+pub(crate) use self::udp::{Routes, UdpWire};
 use crate::objects::{NO_TICKET, Ticket};
 use crate::{Error, Stats};
 
+/// Where a transport puts its packets.
+pub(crate) trait Stage {
+    /// Whether one more packet can be staged.
+    fn reserve(&mut self, stats: &mut Stats) -> bool;
+
+    /// Builds a packet, after [`Stage::reserve`]. It leaves by the next [`Wire::flush`].
+    fn stage(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        body: TxPayload<'_, impl FnOnce(&mut [u8])>,
+        stats: &mut Stats,
+    ) -> Ticket;
+}
+
 pub(crate) struct Wire {
     carrier: Carrier,
-    pub observer: Option<Observer>,
+    observer: Option<Observer>,
 }
 
 enum Carrier {
@@ -40,11 +54,11 @@ macro_rules! carrier {
 }
 
 impl Wire {
-    pub fn port(wire: PortWire) -> Self {
+    pub fn on_port(wire: PortWire) -> Self {
         Self { carrier: Carrier::Port(Box::new(wire)), observer: None }
     }
 
-    pub fn udp(wire: UdpWire) -> Self {
+    pub fn on_sockets(wire: UdpWire) -> Self {
         Self { carrier: Carrier::Udp(Box::new(wire)), observer: None }
     }
 
@@ -52,86 +66,57 @@ impl Wire {
         carrier!(&self.carrier, wire => wire.addresses())
     }
 
+    pub fn observe(&mut self, observer: Observer) {
+        self.observer = Some(observer);
+        if let Carrier::Udp(wire) = &mut self.carrier {
+            wire.disable_gso();
+        }
+    }
+
     /// The address that packets for `to` come from. An error says why there is no route.
-    pub fn source(&self, to: IpAddr) -> Result<IpAddr, Error> {
-        carrier!(&self.carrier, wire => wire.source(to))
+    pub fn source(&mut self, to: IpAddr) -> Result<IpAddr, Error> {
+        carrier!(&mut self.carrier, wire => wire.source(to))
     }
 
     /// The path between two addresses, or `None` while the next hop is being looked for.
-    pub fn resolve(&mut self, from: IpAddr, to: IpAddr, source_port: u16) -> Option<Path> {
-        carrier!(&mut self.carrier, wire => wire.resolve(from, to, source_port)).map(Path::new)
+    pub fn resolve(&mut self, from: IpAddr, to: IpAddr, port: u16, marks: Marks) -> Option<Path> {
+        let route = match &mut self.carrier {
+            Carrier::Port(wire) => wire.resolve(from, to, port)?,
+            Carrier::Udp(_) => Route::of_socket(from, port, to),
+        };
+        Some(Path::new(route, marks))
     }
 
     /// The path back to where a frame came from, by the same hop.
-    pub fn reverse(&self, route: &Route, source_port: u16) -> Path {
-        let (from_mac, source_port) = carrier!(&self.carrier, wire => wire.identity(source_port));
-        Path::new(Route {
-            from: route.to,
-            to: route.from,
-            source_port,
-            from_mac,
-            to_mac: route.from_mac,
-        })
+    pub fn reverse(&self, route: &Route, source_port: u16, marks: Marks) -> Path {
+        let from_mac = if let Carrier::Port(wire) = &self.carrier { wire.mac() } else { [0; 6] };
+        let (from, to, to_mac) = (route.to, route.from, route.from_mac);
+        Path::new(Route { from, to, source_port, from_mac, to_mac }, marks)
     }
 
-    /// Shows `handle` a burst of RoCE frames, and says whether any frame came.
+    /// Shows `handle` a burst of RoCE packets.
     #[inline]
     pub fn receive(
         &mut self,
+        now: Duration,
         mut handle: impl FnMut(Result<RxPacket<'_>, Invalid>),
-    ) -> Result<bool, Error> {
-        carrier!(&mut self.carrier, wire => wire.receive(&mut self.observer, &mut handle))
+    ) -> Result<(), Error> {
+        match &mut self.carrier {
+            Carrier::Port(wire) => wire.receive(&mut self.observer, &mut handle),
+            Carrier::Udp(wire) => wire.receive(now, &mut self.observer, &mut handle),
+        }
     }
 
     /// Whether one more packet can be staged.
     #[inline(always)]
-    pub fn reserve(&mut self) -> bool {
+    pub fn has_room(&mut self) -> bool {
         carrier!(&mut self.carrier, wire => wire.reserve())
-    }
-
-    /// Builds a packet, after [`Wire::reserve`]. It leaves by the next [`Wire::flush`].
-    #[inline(always)]
-    pub fn stage(
-        &mut self,
-        path: &Path,
-        header: &Header,
-        body: TxPayload<'_, impl FnOnce(&mut [u8])>,
-        stats: &mut Stats,
-    ) -> Ticket {
-        stats.tx_packets += 1;
-        let ticket = match &mut self.carrier {
-            Carrier::Port(wire) => wire.stage(path, header, body, &mut self.observer),
-            // It gets a copy, or the header would have to be in memory for the port too.
-            Carrier::Udp(wire) => wire.stage(path, *header, body, &mut self.observer),
-        };
-        stats.tx_zero_copy += u64::from(ticket != NO_TICKET);
-        ticket
     }
 
     /// Sends what is staged, and says whether something is still waiting on the device.
     #[inline]
     pub fn flush(&mut self, stats: &mut Stats) -> Result<bool, Error> {
         carrier!(&mut self.carrier, wire => wire.flush(stats))
-    }
-
-    /// On a socket, repeats a packet after each `interval` in which the endpoint is not polled.
-    pub fn start_heartbeat(
-        &mut self,
-        id: u32,
-        path: &Path,
-        header: &Header,
-        payload: &[u8],
-        interval: Duration,
-    ) {
-        if let Carrier::Udp(wire) = &mut self.carrier {
-            wire.start_heartbeat(id, path, header, payload, interval);
-        }
-    }
-
-    pub fn stop_heartbeat(&mut self, id: u32) {
-        if let Carrier::Udp(wire) = &self.carrier {
-            wire.heartbeat.remove(id);
-        }
     }
 
     /// The other endpoints on this address, if there are any.
@@ -141,14 +126,18 @@ impl Wire {
     }
 
     /// The latest ticket given out.
+    #[inline]
     pub fn last_ticket(&self) -> Ticket {
-        if let Carrier::Port(wire) = &self.carrier { wire.last_ticket() } else { NO_TICKET }
+        carrier!(&self.carrier, wire => wire.last_ticket())
     }
 
-    /// The NIC has finished with the memory of every ticket below this one.
+    /// After a flush, the NIC has finished with the memory of every ticket below this one.
     #[inline]
     pub fn released_below(&self) -> Ticket {
-        if let Carrier::Port(wire) = &self.carrier { wire.released_below() } else { Ticket::MAX }
+        match &self.carrier {
+            Carrier::Port(wire) => wire.released_below(),
+            Carrier::Udp(wire) => wire.last_ticket() + 1,
+        }
     }
 
     /// Whether other protocols use the queue.
@@ -165,7 +154,50 @@ impl Wire {
 
     /// Makes the descriptor readable when a frame comes, and says whether none has come already.
     pub fn arm(&mut self) -> Result<bool, Error> {
-        if let Carrier::Port(wire) = &mut self.carrier { wire.arm() } else { Ok(true) }
+        carrier!(&mut self.carrier, wire => wire.arm())
+    }
+
+    /// Which numbers and ids are this endpoint's, among those on its address.
+    pub fn share(&self) -> Share {
+        match &self.carrier {
+            Carrier::Port(wire) => wire.shards.as_ref().map_or(Share::WHOLE, |shards| shards.share),
+            Carrier::Udp(wire) => wire.share(),
+        }
+    }
+
+    /// The sockets, if that is what carries the packets.
+    #[inline]
+    pub fn udp(&self) -> Option<&UdpWire> {
+        if let Carrier::Udp(wire) = &self.carrier { Some(wire) } else { None }
+    }
+
+    pub fn udp_mut(&mut self) -> Option<&mut UdpWire> {
+        if let Carrier::Udp(wire) = &mut self.carrier { Some(wire) } else { None }
+    }
+}
+
+impl Stage for Wire {
+    #[inline(always)]
+    fn reserve(&mut self, _: &mut Stats) -> bool {
+        self.has_room()
+    }
+
+    #[inline(always)]
+    fn stage(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        body: TxPayload<'_, impl FnOnce(&mut [u8])>,
+        stats: &mut Stats,
+    ) -> Ticket {
+        stats.tx_packets += 1;
+        let ticket = match &mut self.carrier {
+            Carrier::Port(wire) => wire.stage(path, header, body, &mut self.observer),
+            // It gets a copy, or the header would have to be in memory for the port too.
+            Carrier::Udp(wire) => wire.stage(path, *header, body, &mut self.observer),
+        };
+        stats.tx_zero_copy += u64::from(ticket != NO_TICKET);
+        ticket
     }
 }
 

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use enara::reactor::Registration;
 use enara::{Batch, GatherBatch, Refusal};
-use enara_rdma_proto::wire::{FrameParser, Header, HeaderTemplate, Invalid, Route, RxPacket};
+use enara_rdma_proto::wire::{
+    Header, HeaderTemplate, Invalid, Route, RxPacket, VLAN_TAG, parse_frame,
+};
 
-use super::frame::{BURST, Observer, Path, TxPayload};
+use super::frame::{BURST, Observer, Path, TxPayload, insert_priority_tag, remove_priority_tag};
 use super::shards::Shards;
 use crate::objects::{NO_TICKET, Ticket};
 use crate::{Error, Stats};
@@ -49,13 +51,13 @@ impl PortWire {
         self.queue.host().source(to)
     }
 
-    pub(super) fn identity(&self, source_port: u16) -> ([u8; 6], u16) {
-        (self.queue.host().mac(), source_port)
+    pub(super) fn mac(&self) -> [u8; 6] {
+        self.queue.host().mac()
     }
 
     pub(super) fn resolve(&mut self, from: IpAddr, to: IpAddr, source_port: u16) -> Option<Route> {
         let to_mac = self.queue.with_host(|host, queue| host.try_resolve(queue, to)).ok()??;
-        Some(Route { from, to, source_port, from_mac: self.queue.host().mac(), to_mac })
+        Some(Route { from, to, source_port, from_mac: self.mac(), to_mac })
     }
 
     #[inline]
@@ -63,16 +65,17 @@ impl PortWire {
         &mut self,
         observer: &mut Option<Observer>,
         handle: &mut impl FnMut(Result<RxPacket<'_>, Invalid>),
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         if let Some(shards) = &mut self.shards {
             shards.receive(&mut self.queue, &mut self.received)?;
         } else if self.queue.recv(&mut self.received)? == 0 {
-            return Ok(false);
+            return Ok(());
         }
         let mut only_roce = true;
         for packet in &mut self.received {
             observer.iter_mut().for_each(|observe| observe(packet));
-            match FrameParser::exact().parse(packet) {
+            remove_priority_tag(packet);
+            match parse_frame(packet) {
                 Err(Invalid::NotRoce) => only_roce = false,
                 opened => handle(opened),
             }
@@ -85,7 +88,7 @@ impl PortWire {
         } else {
             self.queue.serve(&mut self.received)?; // It ignores the spoilt frames.
         }
-        Ok(true)
+        Ok(())
     }
 
     #[inline(always)]
@@ -106,11 +109,11 @@ impl PortWire {
         body: TxPayload<'_, impl FnOnce(&mut [u8])>,
         observer: &mut Option<Observer>,
     ) -> Ticket {
-        let (headers, len) = (body.start(path, header), body.len);
+        let (headers, len) = (path.template.size() + body.start(header), body.len);
         // What goes in the LLQ entry is copied in any case, so the range starts behind that.
         let in_place =
             body.span.filter(|_| len >= ZERO_COPY_FROM && observer.is_none()).and_then(|span| {
-                let area = span.slab.area_for(self.queue.queue_index())?;
+                let area = span.slab?.area_for(self.queue.queue_index())?;
                 let at = self
                     .queue
                     .with_queue(
@@ -130,11 +133,16 @@ impl PortWire {
                     .ok()?;
                 body.load(frame.get_mut(..headers + copied)?, headers)?;
                 path.template.emit(header, len, frame, rest)?;
-                observer.iter_mut().for_each(|observe| observe(frame));
+                let is_tagged = path.marks.priority > 0;
+                if is_tagged {
+                    insert_priority_tag(&mut packet, path.marks)?;
+                }
+                observer.iter_mut().for_each(|observe| observe(&packet));
                 let Some((area, at, _)) = in_place else {
                     return self.staged.push(packet).ok().map(|()| NO_TICKET);
                 };
                 let start = rest.as_ptr().addr() - area.as_ptr().addr().get();
+                let at = at + if is_tagged { VLAN_TAG } else { 0 };
                 self.staged.push_with(packet, at, area, start..start + rest.len()).ok()
             },
         );

@@ -17,7 +17,7 @@ use enara_rdma_proto::cm::{self, Message};
 use enara_rdma_proto::multipath::alternatives;
 use enara_rdma_proto::wire::{Kind, OpcodeSet, PORT, Route, dest_qp, peek};
 
-use super::frame::BURST;
+use super::frame::{BURST, remove_priority_tag};
 use crate::Error;
 
 /// The frames that may wait for one endpoint. Further ones are dropped, as by a full ring.
@@ -31,10 +31,27 @@ const SEARCH: usize = 256;
 pub(crate) struct Share {
     index: u32,
     count: u32,
+    /// The bits of a communication id that a socket's packets are steered by, and their values.
+    fixed: (u32, u32),
 }
 
 impl Share {
-    pub const WHOLE: Self = Self { index: 0, count: 1 };
+    pub const WHOLE: Self = Self { index: 0, count: 1, fixed: (0, 0) };
+
+    /// The 24-bit numbers that differ from `first` only in their low `bits`.
+    pub fn block(first: u32, bits: u32) -> Self {
+        Self { fixed: (0xff_ffff >> bits << bits, first), ..Self::WHOLE }
+    }
+
+    /// A number that differs between the endpoints on an address that have ports of their own.
+    pub fn spread(self) -> usize {
+        (self.fixed.1 >> 10) as usize
+    }
+
+    /// Makes a communication id of `random`, if that can be this endpoint's.
+    pub fn id(self, random: u32) -> Option<u32> {
+        Some(random & !self.fixed.0 | self.fixed.1).filter(|&id| id != 0 && self.owns(id))
+    }
 
     /// Whether a queue pair number or connection id is this endpoint's to use.
     pub fn owns(self, id: u32) -> bool {
@@ -68,7 +85,7 @@ impl Shards {
         };
         let mailboxes: Arc<[Mailbox]> = queues.iter().map(mailbox).collect::<io::Result<_>>()?;
         let shard = |index| Self {
-            share: Share { index, count: queues.len() as u32 },
+            share: Share { index, count: queues.len() as u32, ..Share::WHOLE },
             taken: 0,
             advice: Vec::with_capacity(BURST),
             mailboxes: mailboxes.clone(),
@@ -92,7 +109,8 @@ impl Shards {
         }
         self.taken = batch.len() as u64;
         queue.recv(batch)?;
-        let Share { index, count } = self.share;
+        batch.iter_mut().for_each(remove_priority_tag);
+        let Share { index, count, .. } = self.share;
         let owner = |frame: &[u8]| id_of(frame).map_or(index, |id| id % count);
         batch.retain_into(&mut self.strays, |frame| owner(frame) == index);
         for frame in self.strays.drain() {

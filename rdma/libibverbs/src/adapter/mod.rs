@@ -15,7 +15,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use enara_rdma_abi::{ibv_qp_attr, ibv_srq_attr};
-use enara_rdma_engine::{CompletionQueue, Domain, Engine, Incoming, Qp, ReceiveQueue, Service};
+use enara_rdma_engine::{
+    CompletionQueue, Domain, Engine, Incoming, Progress, Qp, ReceiveQueue, Service,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 
@@ -24,7 +26,6 @@ pub use self::channel::{Ends, Notice};
 use self::table::Table;
 pub use self::table::{Handle, Token};
 use crate::device::Device;
-use crate::progress::Progress;
 use crate::{Result, require};
 
 pub struct Adapter {
@@ -47,6 +48,8 @@ pub struct Adapter {
     qps: Table<QueuePair>,
     ids: Table<Id>,
     linger: Linger,
+    /// Until when a forked child waits for its parent to give a port up.
+    handover: Instant,
 }
 
 /// What `rdma_connect` or `rdma_accept` is given.
@@ -113,6 +116,8 @@ struct Id {
     qp: Option<(Qp, Handle)>,
     /// The local ACK timeout of its queue pair, as verbs encodes it.
     timeout: u8,
+    /// From `RDMA_OPTION_ID_TOS`.
+    traffic_class: u8,
     /// What `rdma_connect` was given, and when to stop retrying it.
     attempt: Option<(Parameters, Instant)>,
 }
@@ -130,9 +135,10 @@ struct Linger {
 
 impl Adapter {
     pub fn open(timeout: Duration) -> Result<Self> {
-        let (device, engine) = Device::open(timeout)?;
+        let handover = Instant::now() + timeout;
+        let (device, engine) = Device::open(handover)?;
         Ok(Self {
-            progress: Arc::new(Progress::new()?),
+            progress: Arc::new(Progress::new().map_err(|error| crate::errno(error.into()))?),
             device,
             default_domain: None,
             engine,
@@ -146,6 +152,7 @@ impl Adapter {
             qps: Table::default(),
             ids: Table::default(),
             linger: Linger::default(),
+            handover,
         })
     }
 

@@ -1,7 +1,5 @@
 //! Address handles.
 
-use std::net::IpAddr;
-
 use enara_rdma_abi::*;
 use enara_rdma_engine::QpAddress;
 use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice};
@@ -13,14 +11,15 @@ use crate::require;
 #[repr(C)]
 struct AddressHandle {
     c: ibv_ah,
-    ip: IpAddr,
+    /// With no queue pair number or Q_Key.
+    to: QpAddress,
 }
 
 #[inline]
 pub(super) unsafe fn destination(ah: *const ibv_ah, number: u32, key: u32) -> Option<QpAddress> {
     // SAFETY: by the contract, `ah` is null or one of ours.
-    let mut to =
-        QpAddress::new(unsafe { ah.cast::<AddressHandle>().as_ref() }?.ip, number & 0xff_ffff, 0);
+    let mut to = unsafe { ah.cast::<AddressHandle>().as_ref() }?.to;
+    to.number = number & 0xff_ffff;
     to.queue_key = key;
     Some(to)
 }
@@ -31,8 +30,10 @@ unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, vector: *mut ibv_ah_attr) ->
     unsafe {
         null_or(call(|adapter| {
             let c = ibv_ah { context: input(pd)?.context, pd, handle: 0 };
-            let ip = adapter.device.destination(&input(vector)?)?;
-            Ok(Box::into_raw(Box::new(AddressHandle { c, ip })))
+            let vector = input(vector)?;
+            let mut to = QpAddress::new(adapter.device.destination(&vector)?, 0, 0);
+            to.marks = crate::qp_attr::marks(&vector);
+            Ok(Box::into_raw(Box::new(AddressHandle { c, to })))
         }))
     }
 }

@@ -44,6 +44,34 @@ pub struct Timeouts {
     pub keep_alive: Option<Duration>,
 }
 
+/// All that it takes to speak for a connection while its owner cannot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Established {
+    /// Our communication id, which is not zero.
+    pub id: u32,
+    /// The peer's.
+    pub peer_id: u32,
+    /// The peer's queue pair.
+    pub peer_qp: u32,
+}
+
+impl Established {
+    /// An RTU, which tells the peer that we are alive and needs no answer.
+    pub fn heartbeat(self) -> Message {
+        self.message(Body::Rtu)
+    }
+
+    /// A DREQ.
+    pub fn disconnection(self) -> Message {
+        self.message(Body::Dreq(self.peer_qp))
+    }
+
+    fn message(self, body: Body) -> Message {
+        let Self { id: sender_id, peer_id: receiver_id, .. } = self;
+        Message { transaction: sender_id.into(), sender_id, receiver_id, body }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// The REQ waits for [`Connection::start`].
@@ -292,12 +320,22 @@ impl Connection {
     pub fn poll_transmit(&mut self) -> Option<Message> {
         let body = std::mem::take(&mut self.unsent).then(|| self.last.clone())??;
         self.copies += u32::from(self.state == State::Requesting);
-        Some(self.message(body))
+        let Self { transaction, id: sender_id, peer_id: receiver_id, .. } = *self;
+        Some(Message { transaction, sender_id, receiver_id, body })
     }
 
-    /// A message that tells an established peer that we are alive, and needs no answer.
-    pub fn heartbeat(&self) -> Message {
-        self.message(Body::Rtu)
+    /// What names the connection, once it [is established](Connection::is_established).
+    pub fn established(&self) -> Established {
+        Established { id: self.id, peer_id: self.peer_id, peer_qp: self.peer_qp }
+    }
+
+    /// ICMP has quoted `message`, and says that nothing on the peer's host takes RoCE. A REQ is
+    /// repeated all the same, as its listener may be about to start.
+    pub fn handle_port_unreachable(&mut self, message: &Message) -> Option<CmEvent> {
+        (self.is_established() && message.receiver_id == self.peer_id).then(|| {
+            self.finish(None);
+            CmEvent::Ended(Failure::Disconnected, Vec::new())
+        })
     }
 
     /// How long an established connection is silent before it is probed.
@@ -360,11 +398,6 @@ impl Connection {
             copies: 0,
             answers_probes: false,
         }
-    }
-
-    fn message(&self, body: Body) -> Message {
-        let Self { transaction, id: sender_id, peer_id: receiver_id, .. } = *self;
-        Message { transaction, sender_id, receiver_id, body }
     }
 
     /// Restarts the timeout if `heard_at` is news, and returns whether it was.

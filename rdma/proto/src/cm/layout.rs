@@ -61,6 +61,7 @@ layouts! {
         flow_label_and_rate: U32,
         traffic_class: u8,
         hop_limit: u8,
+        /// In the high four bits.
         service_level: u8,
         /// In the high five bits.
         ack_timeout: u8,

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros, transmute};
 
 use super::layout::{self, BODY, Datagram, Plain};
 use super::{ACCEPT_DATA, MESSAGE_SIZE, REJECT_DATA, REQUEST_DATA};
-use crate::wire::{PathMtu, Psn, Service, gid};
+use crate::wire::{Marks, PathMtu, Psn, Service, gid};
 
 /// Base version 1, the communication management class at version 2, and the method "send".
 const KIND: [u8; 4] = [1, 7, 2, 3];
@@ -97,6 +97,8 @@ pub struct Request {
     pub service: Service,
     /// The path MTU, which the listener takes or rejects.
     pub mtu: PathMtu,
+    /// The path's traffic class and service level.
+    pub marks: Marks,
     /// The client's queue pair.
     pub offer: QpParams,
     /// Private data.
@@ -309,6 +311,10 @@ fn parse_request(request: &layout::Request) -> Result<Request, Reason> {
             _ => return Err(Reason::BadService),
         },
         mtu: PathMtu::from_code(request.mtu_and_rnr_retries >> 4).ok_or(Reason::BadMtu(None))?,
+        marks: Marks {
+            traffic_class: request.path.traffic_class,
+            priority: request.path.service_level >> 4 & 7,
+        },
         offer: QpParams {
             qp: request.qp_and_reads_served.get() >> 8,
             psn: Psn::new((request.psn_and_retries.get() >> 8).into()),
@@ -322,7 +328,7 @@ fn parse_request(request: &layout::Request) -> Result<Request, Reason> {
 }
 
 fn emit_request(id: u32, request: &Request) -> layout::Request {
-    let Request { from, to, service, mtu, offer, data } = *request;
+    let Request { from, to, service, mtu, marks, offer, data } = *request;
     let address = |address: IpAddr| match address {
         IpAddr::V4(address) => u128::from(address.to_bits()).to_be_bytes(),
         IpAddr::V6(address) => address.octets(),
@@ -342,7 +348,9 @@ fn emit_request(id: u32, request: &Request) -> layout::Request {
             lids: u32::MAX.into(), // The permissive ones: Ethernet has none.
             local_gid: gid(from.ip()),
             remote_gid: gid(to.ip()),
+            traffic_class: marks.traffic_class,
             hop_limit: 64,
+            service_level: marks.priority << 4,
             ack_timeout: ACK_TIMEOUT << 3,
             ..FromZeros::new_zeroed()
         },

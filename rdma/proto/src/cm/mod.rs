@@ -4,8 +4,10 @@ mod connection;
 mod layout;
 mod message;
 
-pub use connection::{CmEvent, Connection, Timeouts};
+pub use connection::{CmEvent, Connection, Established, Timeouts};
 pub use message::{Body, Message, QpParams, Reason, Request};
+
+use crate::wire::{Header, Kind, Opcode, Psn, Service};
 
 /// QP1, which management datagrams go to.
 pub const QP: u32 = 1;
@@ -20,3 +22,9 @@ pub const REQUEST_DATA: usize = 56;
 pub const ACCEPT_DATA: usize = 196;
 /// The private data of a REJ.
 pub const REJECT_DATA: usize = 148;
+
+/// The transport headers of a management datagram.
+pub fn header(psn: Psn) -> Header {
+    let header = Header::new(Opcode::only(Service::Datagram, Kind::Send), QP, psn);
+    Header { queue_key: QUEUE_KEY, source_qp: QP, ..header }
+}

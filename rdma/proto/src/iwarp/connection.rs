@@ -9,7 +9,7 @@ use super::{
 };
 use crate::Failure;
 use crate::transport::{Operation, Target, Work};
-use crate::wire::Extra;
+use crate::wire::{Extra, Remote};
 
 /// How much is read past a send that has no receive, in search of our own responses.
 const MAX_HELD: usize = 8 << 20;
@@ -41,6 +41,19 @@ impl Fault {
     }
 }
 
+/// The bytes at the end of a segment that are never placed directly, so that they land last.
+const LAST_BYTES: usize = 8;
+
+/// Where the next bytes of the stream belong.
+pub enum Placement<'a, T> {
+    /// In this memory, whose STag is yet to be checked again.
+    Write(Remote),
+    /// At this offset of the current receive.
+    Receive(usize),
+    /// At this offset of a read's memory.
+    Read(&'a mut T, usize),
+}
+
 /// RDMAP over one stream. Each request carries a token, which comes back when it is finished.
 ///
 /// A send or write is finished once it is in the stream, since nothing acknowledges it.
@@ -58,6 +71,7 @@ struct Inner<T> {
     params: Option<MpaParams>,
     max_payload: usize,
     heard: bool,
+    recent_payload: usize,
     /// An RTR or keep-alive message that is due.
     signal: Option<Rtr>,
     /// Whether a request goes next, when there is a response to send too.
@@ -81,6 +95,7 @@ impl<T> Connection<T> {
             params: None,
             max_payload: 0,
             heard: false,
+            recent_payload: 0,
             signal: None,
             requesters_turn: false,
             is_registered: |_| true,
@@ -156,6 +171,43 @@ impl<T> Connection<T> {
             inner.fault = inner.fault.or(fed.err().map(Fault::Request));
         }
         segments
+    }
+
+    /// Direct data placement: if the stream stands in a payload whose start has passed its checks,
+    /// where the caller may put the next bytes itself, and how many.
+    #[inline]
+    pub fn placement(&mut self) -> Option<(Placement<'_, T>, usize)> {
+        let (header, left) = self.deframer.rest()?;
+        let is_clear = self.inner.fault.is_none() && self.inner.held.is_empty();
+        let len = left.checked_sub(LAST_BYTES).filter(|_| is_clear)?;
+        let placement = match header.message {
+            Message::Write { key, address } => {
+                Placement::Write(Remote { address, key, len: left as u32 })
+            }
+            Message::Send { offset, .. } => Placement::Receive(offset as usize),
+            Message::ReadResponse { .. } => {
+                let (token, offset) = self.inner.requester.read_sink()?;
+                Placement::Read(token, offset)
+            }
+            _ => return None,
+        };
+        Some((placement, len))
+    }
+
+    /// The caller has put `len` bytes where [`Connection::placement`] said.
+    pub fn handle_placed(&mut self, len: usize) {
+        match self.deframer.rest().map(|(header, _)| header.message) {
+            Some(Message::Send { .. }) => self.inner.responder.on_placed(len),
+            Some(Message::ReadResponse { .. }) => self.inner.requester.on_placed(len),
+            _ => {}
+        }
+        self.deframer.skip(len);
+    }
+
+    /// The longest of the recent payloads. It soon fades once short ones follow.
+    #[inline]
+    pub fn recent_payload(&self) -> usize {
+        self.inner.recent_payload
     }
 
     /// Whether a message is waiting for a receive.
@@ -287,6 +339,7 @@ impl<T> Inner<T> {
         fill: &mut impl FnMut(&mut T, Response<'_>),
     ) {
         self.heard = true;
+        self.recent_payload = (segment.before + segment.extent()).max(self.recent_payload / 4);
         let is_extended = self.params.is_some_and(|params| params.extension.is_some());
         let outcome = match segment.header.message {
             _ if self.fault.is_some() => return,

@@ -138,6 +138,21 @@ impl Deframer {
         self.trailer > 0 || !self.partial.is_empty()
     }
 
+    /// The headers of the segment whose payload has begun to come, and how much of it is left.
+    #[inline]
+    pub(super) fn rest(&self) -> Option<(Header, usize)> {
+        self.open.filter(|&(_, before, _)| before > 0).map(|(header, _, left)| (header, left))
+    }
+
+    /// Passes over `len` bytes of that payload, which are not its last.
+    pub(super) fn skip(&mut self, len: usize) {
+        if let Some((header, before, left)) = &mut self.open {
+            header.message.advance(len);
+            *before += len;
+            *left -= len;
+        }
+    }
+
     /// Takes the next bytes of the stream. After an error the stream has no meaning.
     #[inline]
     pub fn feed(

@@ -18,7 +18,7 @@ mod responder;
 mod rnr_queue;
 mod terminate;
 
-pub use connection::{Connection, Fault};
+pub use connection::{Connection, Fault, Placement};
 pub use fpdu::{Deframer, Fpdu, MAX_PAYLOAD, Segment, emit_terminate, payload_within};
 pub use header::{Header, Message};
 pub use mpa::{Enhanced, MpaConfig, MpaFrame, MpaParams, Role, Rtr, VendorData};

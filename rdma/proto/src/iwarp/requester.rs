@@ -202,6 +202,19 @@ impl<T> Requester<T> {
         Ok(())
     }
 
+    /// The token of the read that is being answered, and the offset of its next byte.
+    pub fn read_sink(&mut self) -> Option<(&mut T, usize)> {
+        let PendingRead { number, read, .. } = *self.pending.front()?;
+        Some((&mut self.queue.get_mut(number?.checked_sub(self.oldest)? as usize)?.1, read?.0))
+    }
+
+    /// `len` more bytes of that read have been placed.
+    pub fn on_placed(&mut self, len: usize) {
+        if let Some((done, _)) = self.pending.front_mut().and_then(|it| it.read.as_mut()) {
+            *done += len;
+        }
+    }
+
     #[inline]
     pub fn poll_finished(&mut self) -> Option<(Work, T, Result<(), Failure>)> {
         let done = match self.queue.front()?.0.operation.needs_response() {

@@ -95,6 +95,11 @@ impl Responder {
         }
     }
 
+    /// `len` more bytes of the current send have been placed.
+    pub fn on_placed(&mut self, len: usize) {
+        self.received = self.received.map(|before| before + len);
+    }
+
     /// The next segment of a response, with up to `most` bytes. The STag is checked again for each,
     /// as it may have been invalidated since the request.
     #[inline]

@@ -4,6 +4,10 @@
 //! the least of the round, so only a queue that every path meets counts. Growth goes with the
 //! square root of cwnd, so flows that share a queue settle on equal windows, and the queue deepens
 //! only slowly with their number.
+//!
+//! A flow that ignores delay, such as CUBIC, would take such a link for itself. So a deep queue that
+//! stays while cwnd is small is taken for other flows'. The target then allows us nearly as much of
+//! the queue as they have, and a loss cuts cwnd as it cuts theirs.
 
 use super::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 
@@ -15,6 +19,14 @@ const SMALLEST: f32 = 512.0;
 
 /// The queueing delay allowed beyond a quarter of the base RTT.
 const ALLOWANCE: Nanos = 30 * MICROSECOND;
+/// The same for hosts that work in batches, of which a few must be on their way to keep both busy.
+const BATCH_ALLOWANCE: Nanos = 200 * MICROSECOND;
+
+/// A queue longer than this is deep. Flows like ours do not build one.
+const DEEP: Nanos = 500 * MICROSECOND;
+
+/// The rounds between two measurements of the other flows' queue, each of which costs a round.
+const COMPETING_ROUNDS: u8 = 16;
 
 /// Above this share, loss is taken for a queue too shallow to show as delay.
 const HEAVY_LOSS: f32 = 0.1;
@@ -56,6 +68,7 @@ impl Round {
 pub(super) struct Congestion {
     pub window: u32,
     largest: f32,
+    pub is_batching: bool,
     starting: bool,
     loss: f32,
     round: Round,
@@ -65,6 +78,11 @@ pub(super) struct Congestion {
     /// The current network RTT, and since when it has been above the target.
     delay: Nanos,
     high_since: Nanos,
+    /// The queueing delay of other flows, if it is deep, and the rounds since it was measured.
+    foreign: Nanos,
+    competed: u8,
+    /// While that is measured with a small cwnd, the one to go back to.
+    suspended: Option<u32>,
     /// When the next packet may leave, and the time that each byte adds to that, in 65,536ths.
     pub paced_until: Nanos,
     pace: Nanos,
@@ -75,6 +93,7 @@ impl Congestion {
         Self {
             window: INITIAL as u32,
             largest: INITIAL.max(largest as f32),
+            is_batching: false,
             starting: true,
             loss: 0.0,
             round: Round::new(0),
@@ -82,6 +101,9 @@ impl Congestion {
             previous: 0,
             delay: 0,
             high_since: NEVER,
+            foreign: 0,
+            competed: 0,
+            suspended: None,
             paced_until: 0,
             pace: 0,
         }
@@ -137,12 +159,14 @@ impl Congestion {
     fn end_round(&mut self, now: Nanos) {
         let Round { least, arrived, lost, marked, limited, .. } =
             std::mem::replace(&mut self.round, Round::new(now));
-        let target = self.find_target(now, least);
+        self.track_delay(least);
+        self.track_other_flows(limited);
+        let target = self.find_target(now);
         let packets = arrived as f32 + lost as f32;
         self.loss += (lost as f32 - packets * self.loss) / packets.max(LOSS_MEMORY);
 
         let (window, excess) = (self.window as f32, self.delay.saturating_sub(target));
-        let overflowing = lost > 0 && self.loss > HEAVY_LOSS;
+        let overflowing = lost > 0 && (self.loss > HEAVY_LOSS || self.delay - self.base > DEEP);
         self.starting &= excess == 0 && !overflowing && !marked;
         let is_clear = lost == 0 && self.delay - self.base <= (target - self.base) / 2;
         let growth = if overflowing {
@@ -161,6 +185,10 @@ impl Congestion {
         let cut = window / 2.0 * excess as f32 / self.delay.max(1) as f32;
         let floor = if self.loss > HEAVY_LOSS / 10.0 { SMALLEST } else { SMALL.min(window) };
         self.window = (window + growth - cut).clamp(floor, self.largest) as u32;
+        if self.competed == COMPETING_ROUNDS {
+            self.suspended = Some(self.window);
+            self.window = self.window.min(SMALL as u32);
+        }
         let gain = if self.starting { 2.0 } else { 1.25 };
         // Hosts that were not polling showed nothing of the network, and have their own bursts.
         let spread = if window < SMALL { self.delay } else { least.network };
@@ -168,12 +196,34 @@ impl Congestion {
         self.pace = (pace as Nanos).min(SLOWEST_PACE << 16);
     }
 
-    fn find_target(&mut self, now: Nanos, least: RttSample) -> Nanos {
+    fn track_delay(&mut self, least: RttSample) {
         // A thread that is preempted just after reading the clock makes one round look too short.
         self.base = self.base.min(least.whole.max(self.previous));
         self.previous = least.whole;
         self.delay = least.network.max(self.base);
-        let target = |base: Nanos| base + base / 4 + ALLOWANCE;
+    }
+
+    /// While cwnd is small, whatever queue there is belongs to others.
+    fn track_other_flows(&mut self, limited: bool) {
+        let queue = Some(self.delay - self.base).filter(|&queue| queue > DEEP).unwrap_or(0);
+        if self.window <= 2 * SMALL as u32 && (limited || self.suspended.is_some()) {
+            self.starting |= self.foreign == 0 && queue > 0;
+            self.foreign = queue;
+            self.competed = 0;
+        } else {
+            self.foreign = self.foreign.min(queue);
+            self.competed = if self.foreign > 0 { self.competed + 1 } else { 0 };
+        }
+        self.window = self.suspended.take().unwrap_or(self.window);
+    }
+
+    fn find_target(&mut self, now: Nanos) -> Nanos {
+        // A long base RTT may be a queue that was there before us. Our share of a known one is less
+        // than the others', so that flows like ours give it back once they are alone.
+        let (foreign, least) =
+            (self.foreign, if self.is_batching { BATCH_ALLOWANCE } else { ALLOWANCE });
+        let allowance = |base: Nanos| base / 4 + base.saturating_sub(DEEP) / 2 + least;
+        let target = |base: Nanos| base + foreign + allowance(base).max(foreign - foreign / 8);
         self.high_since =
             if self.delay > target(self.base) { self.high_since.min(now) } else { NEVER };
         if now.saturating_sub(self.high_since) > REBASE_AFTER {

@@ -7,8 +7,12 @@
 
 mod congestion;
 mod delayed_ack;
+mod fragment;
+mod input;
 mod negotiation;
+mod output;
 mod paths;
+mod pmtud;
 mod reorder;
 mod reorder_pool;
 mod report;
@@ -17,14 +21,20 @@ mod responder;
 mod scoreboard;
 mod sender;
 mod transport;
+mod upgrade;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
+pub use fragment::{Fragmenter, Reassembler};
+pub use input::PollTime;
 pub use negotiation::{agree, is_enara, offer, payload_for_link};
+pub use output::PacketMeta;
 pub use paths::alternatives;
 pub use reorder_pool::ReorderPool;
 pub use report::Report;
-pub use transport::{PacketMeta, PollTime, Transport};
+pub use transport::Transport;
+pub use upgrade::Upgrade;
 
 use crate::transport::{RequesterStats, Target};
 
@@ -55,6 +65,11 @@ const MAX_SPAN: usize = 1024;
 /// The indices of the sequence spaces.
 const REQUESTS: usize = 0;
 const RESPONSES: usize = 1;
+
+/// The same as [`OVERHEAD`], for one IP version.
+fn overhead(peer: IpAddr) -> usize {
+    if peer.is_ipv4() { OVERHEAD - 20 } else { OVERHEAD }
+}
 
 /// The most unacknowledged packets in a sequence space, which also bounds its reorder buffer.
 fn span(payload: usize) -> usize {

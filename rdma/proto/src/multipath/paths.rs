@@ -7,7 +7,7 @@ use super::congestion::RttSample;
 use super::report::TAG;
 use super::{MICROSECOND, NEVER, Nanos};
 
-const PATHS: usize = 8;
+pub(super) const PATHS: usize = 8;
 
 /// Each path has a range of this many ports to itself.
 const RANGE: u16 = 2048;
@@ -49,11 +49,13 @@ pub(super) struct Paths {
     paths: [Path; PATHS],
     pub current: u8,
     /// The bytes sent since moving to the current path.
-    run: u32,
+    pub run: u32,
+    /// [`STRIDE`], or the size of a batch.
+    pub stride: u32,
     /// The path that is trying another port, and a count that picks the port.
     trial: Option<u8>,
     trials: u8,
-    pub changes: u64,
+    pub changes: u32,
 }
 
 impl Paths {
@@ -64,7 +66,7 @@ impl Paths {
             Path { port, tag, peer_tag: tag, rtt: NEVER, ..Path::default() }
         };
         let paths = std::array::from_fn(path);
-        Self { paths, current: 0, run: 0, trial: None, trials: 0, changes: 0 }
+        Self { paths, current: 0, run: 0, stride: STRIDE, trial: None, trials: 0, changes: 0 }
     }
 
     /// The port and the tag of a path, which may be named by any tag of its own.
@@ -84,7 +86,7 @@ impl Paths {
     #[inline]
     pub fn on_sent(&mut self, bytes: u32, in_flight: u32) {
         self.run += bytes;
-        if self.run >= STRIDE {
+        if self.run >= self.stride {
             self.run = 0;
             if in_flight >= STRIDE {
                 self.turn();

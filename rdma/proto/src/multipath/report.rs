@@ -118,6 +118,11 @@ impl<'a> SackBitmap<'a> {
         1 + len
     }
 
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The offsets of the packets that have arrived.
     #[inline]
     pub fn arrived(self) -> impl Iterator<Item = usize> {

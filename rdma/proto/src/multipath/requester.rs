@@ -77,6 +77,11 @@ impl<T> Requester<T> {
         }
     }
 
+    pub fn set_limits(&mut self, options: &RequesterOptions, reads: u8) {
+        self.max_reads = reads.clamp(1, MAX_READS).into();
+        self.rnr_retries = options.rnr_retries;
+    }
+
     #[inline]
     pub fn room(&self) -> usize {
         self.depth - self.queue.len()

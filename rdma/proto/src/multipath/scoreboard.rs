@@ -24,6 +24,8 @@ pub(super) struct SentPacket {
     pub bytes: u32,
     pub path: u8,
     pub state: State,
+    /// How often it has been retransmitted.
+    pub retries: u8,
 }
 
 impl SentPacket {
@@ -61,16 +63,22 @@ impl Scoreboard {
         self.lost.front().copied()
     }
 
-    /// Records the packet that is [lost](Scoreboard::next_lost), or else the next.
+    /// Records the packet that is [lost](Scoreboard::next_lost), or else the next. Returns its retries.
     #[inline(always)]
-    pub fn on_sent(&mut self, packet: SentPacket) {
+    pub fn on_sent(&mut self, packet: SentPacket) -> u8 {
         self.probing = false;
         if let Some(count) = self.lost.pop_front() {
-            self.packets[(count - self.first) as usize] =
-                SentPacket { state: State::Resent, ..packet };
+            let slot = &mut self.packets[(count - self.first) as usize];
+            *slot = SentPacket {
+                state: State::Resent,
+                retries: slot.retries.saturating_add(1),
+                ..packet
+            };
+            slot.retries
         } else {
             self.packets.push_back(packet);
             self.next += 1;
+            0
         }
     }
 

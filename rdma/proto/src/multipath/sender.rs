@@ -1,15 +1,20 @@
 //! Loss detection, and the window that both sequence spaces share.
 //!
 //! As in RACK-TLP (RFC 8985), a packet is lost once a later one has arrived and it is overdue by
-//! the slowest recent RTT, so paths may differ in delay. When no ACK comes at all, one packet is
+//! the slowest recent RTT, so paths may differ in delay. In batches, one that is overtaken on its own
+//! path is lost at once, until a path has been seen to reorder. When no ACK comes at all, one packet is
 //! retransmitted as a probe.
 
+use std::net::IpAddr;
+
 use super::congestion::{Congestion, RttSample};
-use super::paths::Paths;
+use super::paths::{PATHS, Paths};
+use super::pmtud::Pmtud;
 use super::report::{SackBitmap, TAG};
 use super::scoreboard::{Scoreboard, SentPacket, State};
 use super::{ACK_DELAY, MILLISECOND, NEVER, Nanos, OVERHEAD, Report, nanos, span};
-use crate::transport::{ConnParams, RequesterOptions, RequesterStats};
+use crate::transport::{ConnParams, MultipathTerms, RequesterOptions, RequesterStats};
+use crate::wire::Header;
 
 /// The limit on backoff, so that a link that comes back is noticed soon.
 const LONGEST: Nanos = 500 * MILLISECOND;
@@ -17,23 +22,31 @@ const LONGEST: Nanos = 500 * MILLISECOND;
 /// An RTT this far above twice the latest was a pause in polling, not a slow path.
 const PAUSE: Nanos = 4 * MILLISECOND;
 
+/// A packet's send time is its turn's, plus 1 ns for each packet before it, and its stamp is coarser.
+const STAMP_ERROR: Nanos = 2000;
+
 /// Once probes have gone unanswered for this long, they try new ports.
 const SILENCE: Nanos = 100 * MILLISECOND;
 
 pub(super) struct Sender {
     pub spaces: [Scoreboard; 2],
     pub paths: Paths,
+    pub pmtud: Pmtud,
+    /// Whether each path is taken to keep its packets in order, which holds until one does not.
+    is_ordered: bool,
+    /// The bytes sent in this turn.
+    turn: u32,
     congestion: Congestion,
     /// The most unacknowledged packets in a sequence space.
-    span: usize,
+    span: u16,
     in_flight: u32,
     /// The bytes in flight that were sent since the last request for an ACK.
     unasked: u32,
     last_sent_at: Nanos,
     /// The send time of the most recently sent packet that has arrived: RACK's `xmit_ts`.
     newest_arrived: Nanos,
-    /// The slowest recent round trip.
-    slowest: Option<Nanos>,
+    /// The slowest recent round trip, or 0 before the first.
+    slowest: Nanos,
     /// Whether only pacing is holding a packet back.
     paced: bool,
     /// The reordering timer, and the probe timer.
@@ -48,40 +61,74 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub fn new(options: &RequesterOptions, params: &ConnParams, mtu: usize, port: u16) -> Self {
+    pub fn new(
+        options: &RequesterOptions,
+        params: &ConnParams,
+        terms: MultipathTerms,
+        port: u16,
+        peer: IpAddr,
+    ) -> Self {
+        let mtu = terms.payload.into();
         let span = span(mtu).min(options.multipath_window as usize);
-        Self {
+        let mut sender = Self {
             spaces: [Scoreboard::new(params.first_psn), Scoreboard::new(params.peer_psn)],
             paths: Paths::new(port),
+            pmtud: Pmtud::new(terms, peer),
+            is_ordered: false,
+            turn: 0,
             congestion: Congestion::new(span * (mtu + OVERHEAD)),
-            span,
+            span: span as u16,
             in_flight: 0,
             unasked: 0,
             last_sent_at: 0,
             newest_arrived: 0,
-            slowest: None,
+            slowest: 0,
             paced: false,
             loss_time: NEVER,
             probe_at: NEVER,
             wait: 0,
-            min_pto: nanos(options.probe_timeout),
-            // A peer is silent between probes, so one PTO must not use up the peer timeout.
-            max_pto: (nanos(options.peer_timeout) / 4).clamp(MILLISECOND, LONGEST),
+            min_pto: 0,
+            max_pto: 0,
             waited: 0,
-        }
+        };
+        sender.set_timeouts(options);
+        sender
+    }
+
+    pub fn set_timeouts(&mut self, options: &RequesterOptions) {
+        self.min_pto = nanos(options.probe_timeout);
+        // A peer is silent between probes, so one PTO must not use up the peer timeout.
+        self.max_pto = (nanos(options.peer_timeout) / 4).clamp(MILLISECOND, LONGEST);
+    }
+
+    pub fn batch(&mut self, packets: usize, mtu: usize) {
+        self.congestion.is_batching = true;
+        self.is_ordered = true;
+        self.paths.stride = (packets * (mtu + OVERHEAD)) as u32;
+    }
+
+    #[inline]
+    pub fn is_batching(&self) -> bool {
+        self.congestion.is_batching
+    }
+
+    #[inline]
+    pub fn is_mid_batch(&self) -> bool {
+        self.is_batching() && self.paths.run > 0
     }
 
     #[inline]
     pub fn on_turn(&mut self, now: Nanos) {
         self.congestion.on_turn(now);
         self.paced = false;
+        self.turn = 0;
         self.last_sent_at = self.last_sent_at.max(now);
     }
 
     /// Whether a sequence space has room for a new packet.
     #[inline]
     pub fn has_room(&self, space: usize) -> bool {
-        self.spaces[space].len() < self.span
+        self.spaces[space].len() < self.span.into()
     }
 
     /// Whether a packet that is ready may leave.
@@ -89,6 +136,8 @@ impl Sender {
     pub fn may_send(&mut self, now: Nanos, space: usize) -> bool {
         if self.congestion.allows(now, self.in_flight) || self.spaces[space].probing {
             return true;
+        } else if self.is_mid_batch() && (1..self.congestion.window / 4).contains(&self.turn) {
+            return true; // As in TSO, a batch that has begun is finished, and paid for afterwards.
         }
         self.paced = self.in_flight < self.congestion.window;
         false
@@ -100,16 +149,21 @@ impl Sender {
         let (space, bytes) = (&mut self.spaces[space], (payload + OVERHEAD) as u32);
         self.last_sent_at += 1;
         let (sent_at, path) = (self.last_sent_at, self.paths.current);
-        let again = space.next_lost().is_some();
-        space.on_sent(SentPacket { sent_at, bytes, path, state: State::Sent });
+        let retries =
+            space.on_sent(SentPacket { sent_at, bytes, path, state: State::Sent, retries: 0 });
+        let again = retries > 0;
+        if again {
+            self.pmtud.on_retransmit(sent_at, bytes, retries, self.slowest);
+        }
+        self.turn += bytes;
         self.in_flight += bytes;
         self.unasked += bytes;
         self.congestion.on_sent(bytes);
         self.paths.on_sent(bytes, self.in_flight);
         let urgent = again
             || 4 * self.unasked >= self.congestion.window
-            || (2 * space.len() >= self.span
-                && space.next.is_multiple_of(self.span.div_ceil(4) as u64));
+            || (2 * space.len() >= self.span.into()
+                && space.next.is_multiple_of(self.span.div_ceil(4).into()));
         if urgent {
             self.unasked = 0;
         }
@@ -127,13 +181,15 @@ impl Sender {
         maps: [SackBitmap<'_>; 2],
         stats: &mut RequesterStats,
     ) {
-        let (mut packets, mut progress) = (0, false);
+        let (mut packets, mut longest, mut progress) = (0, 0, false);
         let echo = report.echo.and_then(|echo| {
             let age = Nanos::try_from((now as u32).wrapping_sub(echo & !TAG).cast_signed()).ok()?;
             Some(((echo & TAG) as u8, age))
         });
         // Either copy of a retransmitted packet may have arrived. Only the echo says which.
         let echoed_at = echo.map_or(0, |(_, age)| now.saturating_sub(age));
+        let has_gaps = self.is_ordered && maps.iter().any(|map| !map.is_empty());
+        let mut newest_by_path = [0; PATHS];
         for ((space, expected), map) in self.spaces.iter_mut().zip(expected).zip(maps) {
             progress |= expected > space.first;
             space.on_report(expected, map, |packet| {
@@ -142,7 +198,13 @@ impl Sender {
                 }
                 let latest = if packet.state == State::Sent { NEVER } else { echoed_at };
                 self.newest_arrived = self.newest_arrived.max(packet.sent_at.min(latest));
+                if packet.state != State::Sent {
+                    self.is_ordered &= echo.is_none() || echoed_at + STAMP_ERROR >= packet.sent_at;
+                } else if has_gaps {
+                    newest_by_path[usize::from(packet.path) % PATHS] = packet.sent_at;
+                }
                 self.paths.on_arrived(packet.path);
+                longest = packet.bytes.max(longest);
                 packets += 1;
             });
         }
@@ -155,9 +217,17 @@ impl Sender {
             self.on_echo(now, tag, age, poll_gap.saturating_add(1 << report.poll_gap));
         }
         if progress || packets > 0 {
+            self.pmtud.on_delivered(longest);
             self.unasked = self.unasked.min(self.in_flight);
             self.on_progress();
-            self.detect_loss(now, stats);
+            self.detect_loss(now, has_gaps.then_some(&newest_by_path), stats);
+        }
+    }
+
+    /// An answer to a short probe shows that the path is alive, so the search goes on with no backoff.
+    pub fn on_mtu_probe(&mut self, header: &Header, len: usize) {
+        if self.pmtud.on_probe(header, len) {
+            self.probe_at = NEVER;
         }
     }
 
@@ -197,7 +267,7 @@ impl Sender {
     /// If it is time to probe, returns how long there has been no progress.
     pub fn on_timeout(&mut self, now: Nanos, stats: &mut RequesterStats) -> Option<Nanos> {
         if self.loss_time <= now {
-            self.detect_loss(now, stats);
+            self.detect_loss(now, None, stats);
         }
         (self.probe_at <= now).then(|| {
             stats.timeouts += 1;
@@ -217,27 +287,36 @@ impl Sender {
     fn on_echo(&mut self, now: Nanos, tag: u8, whole: Nanos, poll_gap: Nanos) {
         let rtt = RttSample { whole, network: whole.saturating_sub(poll_gap) };
         // The first sample has met only one path, and no queue.
-        let slowest = self.slowest.unwrap_or(2 * whole);
+        let slowest = if self.slowest == 0 { 2 * whole } else { self.slowest };
+        // A pause in polling is seldom repeated, so it counts only as far as the estimate doubles.
+        let whole = whole.min(rtt.network.max(2 * slowest));
         let excess = slowest.saturating_sub(whole);
         let forgotten = excess / 64 + excess.saturating_sub(whole + PAUSE) / 2;
-        self.slowest = Some(whole.max(slowest - forgotten));
+        self.slowest = whole.max(slowest - forgotten).max(1);
         self.congestion.on_round_trip(now, rtt);
         self.paths.on_round_trip(tag, rtt, self.congestion.base, now);
     }
 
     #[inline]
     fn overdue_after(&self) -> Nanos {
-        self.slowest.map_or(MILLISECOND, |slowest| slowest + slowest / 4)
+        if self.slowest == 0 { MILLISECOND } else { self.slowest + self.slowest / 4 }
     }
 
+    /// `newest_by_path` has the send time of a packet that has arrived, for paths that keep order.
     #[inline]
-    fn detect_loss(&mut self, now: Nanos, stats: &mut RequesterStats) {
+    fn detect_loss(
+        &mut self,
+        now: Nanos,
+        newest_by_path: Option<&[Nanos; PATHS]>,
+        stats: &mut RequesterStats,
+    ) {
         let overdue_after = self.overdue_after();
         self.loss_time = NEVER;
         for space in &mut self.spaces {
             space.detect_loss(self.newest_arrived, |packet| {
                 let due = packet.sent_at + overdue_after;
-                if due > now {
+                let newest = newest_by_path.map_or(0, |it| it[usize::from(packet.path) % PATHS]);
+                if due > now && packet.sent_at >= newest {
                     self.loss_time = self.loss_time.min(due);
                     return false;
                 }
@@ -249,7 +328,7 @@ impl Sender {
                 true
             });
         }
-        stats.path_changes += std::mem::take(&mut self.paths.changes);
+        stats.path_changes += u64::from(std::mem::take(&mut self.paths.changes));
     }
 }
 
@@ -281,9 +360,10 @@ mod tests {
             mtu,
             reads: 1,
             rnr_retries: None,
-            extension: Some(256),
+            extension: None,
         };
-        let mut sender = Sender::new(&options, &params, 256, 49_152);
+        let terms = MultipathTerms { version: 1, payload: 256 };
+        let mut sender = Sender::new(&options, &params, terms, 49_152, [192, 0, 2, 1].into());
         let mut stats = RequesterStats::default();
 
         sender.on_turn(MILLISECOND);

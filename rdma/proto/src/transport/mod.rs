@@ -40,6 +40,15 @@ pub struct ConnParams {
     pub reads: u8,
     /// The RNR retry count that the peer's CM asked for. `None` is infinite.
     pub rnr_retries: Option<u8>,
-    /// The most payload in a packet, if both ends use the [multipath transport](crate::multipath).
-    pub extension: Option<u16>,
+    /// Set if both ends use the [multipath transport](crate::multipath).
+    pub extension: Option<MultipathTerms>,
+}
+
+/// What two ends that use the [multipath transport](crate::multipath) have agreed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MultipathTerms {
+    /// The version of its wire format.
+    pub version: u8,
+    /// The most payload in a packet.
+    pub payload: u16,
 }

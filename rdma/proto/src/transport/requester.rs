@@ -103,7 +103,7 @@ pub struct Requester<T> {
     cursor: usize,
     /// The PSN after each outstanding read or atomic.
     reads: VecDeque<u64>,
-    since_ack_request: u64,
+    since_ack_request: u32,
     cwnd: Cwnd,
     rto: Rto,
     /// `unacked` when a gap was last seen, so that one loss causes one retransmission.
@@ -159,7 +159,7 @@ impl<T> Requester<T> {
         self.params = Some(params);
     }
 
-    /// Moves the send queue to another transport, before the start.
+    /// Moves the send queue to another transport. The peer has executed no whole WQE of it.
     pub(crate) fn hand_over(&mut self) -> (VecDeque<Wqe<T>>, RequesterOptions) {
         let options = self.options;
         self.options.depth = 0;
@@ -346,6 +346,25 @@ impl<T> Requester<T> {
         Some(Header { ack_request: true, ..header })
     }
 
+    /// The peer executes nothing from `psn` on, and has executed all before it. Returns whether
+    /// every WQE that ends before it is finished.
+    pub fn settle_before(&mut self, now: Duration, psn: Psn) -> bool {
+        let (count, before) = (psn.count_near(self.unacked), self.unacked);
+        if count <= self.sent && self.failure.is_none() {
+            self.acknowledge(count);
+        }
+        if self.unacked > before {
+            self.on_progress(now, self.unacked - before);
+        }
+        self.queue.iter().all(|it| it.packets.end <= self.unacked || it.packets.end > count)
+    }
+
+    /// Whether any packet has been sent and not acknowledged.
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        self.unacked < self.sent
+    }
+
     /// Fails the request of packet `psn`, which could not be sent, and flushes those behind it.
     pub fn fail_at(&mut self, psn: Psn, failure: Failure) {
         let count = psn.count_near(self.unacked);
@@ -410,7 +429,7 @@ impl<T> Requester<T> {
         };
         let wanted = (last && (work.signalled || nothing_may_follow()))
             || work.operation.needs_response()
-            || 4 * self.since_ack_request >= self.cwnd.size()
+            || 4 * u64::from(self.since_ack_request) >= self.cwnd.size()
             || self.next - self.unacked >= self.cwnd.size();
         if wanted {
             self.since_ack_request = 0;

@@ -58,7 +58,7 @@ pub struct Responder {
     responses: VecDeque<Response>,
     /// The PSNs and results of the latest atomics, so that a duplicate is answered and not applied.
     atomics: [(u64, u64); MAX_READS as usize],
-    atomics_done: usize,
+    atomics_done: u8,
     pending: AckNak,
     /// The latest PSN discarded since `expected` was NAKed.
     discarding: Option<u64>,
@@ -120,6 +120,21 @@ impl Responder {
             self.pending.nak.get_or_insert((Syndrome::SequenceError, self.expected));
         }
         in_sequence
+    }
+
+    /// The PSN of the first request that has not been executed.
+    pub fn expected(&self) -> Psn {
+        Psn::new(self.expected)
+    }
+
+    /// Whether the request with this PSN has been executed.
+    pub fn is_duplicate(&self, psn: Psn) -> bool {
+        psn.count_near(self.expected) < self.expected
+    }
+
+    /// Whether a request has been refused, even if earlier ones are still being answered.
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// Schedules a CNP for a request that had an ECN mark.
@@ -234,7 +249,7 @@ impl Responder {
         }
         let body = match execute_read_or_atomic(header, target)? {
             Some(found) => {
-                self.atomics[self.atomics_done % MAX_READS as usize] = (count, found);
+                self.atomics[usize::from(self.atomics_done % MAX_READS)] = (count, found);
                 self.atomics_done = self.atomics_done.wrapping_add(1);
                 Body::Atomic { found }
             }

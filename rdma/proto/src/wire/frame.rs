@@ -6,33 +6,35 @@
 //! one pass. A sender caches the CRC of its outer headers, which depends only on the length.
 
 use std::cell::Cell;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use crc32fast::Hasher;
 
+use super::Header;
 use super::header::BTH_LEN;
-use super::ip_id::IpIds;
-use super::{Header, OpcodeSet};
 
 /// RoCEv2's UDP port.
 pub const PORT: u16 = 4791;
 
-const ETHERNET: usize = 14;
-const IPV4_END: usize = ETHERNET + 20;
-const IPV6_END: usize = ETHERNET + 40;
-const UDP: usize = 8;
-const ICRC: usize = 4;
-/// Where the ICRC starts: the eight bytes in front of the IP header.
-const COVERED: usize = ETHERNET - 8;
+/// The length of an 802.1Q tag.
+pub const VLAN_TAG: usize = 4;
 
-const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
-const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
-const ETHERTYPE_VLAN: [u8; 2] = [0x81, 0x00];
-const PROTOCOL_UDP: u8 = 17;
+pub(super) const ETHERNET: usize = 14;
+pub(super) const IPV4_END: usize = ETHERNET + 20;
+pub(super) const IPV6_END: usize = ETHERNET + 40;
+pub(super) const UDP: usize = 8;
+pub(super) const ICRC: usize = 4;
+/// Where the ICRC starts: the eight bytes in front of the IP header.
+pub(super) const COVERED: usize = ETHERNET - 8;
+
+pub(super) const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
+pub(super) const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
+pub(super) const ETHERTYPE_VLAN: [u8; 2] = [0x81, 0x00];
+pub(super) const PROTOCOL_UDP: u8 = 17;
 const DONT_FRAGMENT: u8 = 0x40;
 const HOP_LIMIT: u8 = 64;
 const ECN_CAPABLE: u8 = 0b10;
-const ECN_CONGESTED: u8 = 0b11;
+pub(super) const ECN_CONGESTED: u8 = 0b11;
 
 /// The two ends of a stream of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +49,34 @@ pub struct Route {
     pub from_mac: [u8; 6],
     /// The next hop's Ethernet address.
     pub to_mac: [u8; 6],
+}
+
+impl Route {
+    /// A route whose Ethernet addresses are the kernel's affair.
+    pub fn of_socket(from: IpAddr, source_port: u16, to: IpAddr) -> Self {
+        Self { from, to, source_port, from_mac: [0; 6], to_mac: [0; 6] }
+    }
+}
+
+/// The marks by which a network sorts packets into classes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Marks {
+    /// IP's traffic class, whose high six bits are the DSCP. The ECN bits are ignored.
+    pub traffic_class: u8,
+    /// The VLAN priority (PCP), from 0 to 7. Verbs calls it the service level.
+    pub priority: u8,
+}
+
+impl Marks {
+    /// The DS field, which declares the packet ECN-capable.
+    pub fn ds_field(self) -> u8 {
+        self.traffic_class & !ECN_CONGESTED | ECN_CAPABLE
+    }
+
+    /// The 802.1Q tag that carries the priority and names no VLAN.
+    pub fn priority_tag(self) -> [u8; VLAN_TAG] {
+        [ETHERTYPE_VLAN[0], ETHERTYPE_VLAN[1], self.priority << 5, 0]
+    }
 }
 
 /// The Ethernet, IP and UDP headers of a [`Route`], complete except for their lengths.
@@ -90,13 +120,31 @@ impl HeaderTemplate {
         };
         put(&route.source_port.to_be_bytes());
         put(&PORT.to_be_bytes());
-        let words = bytes[ETHERNET..IPV4_END].as_chunks().0;
-        Self {
-            partial_sum: words.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum(),
-            last: Cell::new((0, 0)),
-            bytes,
-            ipv6,
+        Self { partial_sum: ipv4_sum(&bytes), last: Cell::new((0, 0)), bytes, ipv6 }
+    }
+
+    /// Sets the DSCP, which the ICRC does not cover.
+    pub fn set_traffic_class(&mut self, marks: Marks) {
+        let (field, ip) = (marks.ds_field(), &mut self.bytes[ETHERNET..]);
+        let start = if self.ipv6 { [0x60 | field >> 4, field << 4] } else { [0x45, field] };
+        ip[..2].copy_from_slice(&start);
+        self.partial_sum = ipv4_sum(&self.bytes);
+    }
+
+    /// A frame around a datagram from a socket, which had this IPv4 id.
+    pub(super) fn enclose(mut self, datagram: &[u8], id: u8) -> Vec<u8> {
+        if !self.ipv6 {
+            self.bytes[ETHERNET + 5] = id;
+            self.partial_sum = ipv4_sum(&self.bytes);
         }
+        let mut frame = [&self.bytes[..self.size()], datagram].concat();
+        self.write_outer(&mut frame, self.size() + datagram.len());
+        frame
+    }
+
+    #[inline]
+    pub(super) fn is_ipv6(&self) -> bool {
+        self.ipv6
     }
 
     /// Moves to another path through the network.
@@ -134,26 +182,13 @@ impl HeaderTemplate {
         let (total, padding) = (frame.len() + spliced.len(), Self::trailer_size(len) - ICRC);
         self.write_outer(frame, total)?;
         let packet = frame.get_mut(self.size()..)?;
-        let (head, trailer) =
-            packet.split_at_mut_checked(packet.len().checked_sub(padding + ICRC)?)?;
-        header.emit(padding, head)?;
-        let variant = std::mem::replace(head.get_mut(VARIANT)?, 0xff);
-        let mut crc = Hasher::new_with_initial(self.outer_crc(total));
-        crc.update(head);
-        head[VARIANT] = variant;
-        if !spliced.is_empty() {
-            crc.update(spliced);
-        }
-        if padding > 0 {
-            *trailer.first_chunk_mut()? = [0; ICRC];
-            crc.update(&trailer[..padding]);
-        }
-        *trailer.last_chunk_mut()? = crc.finalize().to_le_bytes();
-        Some(())
+        header.emit(padding, packet)?;
+        append_icrc(self.outer_crc(total), packet, spliced, padding)
     }
 
+    /// The CRC up to the BTH of a frame that is `total` bytes long.
     #[inline(always)]
-    fn outer_crc(&self, total: usize) -> u32 {
+    pub(super) fn outer_crc(&self, total: usize) -> u32 {
         if self.last.get().0 != total {
             self.resize(total);
         }
@@ -190,6 +225,36 @@ impl HeaderTemplate {
     }
 }
 
+fn ipv4_sum(frame: &[u8]) -> u32 {
+    let words = frame[ETHERNET..IPV4_END].as_chunks().0;
+    words.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum()
+}
+
+/// Fills in the padding and the ICRC at the end of `packet`, which starts at the BTH. `spliced`
+/// goes in front of the padding.
+#[inline(always)]
+pub(super) fn append_icrc(
+    outer_crc: u32,
+    packet: &mut [u8],
+    spliced: &[u8],
+    padding: usize,
+) -> Option<()> {
+    let (head, trailer) = packet.split_at_mut_checked(packet.len().checked_sub(padding + ICRC)?)?;
+    let variant = std::mem::replace(head.get_mut(VARIANT)?, 0xff);
+    let mut crc = Hasher::new_with_initial(outer_crc);
+    crc.update(head);
+    head[VARIANT] = variant;
+    if !spliced.is_empty() {
+        crc.update(spliced);
+    }
+    if padding > 0 {
+        *trailer.first_chunk_mut()? = [0; ICRC];
+        crc.update(&trailer[..padding]);
+    }
+    *trailer.last_chunk_mut()? = crc.finalize().to_le_bytes();
+    Some(())
+}
+
 /// The GID of an IP address.
 pub fn gid(address: IpAddr) -> [u8; 16] {
     match address {
@@ -199,11 +264,11 @@ pub fn gid(address: IpAddr) -> [u8; 16] {
 }
 
 /// The BTH byte with FECN and BECN, which switches may change.
-const VARIANT: usize = 4;
+pub(super) const VARIANT: usize = 4;
 
 /// Sets what the ICRC ignores to ones, and returns what the [`VARIANT`] byte was.
 #[inline(always)]
-fn mask(frame: &mut [u8], ipv6: bool) -> Option<u8> {
+pub(super) fn mask(frame: &mut [u8], ipv6: bool) -> Option<u8> {
     let udp_on = if ipv6 {
         let start = frame.first_chunk_mut::<{ IPV6_END + UDP + BTH_LEN }>()?;
         start[COVERED..ETHERNET + 4].fill(0xff);
@@ -220,171 +285,4 @@ fn mask(frame: &mut [u8], ipv6: bool) -> Option<u8> {
     };
     udp_on[6..UDP].fill(0xff);
     Some(std::mem::replace(&mut udp_on[UDP + VARIANT], 0xff))
-}
-
-/// A received packet.
-#[derive(Clone, Copy, Debug)]
-pub struct RxPacket<'a> {
-    /// The frame's addresses.
-    pub route: Route,
-    /// Whether the IP header has ECN's CE mark.
-    pub congested: bool,
-    /// The transport headers.
-    pub header: Header,
-    /// The payload, without padding.
-    pub payload: &'a [u8],
-}
-
-/// Why a frame was not parsed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Invalid {
-    /// It is not unfragmented UDP to port 4791. The frame is unchanged.
-    NotRoce,
-    /// A length or a transport header is invalid.
-    Malformed,
-    /// The ICRC is wrong.
-    BadIcrc,
-}
-
-/// Checks the ICRC of frames, and parses them.
-#[derive(Clone, Debug)]
-pub struct FrameParser {
-    /// Present if the frames' IPv4 ids are unknown, as on a socket.
-    unknown_id: Option<IpIds>,
-}
-
-impl FrameParser {
-    /// For frames as they were on the wire.
-    pub const fn exact() -> Self {
-        Self { unknown_id: None }
-    }
-
-    /// For frames whose outer headers were rebuilt, with an IPv4 id of 0.
-    pub fn with_unknown_id() -> Self {
-        Self { unknown_id: Some(IpIds::new()) }
-    }
-
-    /// Parses a frame, overwriting the fields that the ICRC masks.
-    #[inline(always)]
-    pub fn parse<'a>(&mut self, frame: &'a mut [u8]) -> Result<RxPacket<'a>, Invalid> {
-        let checked = Checked::new(frame)?;
-        let is_good = match (&mut self.unknown_id, checked.route.from) {
-            (Some(ids), IpAddr::V4(from)) if !checked.is_multipath() => {
-                ids.accepts(from, checked.difference, checked.packet.len())
-            }
-            _ => checked.difference == 0,
-        };
-        if is_good { checked.parse() } else { Err(Invalid::BadIcrc) }
-    }
-}
-
-/// Parses a frame from a capture, which may have a VLAN tag. The flag is set if the ICRC is right.
-pub fn parse_captured(frame: &mut [u8]) -> Result<(RxPacket<'_>, bool), Invalid> {
-    let mut start = 0;
-    while frame.get(start + 12..start + 16).is_some_and(|tag| tag.starts_with(&ETHERTYPE_VLAN)) {
-        frame.copy_within(start..start + 12, start + 4);
-        start += 4;
-    }
-    let checked = Checked::new(&mut frame[start..])?;
-    let icrc_ok = checked.difference == 0;
-    checked.parse().map(|opened| (opened, icrc_ok))
-}
-
-/// The BTH's destination QP, unchecked.
-#[inline]
-pub fn dest_qp(frame: &[u8]) -> Option<u32> {
-    let start = UDP + if parse_outer(frame)?.0.to.is_ipv6() { IPV6_END } else { IPV4_END };
-    Some(u32::from_be_bytes(*frame.get(start + VARIANT..)?.first_chunk()?) & 0xff_ffff)
-}
-
-/// Parses a frame without changing it or checking its ICRC.
-pub fn peek(frame: &[u8]) -> Option<(Route, Header, &[u8])> {
-    let (route, _, end) = parse_outer(frame)?;
-    let start = UDP + if route.to.is_ipv6() { IPV6_END } else { IPV4_END };
-    let (header, payload) = Header::parse(frame.get(start..end.checked_sub(ICRC)?)?)?;
-    Some((route, header, payload))
-}
-
-/// A frame whose ICRC has been computed.
-struct Checked<'a> {
-    route: Route,
-    ecn: u8,
-    /// From the BTH up to the ICRC.
-    packet: &'a [u8],
-    /// The frame's ICRC XOR the computed one.
-    difference: u32,
-}
-
-impl<'a> Checked<'a> {
-    #[inline(always)]
-    fn new(frame: &'a mut [u8]) -> Result<Self, Invalid> {
-        let (route, ecn, end) = parse_outer(frame).ok_or(Invalid::NotRoce)?;
-        let ipv6 = route.to.is_ipv6();
-        let start = UDP + if ipv6 { IPV6_END } else { IPV4_END };
-        let (body, icrc) = frame
-            .get_mut(..end)
-            .and_then(<[u8]>::split_last_chunk_mut::<ICRC>)
-            .ok_or(Invalid::Malformed)?;
-        let variant = mask(body, ipv6).ok_or(Invalid::Malformed)?;
-        let difference = crc32fast::hash(&body[COVERED..]) ^ u32::from_le_bytes(*icrc);
-        body[start + VARIANT] = variant;
-        Ok(Self { route, ecn, packet: &body[start..], difference })
-    }
-
-    /// Only our own endpoints send these opcodes.
-    fn is_multipath(&self) -> bool {
-        self.packet.first().is_some_and(|&opcode| opcode >= OpcodeSet::Multipath as u8)
-    }
-
-    #[inline(always)]
-    fn parse(self) -> Result<RxPacket<'a>, Invalid> {
-        let Some((header, payload)) = Header::parse(self.packet) else {
-            return Err(Invalid::Malformed);
-        };
-        Ok(RxPacket { route: self.route, congested: self.ecn == ECN_CONGESTED, header, payload })
-    }
-}
-
-/// The route, the ECN bits, and where the IP packet ends.
-#[inline(always)]
-fn parse_outer(frame: &[u8]) -> Option<(Route, u8, usize)> {
-    let (ethernet, packet) = frame.split_first_chunk::<ETHERNET>()?;
-    let word = |bytes: &[u8], at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
-    let (from, to, ecn, end, udp): (IpAddr, IpAddr, _, _, _) = match *ethernet.last_chunk()? {
-        ETHERTYPE_IPV4 => {
-            let ip = packet.first_chunk::<{ 20 + UDP }>()?;
-            if ip[0] != 0x45 || ip[9] != PROTOCOL_UDP || word(ip, 6) & 0x3fff != 0 {
-                return None;
-            }
-            let address = |at: usize| ip[at..].first_chunk::<4>().copied().map(Ipv4Addr::from);
-            (
-                address(12)?.into(),
-                address(16)?.into(),
-                ip[1] & 3,
-                ETHERNET + usize::from(word(ip, 2)),
-                &ip[20..],
-            )
-        }
-        ETHERTYPE_IPV6 => {
-            let ip = packet.first_chunk::<{ 40 + UDP }>()?;
-            if ip[0] >> 4 != 6 || ip[6] != PROTOCOL_UDP {
-                return None;
-            }
-            let address = |at: usize| ip[at..].first_chunk::<16>().copied().map(Ipv6Addr::from);
-            (
-                address(8)?.into(),
-                address(24)?.into(),
-                ip[1] >> 4 & 3,
-                IPV6_END + usize::from(word(ip, 4)),
-                &ip[40..],
-            )
-        }
-        _ => return None,
-    };
-    let (to_mac, from_mac) = (*ethernet.first_chunk()?, *ethernet[6..].first_chunk()?);
-    (word(udp, 2) == PORT).then_some((
-        Route { from, to, source_port: word(udp, 0), from_mac, to_mac },
-        ecn,
-        end,
-    ))
 }

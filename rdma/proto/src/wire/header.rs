@@ -2,7 +2,8 @@
 
 use super::{Extra, Kind, Opcode, OpcodeSet, Psn, Service, Syndrome};
 
-pub(super) const BTH_LEN: usize = 12;
+/// The length of the BTH.
+pub const BTH_LEN: usize = 12;
 
 /// The default P_Key, with full membership.
 const DEFAULT_PKEY: u16 = 0xffff;
@@ -137,7 +138,7 @@ impl Header {
 
     /// Splits a packet without its ICRC into headers and payload, with the padding removed.
     #[inline(always)]
-    pub(super) fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
+    pub(crate) fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
         let mut bytes = Reader(packet);
         let [opcode, flags, partition @ ..] = bytes.take::<4>()?;
         let (opcode, qp, psn) = (Opcode::from_byte(opcode)?, bytes.u32()?, bytes.u32()?);
@@ -173,15 +174,17 @@ impl Header {
             header.extra = bytes.u32()?;
         }
         let payload = bytes.0.get(..bytes.0.len().checked_sub(usize::from(flags >> 4 & 3))?)?;
-        let may_have_payload = matches!(opcode.kind, Kind::Send | Kind::Write | Kind::ReadResponse)
-            || opcode.set == OpcodeSet::MultipathReport;
+        let may_have_payload = matches!(
+            opcode.kind,
+            Kind::Send | Kind::Write | Kind::ReadResponse | Kind::MtuProbe | Kind::Fragment
+        ) || opcode.set == OpcodeSet::MultipathReport;
         (packet.len().is_multiple_of(4) && (may_have_payload || payload.is_empty()))
             .then_some((header, payload))
     }
 
     /// Writes the headers at the start of `packet`, for a payload with `padding` bytes behind it.
     #[inline(always)]
-    pub(super) fn emit(&self, padding: usize, packet: &mut [u8]) -> Option<()> {
+    pub(crate) fn emit(&self, padding: usize, packet: &mut [u8]) -> Option<()> {
         let mut bytes = Writer(packet);
         let flags = if self.solicited { SOLICITED } else { 0 } | (padding as u8) << 4;
         let [high, low] = DEFAULT_PKEY.to_be_bytes();

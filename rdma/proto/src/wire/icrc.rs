@@ -28,6 +28,18 @@ impl Rewinder {
     }
 }
 
+/// How an IPv4 id below 256 changes the CRC of the IP and UDP headers.
+pub(super) const fn id_effect(id: u8) -> u32 {
+    /// From the id's low byte to the BTH.
+    const BITS: usize = 8 * (15 + 8);
+    let (mut crc, mut bit) = (id as u32, 0);
+    while bit < BITS {
+        crc = (crc >> 1) ^ (POLYNOMIAL * (crc & 1));
+        bit += 1;
+    }
+    crc
+}
+
 /// x to the power of minus `exponent`.
 fn inverse_power(exponent: usize) -> u32 {
     let (mut result, mut square) = (ONE, POLYNOMIAL << 1 | 1);

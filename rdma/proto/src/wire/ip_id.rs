@@ -1,11 +1,14 @@
 //! Checks the ICRC of a frame whose IPv4 id was not seen, as on a UDP socket.
 //!
-//! Our endpoints always send id 0, and are held to all 32 bits of the ICRC. Linux and cards vary the
-//! id. For them some id must explain the ICRC, which leaves 16 bits of checking.
+//! Our endpoints send ids below 64, which leaves 26 bits of checking. Linux and cards use any id,
+//! which leaves 16.
 
 use std::net::Ipv4Addr;
 
 use super::icrc::Rewinder;
+
+/// The most datagrams that one GSO call makes. Linux numbers their IPv4 ids from 0.
+pub const MAX_SEGMENTS: usize = 64;
 
 /// From the IPv4 id to the BTH.
 const FROM_ID: usize = 16 + 8;
@@ -13,7 +16,7 @@ const FROM_ID: usize = 16 + 8;
 /// The size of the direct-mapped table of senders.
 const SENDERS: usize = 4096;
 
-/// A sender of id 0 is taken to have changed after this many rising ids in a row. Corruption that
+/// A sender of low ids is taken to have changed after this many rising ids in a row. Corruption that
 /// looks like that is rarer than one that passes a whole CRC.
 const RUN_OF_IDS: u8 = 3;
 
@@ -22,8 +25,8 @@ const MAX_STEP: u16 = 1 << 13;
 
 #[derive(Clone, Copy, Debug)]
 enum IdPolicy {
-    /// It sends id 0. The latest `run` frames have instead suggested rising ids, up to `last`.
-    Zero { run: u8, last: u16 },
+    /// It sends low ids. The latest `run` frames have instead suggested rising ones, up to `last`.
+    Low { run: u8, last: u16 },
     /// It varies the id, which was 0 in its latest `zeros` frames.
     Varies { zeros: u8 },
 }
@@ -44,7 +47,7 @@ impl IpIds {
     /// to the ICRC.
     #[inline(never)]
     pub fn accepts(&mut self, from: Ipv4Addr, difference: u32, len: usize) -> bool {
-        const ZERO: IdPolicy = IdPolicy::Zero { run: 0, last: 0 };
+        const LOW: IdPolicy = IdPolicy::Low { run: 0, last: 0 };
         const VARIES: IdPolicy = IdPolicy::Varies { zeros: 0 };
         let change =
             if difference == 0 { [0; 4] } else { self.rewinder.explain(difference, FROM_ID + len) };
@@ -52,17 +55,19 @@ impl IpIds {
         let id = u16::from_be_bytes([high, low]);
         let slot = &mut self.senders[from.to_bits() as usize % SENDERS];
         let known = slot.filter(|(sender, _)| *sender == from).map(|(_, policy)| policy);
+        let is_low = usize::from(id) < MAX_SEGMENTS;
         let policy = match (known, id) {
             (Some(IdPolicy::Varies { zeros: 0 }), 0) => IdPolicy::Varies { zeros: 1 },
-            (_, 0) => ZERO,
+            (_, 0) => LOW,
+            (None | Some(IdPolicy::Low { .. }), _) if is_low => LOW,
             (None | Some(IdPolicy::Varies { .. }), _) => VARIES,
-            (Some(IdPolicy::Zero { run, last }), _) => {
+            (Some(IdPolicy::Low { run, last }), _) => {
                 let rises = (1..=MAX_STEP).contains(&id.wrapping_sub(last));
                 let run = if rises { run + 1 } else { 1 };
-                if run == RUN_OF_IDS { VARIES } else { IdPolicy::Zero { run, last: id } }
+                if run == RUN_OF_IDS { VARIES } else { IdPolicy::Low { run, last: id } }
             }
         };
         *slot = Some((from, policy));
-        id == 0 || matches!(policy, IdPolicy::Varies { .. })
+        is_low || matches!(policy, IdPolicy::Varies { .. })
     }
 }

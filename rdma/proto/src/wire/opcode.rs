@@ -30,6 +30,10 @@ pub enum Kind {
     FetchAdd,
     /// A congestion notification packet.
     Cnp,
+    /// The multipath transport's probe of the path MTU, or the answer to one.
+    MtuProbe,
+    /// A part of a multipath packet that is too long for the path.
+    Fragment,
 }
 
 /// The 32-bit header that the last packet of a message may have.
@@ -74,6 +78,8 @@ pub struct Opcode {
 }
 
 const CNP: u8 = 0x81;
+const MTU_PROBE: u8 = 0xd8;
+const FRAGMENT: u8 = 0xd9;
 
 static OPCODES: [Option<Opcode>; 256] = {
     let (mut table, mut byte) = ([None; 256], 0);
@@ -90,6 +96,11 @@ impl Opcode {
     pub const fn only(service: Service, kind: Kind) -> Self {
         let set = OpcodeSet::Standard;
         Self { service, set, kind, first: true, last: true, extra: Extra::None }
+    }
+
+    /// A packet of the multipath transport's own, with no report.
+    pub const fn multipath(kind: Kind) -> Self {
+        Self { set: OpcodeSet::Multipath, ..Self::only(Service::Reliable, kind) }
     }
 
     /// `None` for unsupported services and operations.
@@ -114,6 +125,8 @@ impl Opcode {
             Kind::CompareSwap => 19,
             Kind::FetchAdd => 20,
             Kind::Cnp => return CNP,
+            Kind::MtuProbe => return MTU_PROBE,
+            Kind::Fragment => return FRAGMENT,
         };
         match self.service {
             Service::Reliable => self.set as u8 | operation,
@@ -132,6 +145,8 @@ impl Opcode {
         let operation = byte & 0x1f;
         let service = match (byte >> 5, operation) {
             _ if byte == CNP => return Some(Self::only(Service::Reliable, Kind::Cnp)),
+            _ if byte == MTU_PROBE => return Some(Self::multipath(Kind::MtuProbe)),
+            _ if byte == FRAGMENT => return Some(Self::multipath(Kind::Fragment)),
             (0 | 6 | 7, _) => Service::Reliable,
             (1, ..12) => Service::Unreliable,
             (3, 4 | 5) => Service::Datagram,
@@ -182,6 +197,8 @@ impl fmt::Display for Opcode {
             Kind::AtomicAck => ("ATOMIC_ACK", false),
             Kind::CompareSwap => ("CMP_SWAP", false),
             Kind::FetchAdd => ("FETCH_ADD", false),
+            Kind::MtuProbe => ("MTU_PROBE", false),
+            Kind::Fragment => ("FRAGMENT", false),
             Kind::Cnp => return f.pad("CNP"),
         };
         let part = match (self.first, self.last) {

@@ -127,6 +127,9 @@ fn detail(header: &Header, report: Option<multipath::Report>, payload: &[u8]) ->
         Kind::Send if opcode.service == Service::Datagram => {
             Some(format!("from qp {:#x} with key {:#x}", header.source_qp, header.queue_key))
         }
+        Kind::Write if remote.len == 0 && multipath::Upgrade::may_be_notice(header) => {
+            Some(format!("multipath notice {}", remote.key >> 24))
+        }
         Kind::Write | Kind::ReadRequest if opcode.first => {
             Some(format!("{} bytes {}", remote.len, place()))
         }

@@ -15,7 +15,7 @@ use crate::pcap::writer::{self, Capture};
 use crate::rdma::client::{self, Measured, Plan};
 use crate::rdma::params::{MAX_DEPTH, MAX_SIZE, Op, TestParams};
 use crate::rdma::server::{Limits, Server};
-use crate::rdma::setup::{DEFAULT_PORT, EndpointArgs, EndpointSetup, Role, TransportReport};
+use crate::rdma::setup::{DEFAULT_PORT, EndpointArgs, EndpointSetup, TransportReport};
 use crate::rdma::totals::Totals;
 use crate::stop::{self, Stop};
 use crate::units::{self, Peer};
@@ -114,10 +114,11 @@ impl Args {
             count: self.count.unwrap_or(u64::MAX),
             duration: self.duration.unwrap_or(without_count),
             timeout: self.setup.timeout,
+            options: self.setup.qp_options(),
         };
         let stop = Stop::on_signals()?;
         if !endpoint_args.port.is_unconnected_model() {
-            let setup = endpoint_args.open(Role::Client(peer.ip))?;
+            let setup = endpoint_args.open()?;
             let waits = setup.endpoint.capabilities().has(Capability::ReceiverRetry);
             if params.op == Op::Send && !params.echo && !waits {
                 tracing::warn!("this device cannot wait for a receive, so each send is echoed");
@@ -145,7 +146,7 @@ impl Args {
     fn serve(&self, mut endpoint: Endpoint, done: &Stop) -> Result<(), Failure> {
         self.setup.pin(1)?;
         let limits = Limits { max_clients: 1, max_client_memory: usize::MAX };
-        Server::new(&mut endpoint, limits, self.setup.timeout, |line| tracing::info!("{line}"))
+        Server::new(&mut endpoint, limits, &self.setup, |line| tracing::info!("{line}"))
             .serve_until(|| done.requested())
     }
 

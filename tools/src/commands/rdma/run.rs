@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(short, long, value_parser = port::device)]
     device: Option<String>,
 
-    /// The device's own address; may be repeated [default: on udp, 127.0.0.1; on a port, the
+    /// The device's own address; may be repeated [default: on udp, the machine's; on a port, the
     /// interface's, or as `enara bind` recorded]
     #[arg(long, value_name = "IP/LEN", value_delimiter = ',')]
     address: Vec<Address>,
@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "IP", value_delimiter = ',')]
     gateway: Vec<IpAddr>,
 
-    /// The link's MTU, which bounds the path MTU [default: as recorded, or 1500; 9001 on loopback]
+    /// The link's MTU, which bounds the path MTU [default: on udp, the interface's; on a port, as recorded, or 1500]
     #[arg(long, value_name = "BYTES", value_parser = units::count::<usize>)]
     mtu: Option<usize>,
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::failure::Failure;
 use crate::output::{Report, progress, table};
 use crate::rdma::server::{ClientCounts, Limits, Server};
-use crate::rdma::setup::{DEFAULT_PORT, EndpointArgs, Role, TransportReport};
+use crate::rdma::setup::{DEFAULT_PORT, EndpointArgs, TransportReport};
 use crate::stop::{self, Stop};
 use crate::units::{self, Peer};
 
@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<Served, Failure> {
     let endpoint_args = args.setup.checked()?;
     let (stop, ip) = (Stop::on_signals()?, args.listen.map(|it| it.ip));
     let port = args.listen.and_then(|it| it.port).unwrap_or(DEFAULT_PORT);
-    let mut setup = endpoint_args.open(Role::Server(ip))?;
+    let mut setup = endpoint_args.open()?;
     endpoint_args.pin(0)?;
     // A listener on the kernel's network stays on loopback unless it is given an address.
     let has_ipv6 = setup.addresses.iter().any(|address| address.is_ipv6());
@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<Served, Failure> {
 
     stop::end_after(args.duration);
     let (start, duration) = (Instant::now(), args.duration.unwrap_or(Duration::MAX));
-    let mut server = Server::new(&mut setup.endpoint, args.limits, endpoint_args.timeout, progress);
+    let mut server = Server::new(&mut setup.endpoint, args.limits, &endpoint_args, progress);
     let ended = server.serve_until(|| stop.requested() || start.elapsed() >= duration);
     let counts = server.counts;
     setup.record.fail(ended.err());

@@ -12,28 +12,46 @@ pub(super) const EPHEMERAL: RangeInclusive<u16> = 49_152..=u16::MAX;
 pub(in crate::roce) struct Listeners {
     by_port: HashMap<u16, Vec<IpAddr>>,
     has_ipv4: bool,
+    /// Where in the range the search for a free port starts, so that processes seldom try the same.
+    skipped: usize,
 }
 
 impl Listeners {
-    pub fn new(own: &[IpAddr]) -> Self {
-        Self { by_port: HashMap::new(), has_ipv4: own.iter().any(IpAddr::is_ipv4) }
+    pub fn new(own: &[IpAddr], skipped: usize) -> Self {
+        Self { by_port: HashMap::new(), has_ipv4: own.iter().any(IpAddr::is_ipv4), skipped }
     }
 
     /// A wildcard excludes the other addresses of its family. `0.0.0.0` and `::` can share a port.
-    pub fn insert(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+    ///
+    /// `claim` brings a port's claims among processes into line with the listeners, and says whether
+    /// it could.
+    pub fn insert(
+        &mut self,
+        address: SocketAddr,
+        claim: impl Fn(&Self, u16) -> Result<bool, Error>,
+    ) -> Result<SocketAddr, Error> {
         let ip = address.ip();
         let clashes = |other: &IpAddr| {
             other.is_ipv4() == ip.is_ipv4()
                 && (*other == ip || other.is_unspecified() || ip.is_unspecified())
         };
-        let mut ports =
-            if address.port() == 0 { EPHEMERAL } else { address.port()..=address.port() };
-        let Some(port) = ports.find(|&port| !self.on(port).iter().any(clashes)) else {
-            let message = format!("the endpoint already listens on {address}: choose another port");
-            return Err(Error::new(ErrorKind::InUse, message));
-        };
-        self.by_port.entry(port).or_default().push(ip);
-        Ok(SocketAddr::new(ip, port))
+        let ports = if address.port() == 0 { EPHEMERAL } else { address.port()..=address.port() };
+        let (count, skipped) = (ports.len(), self.skipped % ports.len());
+        for port in ports.cycle().skip(skipped).take(count) {
+            if self.on(port).iter().any(clashes) {
+                continue;
+            }
+            let bound = SocketAddr::new(ip, port);
+            self.by_port.entry(port).or_default().push(ip);
+            let claimed = claim(self, port);
+            if matches!(claimed, Ok(true)) {
+                return Ok(bound);
+            }
+            self.remove(bound);
+            claim(self, port).and(claimed)?;
+        }
+        let message = format!("something already listens on {address}: choose another port");
+        Err(Error::new(ErrorKind::InUse, message))
     }
 
     pub fn remove(&mut self, address: SocketAddr) {

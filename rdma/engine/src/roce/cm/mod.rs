@@ -12,19 +12,21 @@ use enara_rdma_proto::cm::{
     self, ACCEPT_DATA, Body, CmEvent, Connection, Message, QpParams, REJECT_DATA, Reason, Timeouts,
 };
 use enara_rdma_proto::transport::ConnParams;
-use enara_rdma_proto::wire::{Header, Kind, Opcode, PathMtu, Psn, Route, RxPacket};
+use enara_rdma_proto::wire::{Marks, Psn, Route, RxPacket};
 use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
-use self::listeners::{EPHEMERAL, Listeners};
+use self::listeners::EPHEMERAL;
+pub(super) use self::listeners::Listeners;
 use self::request_window::RequestWindows;
 use self::time_wait::{Client, TimeWait};
+use super::mtu::Mtus;
 use super::peer::{NoPath, Peer};
 use crate::backlog::Backlog;
 use crate::ids::serial;
 use crate::objects::Objects;
 use crate::scheduler::{Schedule, Scheduler};
-use crate::wire::{Path, Share, TxPayload, Wire};
+use crate::wire::{Path, Share, Stage, TxPayload, Wire};
 use crate::{Error, Failure, Incoming, Service, Stats, Transport};
 
 /// The most answers that wait to go to peers with no connection here.
@@ -56,7 +58,7 @@ struct Link {
 }
 
 pub(super) struct Manager {
-    mtu: PathMtu,
+    pub mtus: Mtus,
     share: Share,
     pub listeners: Listeners,
     /// By ids that we chose at random.
@@ -74,11 +76,11 @@ pub(super) struct Manager {
 }
 
 impl Manager {
-    pub fn new(mtu: PathMtu, share: Share, addresses: &[IpAddr]) -> Self {
+    pub fn new(mtus: Mtus, share: Share, addresses: &[IpAddr]) -> Self {
         Self {
-            mtu,
+            mtus,
             share,
-            listeners: Listeners::new(addresses),
+            listeners: Listeners::new(addresses, share.spread()),
             links: FxHashMap::default(),
             by_client: HashMap::new(),
             backlog: Backlog::default(),
@@ -108,21 +110,22 @@ impl Manager {
         timeouts: Timeouts,
     ) -> u32 {
         let (id, pair, to) = (self.new_id(random), Some(request.offer.qp), request.to.ip());
-        let peer = Peer::new(request.from.ip(), to, id);
+        let peer = Peer::new(request.from.ip(), to, id, request.marks);
         self.insert(id, Connection::connect(now, id, request, timeouts), peer, pair, None);
         self.windows.enqueue(to, id);
         self.start_requests(now, to);
         id
     }
 
-    /// The route that a request came by, if it is still waiting.
-    pub fn pending(&self, incoming: &Incoming) -> Result<Route, Error> {
+    /// The route that a request came by and the marks that it asks for, if it is still waiting.
+    pub fn pending(&self, incoming: &Incoming) -> Result<(Route, Marks), Error> {
         let (id, serial) = incoming.link;
         let link = self
             .links
             .get(&id)
             .filter(|link| link.serial == serial && link.connection.is_deciding());
-        link.and_then(|link| Some(link.incoming.as_ref()?.2)).ok_or_else(|| incoming.expired())
+        link.and_then(|link| Some((link.incoming.as_ref()?.2, link.peer.marks)))
+            .ok_or_else(|| incoming.expired())
     }
 
     /// Accepts a request that is [pending](Manager::pending).
@@ -199,6 +202,15 @@ impl Manager {
         }
     }
 
+    /// ICMP says that `message` found no socket at `to`.
+    pub fn handle_port_unreachable(&mut self, to: IpAddr, message: &Message) {
+        if self.links.get(&message.sender_id).is_some_and(|link| link.peer.remote == to) {
+            self.notify(message.sender_id, |connection| {
+                connection.handle_port_unreachable(message)
+            });
+        }
+    }
+
     /// `heard_at` gives the time of the latest packet on a queue pair.
     #[inline]
     pub fn fire_timers(&mut self, now: Duration, heard_at: impl Fn(u32) -> Option<Duration>) {
@@ -227,14 +239,15 @@ impl Manager {
 
     pub fn transmit(&mut self, now: Duration, wire: &mut Wire, stats: &mut Stats) {
         while !self.answers.is_empty()
-            && wire.reserve()
+            && wire.has_room()
             && let Some((route, message)) = self.answers.pop_front()
         {
-            let path = wire.reverse(&route, Peer::source_port(route.source_port.into()));
+            let path =
+                wire.reverse(&route, Peer::source_port(route.source_port.into()), Marks::default());
             stage(wire, &path, &message, &mut self.sent, stats);
         }
         while self.scheduler.ready() > 0
-            && wire.reserve()
+            && wire.has_room()
             && let Some(id) = self.scheduler.next_ready()
         {
             self.transmit_for(id, now, wire, stats);
@@ -246,8 +259,10 @@ impl Manager {
         link.schedule.clear_ready();
         let peer = link.peer.remote;
         // An answer goes back by the hop that the request came by.
-        let mut back =
-            link.incoming.as_ref().map(|(.., route)| wire.reverse(route, Peer::source_port(id)));
+        let mut back = link
+            .incoming
+            .as_ref()
+            .map(|(.., route)| wire.reverse(route, Peer::source_port(id), link.peer.marks));
         let mut is_over = link.connection.is_closed();
         match back.as_mut().map_or_else(|| link.peer.path(now, wire), Ok) {
             Ok(path) => {
@@ -258,10 +273,14 @@ impl Manager {
                     let path = path.by_port(Peer::source_port(link.flow));
                     stage(wire, path, &message, &mut self.sent, stats);
                 }
-                if link.connection.is_established() && !link.has_heartbeat {
-                    let (message, interval) =
-                        (link.connection.heartbeat().emit(), link.connection.idle_time() / 2);
-                    wire.start_heartbeat(id, path, &header(0), &message, interval);
+                if let Some(udp) =
+                    wire.udp().filter(|_| link.connection.is_established() && !link.has_heartbeat)
+                {
+                    udp.insert_connection(
+                        path,
+                        link.connection.established(),
+                        link.connection.idle_time() / 2,
+                    );
                     link.has_heartbeat = true;
                 }
             }
@@ -313,8 +332,10 @@ impl Manager {
             self.answer(route, message.answer(0, rejection));
         } else if !self.listeners.accepts(request.to) {
             self.answer(route, message.answer(0, Body::reject(Reason::NoListener)));
-        } else if request.mtu > self.mtu {
-            self.answer(route, message.answer(0, Body::reject(Reason::BadMtu(Some(self.mtu)))));
+        } else if let mtu = self.mtus.standard(route.to, route.from)
+            && request.mtu > mtu
+        {
+            self.answer(route, message.answer(0, Body::reject(Reason::BadMtu(Some(mtu)))));
         } else if !self.backlog.has_room(route.from) {
             objects.stats.backlog_overflows += 1;
         } else {
@@ -324,7 +345,7 @@ impl Manager {
             let serial = self.insert(
                 id,
                 Connection::incoming(now, id, message),
-                Peer::new(route.to, route.from, id),
+                Peer::new(route.to, route.from, id, request.marks),
                 None,
                 incoming,
             );
@@ -348,8 +369,9 @@ impl Manager {
 
     fn new_id(&self, random: &mut impl Rng) -> u32 {
         loop {
-            let id = random.next_u32();
-            if id != 0 && self.share.owns(id) && !self.links.contains_key(&id) {
+            if let Some(id) =
+                self.share.id(random.next_u32()).filter(|id| !self.links.contains_key(id))
+            {
                 return id;
             }
         }
@@ -392,8 +414,8 @@ impl Manager {
         if link.in_backlog {
             self.backlog.remove(link.peer.remote);
         }
-        if link.has_heartbeat {
-            wire.stop_heartbeat(id);
+        if let Some(udp) = wire.udp().filter(|_| link.has_heartbeat) {
+            udp.remove_connection(id);
         }
         self.actions.extend(link.pair.map(|pair| (pair, QpAction::Release)));
         self.scheduler.prune(self.links.iter().map(|(&id, link)| (id, &link.schedule)));
@@ -422,14 +444,9 @@ impl Manager {
     }
 }
 
-fn header(psn: u64) -> Header {
-    let header = Header::new(Opcode::only(Service::Datagram, Kind::Send), cm::QP, Psn::new(psn));
-    Header { queue_key: cm::QUEUE_KEY, source_qp: cm::QP, ..header }
-}
-
 fn stage(wire: &mut Wire, path: &Path, message: &Message, sent: &mut u64, stats: &mut Stats) {
     *sent += 1;
     let copy = |into: &mut [u8]| into.copy_from_slice(&message.emit());
     let body = TxPayload { report: None, len: cm::MESSAGE_SIZE, span: None, copy };
-    wire.stage(path, &header(*sent), body, stats);
+    wire.stage(path, &cm::header(Psn::new(*sent)), body, stats);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use enara_rdma_abi::ibv_grh;
 use enara_rdma_proto::transport::{Delivery, Segment, Slot, Target, Work, Wqe};
-use enara_rdma_proto::wire::{Extra, Kind, OpcodeSet, PathMtu, Psn, RxPacket};
+use enara_rdma_proto::wire::{Extra, Kind, Marks, OpcodeSet, PathMtu, Psn, RxPacket};
 use etherparse::{IpNumber, Ipv4Header, Ipv6Header};
 
 use super::interface::{Common, State, TURN, Transport, Turn, stage_request};
@@ -48,6 +48,7 @@ pub(in crate::roce) struct Datagram {
     mtu: PathMtu,
     /// See [`QpInit::verbs_datagrams`](crate::QpInit::verbs_datagrams).
     is_verbs: bool,
+    marks: Marks,
     /// The latest destination, with its path.
     peer: Option<Peer>,
     /// Addresses that this pass found unresolved. Later datagrams for them wait too, to keep order.
@@ -70,6 +71,7 @@ impl Datagram {
             psn: first_psn.first_count(),
             mtu,
             is_verbs: context.init.verbs_datagrams,
+            marks: context.options.marks,
             peer: None,
             unresolved: HashSet::new(),
             unreachable: HashSet::new(),
@@ -106,7 +108,8 @@ impl Datagram {
         let path = if self.unresolved.contains(&to.ip) {
             Ok(None)
         } else {
-            resolve(&mut self.peer, to.ip, qp, now, wire)
+            let marks = if self.is_verbs { to.marks } else { self.marks };
+            resolve(&mut self.peer, (to.ip, marks), qp, now, wire)
         };
         match path {
             Ok(Some(path)) => {
@@ -221,7 +224,7 @@ impl Transport for Datagram {
             if next.outcome.is_none() {
                 if self.cursor > 0 && self.queue[self.cursor].token.payload.is_withdrawn() {
                     break; // It ends the queue pair, so the WQEs before it must finish first.
-                } else if budget == 0 || !wire.reserve() {
+                } else if budget == 0 || !wire.has_room() {
                     turn = Turn::Cut;
                     break;
                 } else if let Some(outcome) = self.try_send(qp.rq.qp, now, wire, objects) {
@@ -251,13 +254,13 @@ impl Transport for Datagram {
 /// The path to `ip`, or `None` while its next hop is unresolved.
 fn resolve<'a>(
     latest: &'a mut Option<Peer>,
-    ip: IpAddr,
+    (ip, marks): (IpAddr, Marks),
     qp: Qp,
     now: Duration,
     wire: &mut Wire,
 ) -> Result<Option<&'a mut Path>, Failure> {
-    if latest.as_ref().is_none_or(|peer| peer.remote != ip) {
-        *latest = wire.source(ip).ok().map(|local| Peer::new(local, ip, qp.number));
+    if latest.as_ref().is_none_or(|peer| (peer.remote, peer.marks) != (ip, marks)) {
+        *latest = wire.source(ip).ok().map(|local| Peer::new(local, ip, qp.number, marks));
     }
     Ok(latest.as_mut().ok_or(Failure::Unreachable)?.path(now, wire).ok())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use enara_rdma_proto::multipath::Report;
+use enara_rdma_proto::multipath::{Report, Upgrade};
 use enara_rdma_proto::transport::{Reply, RequesterStats, Segment, Slot, Work};
 use enara_rdma_proto::wire::{Header, Kind, Route, RxPacket};
 
@@ -10,10 +10,10 @@ use super::withheld::Unbuilt;
 use crate::memory::Memory;
 use crate::objects::{NO_TICKET, Objects, RecvQueue, SendWqe};
 use crate::roce::peer::{NoPath, Peer};
-use crate::wire::{Path, TxPayload, Wire};
+use crate::wire::{Path, Stage, TxPayload, Wire};
 use crate::{Failure, QpAddress, Rights, Stats};
 
-/// The most packets that a queue pair sends before the next one has a turn.
+/// The packets that a queue pair sends before the next one has a turn. It may finish a batch.
 pub(super) const TURN: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,7 +82,7 @@ pub(in crate::roce) trait Transport {
         objects: &mut Objects,
     ) -> bool;
 
-    /// Sends up to [`TURN`] packets.
+    /// Sends about [`TURN`] packets at most.
     fn transmit(
         &mut self,
         now: Duration,
@@ -140,7 +140,7 @@ pub(super) fn place(wqe: &mut SendWqe, header: &Header, offset: usize, bytes: &[
 
 #[inline(always)]
 pub(super) fn stage_request(
-    wire: &mut Wire,
+    wire: &mut impl Stage,
     path: &Path,
     segment: Segment<'_, SendWqe>,
     report: Option<[u8; Report::SIZE]>,
@@ -157,10 +157,33 @@ pub(super) fn stage_request(
     None
 }
 
+pub(super) fn stage_empty(wire: &mut Wire, path: &Path, header: &Header, stats: &mut Stats) {
+    let body = TxPayload { report: None, len: 0, span: None, copy: |_: &mut [u8]| {} };
+    wire.stage(path, header, body, stats);
+}
+
+/// Makes a notice of `duplicate`, and sends it if there is room. Otherwise a later turn does.
+#[cold]
+pub(super) fn send_notice(
+    upgrade: &mut Upgrade,
+    now: Duration,
+    duplicate: Option<Header>,
+    qp: &mut Common,
+    wire: &mut Wire,
+    objects: &mut Objects,
+) {
+    if let (Some(duplicate), Some(peer)) = (duplicate, &mut qp.peer)
+        && let Ok(path) = peer.path(now, wire)
+        && wire.has_room()
+    {
+        stage_empty(wire, path, &upgrade.notice(now, duplicate), &mut objects.stats);
+    }
+}
+
 /// Memory that can change is copied, so that the ICRC is of the bytes that leave.
 #[inline]
 pub(super) fn stage_reply(
-    wire: &mut Wire,
+    wire: &mut impl Stage,
     path: &Path,
     reply: &Reply,
     report: Option<[u8; Report::SIZE]>,

@@ -3,6 +3,7 @@
 //! A new transport is a file here that implements [`Transport`], and a variant of [`AnyTransport`].
 
 mod datagram;
+mod fragmenting;
 mod interface;
 mod multipath;
 mod standard;

@@ -1,17 +1,18 @@
-//! The multipath transport, which replaces standard RC when both ends offer it in the CM exchange.
+//! The multipath transport, which replaces standard RC when both ends offer it.
 
 use std::time::Duration;
 
-use enara_rdma_proto::multipath::{self, Host, PacketMeta, ReorderPool};
+use enara_rdma_proto::multipath::{self, Host, PacketMeta, Reassembler, ReorderPool, Upgrade};
 use enara_rdma_proto::transport::{RequesterStats, Slot, Work};
-use enara_rdma_proto::wire::RxPacket;
+use enara_rdma_proto::wire::{Kind, OpcodeSet, RxPacket};
 
+use super::fragmenting::{Fragmenting, Outgoing};
 use super::interface::{
-    Common, State, TURN, Transport, Turn, is_silent, place, stage_reply, stage_request,
+    Common, State, TURN, Transport, Turn, is_silent, place, send_notice, stage_reply, stage_request,
 };
 use super::withheld::{Unbuilt, Withheld};
-use crate::objects::{Objects, RxContext, SendWqe};
-use crate::wire::{Path, TxPayload, Wire};
+use crate::objects::{Objects, RecvQueue, RxContext, SendWqe};
+use crate::wire::{Path, Stage, TxPayload, Wire};
 use crate::{Failure, Qp, QpAddress};
 
 impl Host for RxContext<'_> {
@@ -26,14 +27,125 @@ impl Host for RxContext<'_> {
     }
 }
 
+/// What a turn needs of its queue pair, besides the path.
+struct Queues<'a> {
+    rq: &'a mut RecvQueue,
+    is_open: bool,
+}
+
 pub(in crate::roce) struct Multipath {
     pub protocol: multipath::Transport<SendWqe>,
     withheld: Withheld,
+    /// If the connection began as standard RC, whose peer may yet need the last notice.
+    upgrade: Option<Box<Upgrade>>,
+    outgoing: Option<Box<Outgoing>>,
+    incoming: Option<Box<Reassembler>>,
 }
 
 impl Multipath {
-    pub fn new(protocol: multipath::Transport<SendWqe>) -> Self {
-        Self { protocol, withheld: Withheld::default() }
+    pub fn new(protocol: multipath::Transport<SendWqe>, upgrade: Option<Box<Upgrade>>) -> Self {
+        Self { protocol, withheld: Withheld::default(), upgrade, outgoing: None, incoming: None }
+    }
+
+    /// Takes a packet that the protocol has no sequence for. Returns whether it made sense.
+    #[cold]
+    fn handle_other(
+        &mut self,
+        now: Duration,
+        packet: RxPacket<'_>,
+        qp: &mut Common,
+        objects: &mut Objects,
+    ) -> bool {
+        let header = &packet.header;
+        match (header.opcode.kind, &mut self.upgrade) {
+            (Kind::MtuProbe, _) => self.protocol.handle_mtu_probe(header, packet.payload.len()),
+            (Kind::Fragment, _) => {
+                let mut incoming = self.incoming.take().unwrap_or_default();
+                if let Some((header, payload)) = incoming.insert(header, packet.payload) {
+                    self.handle(now, &RxPacket { header, payload, ..packet }, qp, objects);
+                }
+                self.incoming = Some(incoming);
+            }
+            (_, Some(upgrade)) if header.opcode.set == OpcodeSet::Standard => {
+                if !upgrade.handle_notice(header, header.psn) && !header.opcode.is_response() {
+                    upgrade.on_dropped();
+                }
+            }
+            _ => {
+                objects.stats.malformed += 1;
+                return false;
+            }
+        }
+        true
+    }
+
+    /// A turn on a path whose MTU is small, or in doubt.
+    #[inline(never)]
+    fn send_with_pmtud(
+        &mut self,
+        path: &mut Path,
+        qp: &mut Queues<'_>,
+        wire: &mut Wire,
+        objects: &mut Objects,
+    ) -> Turn {
+        while wire.has_room()
+            && let Some((header, port, len)) = self.protocol.poll_mtu_probe()
+        {
+            let body =
+                TxPayload { report: None, len, span: None, copy: |into: &mut [u8]| into.fill(0) };
+            wire.stage(path.by_port(port), &header, body, &mut objects.stats);
+        }
+        let (mut outgoing, longest) =
+            (self.outgoing.take().unwrap_or_default(), self.protocol.longest_packet());
+        let turn = self.send(
+            path,
+            qp,
+            &mut Fragmenting { wire, outgoing: &mut outgoing, longest },
+            objects,
+        );
+        self.outgoing = Some(outgoing).filter(|it| !it.is_empty() || self.protocol.needs_pmtud());
+        turn
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        path: &mut Path,
+        qp: &mut Queues<'_>,
+        wire: &mut impl Stage,
+        objects: &mut Objects,
+    ) -> Turn {
+        if self.protocol.has_urgent_ack() && wire.reserve(&mut objects.stats) {
+            self.acknowledge(path, wire, objects);
+        }
+        let mut sent = 0;
+        while (sent < TURN || self.protocol.is_mid_batch()) && wire.reserve(&mut objects.stats) {
+            sent += 1;
+            let mut unbuilt = None;
+            if let Some((reply, PacketMeta { port, report })) =
+                self.protocol.poll_response(&mut RxContext { rq: qp.rq, objects })
+            {
+                stage_reply(wire, path.by_port(port), &reply, report, qp.rq, objects);
+            } else if !qp.is_open
+                || !self.protocol.poll_request(
+                    &mut objects.resends,
+                    #[inline(always)]
+                    |segment, PacketMeta { port, report }| {
+                        let path = path.by_port(port);
+                        unbuilt = stage_request(wire, path, segment, report, &mut objects.stats);
+                    },
+                )
+            {
+                if self.protocol.owes_ack() {
+                    self.acknowledge(path, wire, objects);
+                }
+                return Turn::Idle;
+            } else if let Some(unbuilt) = unbuilt {
+                self.withhold(unbuilt);
+                break;
+            }
+        }
+        Turn::Cut
     }
 
     #[inline(always)]
@@ -44,7 +156,7 @@ impl Multipath {
     }
 
     #[inline(never)]
-    fn acknowledge(&mut self, path: &mut Path, wire: &mut Wire, objects: &mut Objects) {
+    fn acknowledge(&mut self, path: &mut Path, wire: &mut impl Stage, objects: &mut Objects) {
         self.protocol.acknowledge(|header, PacketMeta { port, report }, maps| {
             let copy = |into: &mut [u8]| into.copy_from_slice(maps);
             let body = TxPayload { report, len: maps.len(), span: None, copy };
@@ -80,7 +192,7 @@ impl Transport for Multipath {
     #[inline(always)]
     fn handle(
         &mut self,
-        _: Duration,
+        now: Duration,
         packet: &RxPacket<'_>,
         qp: &mut Common,
         objects: &mut Objects,
@@ -91,8 +203,7 @@ impl Transport for Multipath {
         let poll_time = objects.poll_time;
         let rx = &mut RxContext { rq: &mut qp.rq, objects };
         let Some(in_sequence) = self.protocol.handle(poll_time, packet, rx, store) else {
-            objects.stats.malformed += 1;
-            return false;
+            return self.handle_other(now, *packet, qp, objects);
         };
         objects.stats.out_of_sequence += u64::from(!in_sequence);
         objects.stats.congestion_marks += u64::from(packet.congested);
@@ -108,6 +219,9 @@ impl Transport for Multipath {
         wire: &mut Wire,
         objects: &mut Objects,
     ) -> Turn {
+        if let Some(upgrade) = self.upgrade.as_mut().filter(|it| it.is_due(now, false)) {
+            send_notice(upgrade, now, Some(self.protocol.empty_write()), qp, wire, objects);
+        }
         let Some(peer) = &mut qp.peer else { return Turn::Idle };
         if self.protocol.is_rnr() {
             self.protocol.resume(&mut RxContext { rq: &mut qp.rq, objects });
@@ -118,40 +232,12 @@ impl Transport for Multipath {
             Err(no_path) => return qp.wait_for_path(no_path),
         };
         self.protocol.begin_turn(now, qp.rq.posted());
-        let mut turn = Turn::Cut;
-        if self.protocol.has_urgent_ack() && wire.reserve() {
-            self.acknowledge(path, wire, objects);
-        }
-        for _ in 0..TURN {
-            if !wire.reserve() {
-                break;
-            }
-            let is_open = qp.state == State::Open;
-            let mut unbuilt = None;
-            if let Some((reply, PacketMeta { port, report })) =
-                self.protocol.poll_response(&mut RxContext { rq: &mut qp.rq, objects })
-            {
-                stage_reply(wire, path.by_port(port), &reply, report, &qp.rq, objects);
-            } else if !is_open
-                || !self.protocol.poll_request(
-                    &mut objects.resends,
-                    #[inline(always)]
-                    |segment, PacketMeta { port, report }| {
-                        let path = path.by_port(port);
-                        unbuilt = stage_request(wire, path, segment, report, &mut objects.stats);
-                    },
-                )
-            {
-                if self.protocol.owes_ack() {
-                    self.acknowledge(path, wire, objects);
-                }
-                turn = Turn::Idle;
-                break;
-            } else if let Some(unbuilt) = unbuilt {
-                self.withhold(unbuilt);
-                break;
-            }
-        }
+        let queues = &mut Queues { rq: &mut qp.rq, is_open: qp.state == State::Open };
+        let turn = if self.protocol.needs_pmtud() || self.outgoing.is_some() {
+            self.send_with_pmtud(path, queues, wire, objects)
+        } else {
+            self.send(path, queues, wire, objects)
+        };
         self.protocol.end_turn();
         turn
     }

@@ -12,6 +12,7 @@ use enara_rdma_abi::{RDMA_CM_EVENT_CONNECT_ERROR, RDMA_CM_EVENT_DISCONNECTED};
 use enara_rdma_engine::{CompletionQueue, Incoming};
 
 use crate::adapter::{Adapter, Handle, Linger, State};
+use crate::device::when_free;
 use crate::{Result, errno};
 
 pub const LINGER: Duration = Duration::from_secs(3);
@@ -37,7 +38,8 @@ impl Adapter {
         if old.iter().any(|it| it.1 == address) {
             return Ok(address);
         }
-        self.engine.listen(address, CompletionQueue::default()).map_err(errno)
+        when_free(self.handover, || self.engine.listen(address, CompletionQueue::default()))
+            .map_err(errno)
     }
 
     pub(super) fn deliver_early_requests(&mut self, port: u16) {

@@ -19,7 +19,17 @@ use crate::{Result, errno, explain, qp_attr, require};
 impl Id {
     fn new(source: Source, timeout: u8) -> Self {
         let (state, ends) = (State::Idle, Ends::default());
-        Self { source, state, ends, from: None, request: None, qp: None, timeout, attempt: None }
+        Self {
+            source,
+            state,
+            ends,
+            from: None,
+            request: None,
+            qp: None,
+            timeout,
+            traffic_class: 0,
+            attempt: None,
+        }
     }
 
     /// Its queue pair, while that has a connection or is making one.
@@ -52,6 +62,10 @@ impl Adapter {
     pub fn set_timeout(&mut self, id: Handle, timeout: u8) -> Result<()> {
         require(timeout < 32, Errno::INVAL)?;
         self.ids.get(id).map(|id| id.timeout = timeout)
+    }
+
+    pub fn set_traffic_class(&mut self, id: Handle, class: u8) -> Result<()> {
+        self.ids.get(id).map(|id| id.traffic_class = class)
     }
 
     pub fn bind(&mut self, id: Handle, address: SocketAddr) -> Result<Ends> {
@@ -208,7 +222,7 @@ impl Adapter {
         };
         let (options, attributes) =
             qp_attr::for_connection(access, id.from, id.timeout, parameters.rnr_retries);
-        self.engine.modify_qp(qp, options, attributes);
+        self.engine.modify_qp(qp, options.traffic_class(id.traffic_class), attributes);
         let outcome = step(&mut self.engine, id, qp);
         if outcome.is_ok() {
             id.state = state;

@@ -94,12 +94,13 @@ unsafe extern "C" fn rdma_set_option(
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &[timeout]) => {
                 adapter.set_timeout(handle(id)?, timeout)
             }
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, _) => Err(Errno::INVAL),
-            (
-                RDMA_OPTION_ID,
-                RDMA_OPTION_ID_TOS | RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY,
-                _,
-            ) => Ok(()),
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[class]) => {
+                adapter.set_traffic_class(handle(id)?, class)
+            }
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT | RDMA_OPTION_ID_TOS, _) => {
+                Err(Errno::INVAL)
+            }
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY, _) => Ok(()),
             _ => Err(Errno::OPNOTSUPP),
         }))
     }

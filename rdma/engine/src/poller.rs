@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::Timespec;
-pub(super) use rustix::event::epoll::EventFlags as Flags;
+pub(crate) use rustix::event::epoll::EventFlags as Flags;
 use rustix::event::epoll::{self, EventData};
 use rustix::io::Errno;
 
@@ -29,13 +29,13 @@ const EPOLL_INTERVAL_POLLS: u8 = 64;
 
 /// What the poller watches a socket for. Its owner stores it, so that an unchanged one is free.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Interest(Flags);
+pub(crate) struct Interest(Flags);
 
 impl Interest {
     pub const NONE: Self = Self(Flags::empty());
 }
 
-pub(super) struct Poller {
+pub(crate) struct Poller {
     epoll: OwnedFd,
     events: Vec<(u64, Flags)>,
     /// The last socket that was readable alone, and how many times running.

@@ -1,29 +1,42 @@
-//! Decides whether the program or the progress thread polls the device.
+//! The progress thread, which polls an engine while the program does not.
 //!
 //! A thread that waited on the device beside a polling program would wake for every packet, only to
 //! find it taken. So it naps while polls keep coming, and checks once a [`TICK`]. The program writes
-//! here only under the adapter's lock, and a race with the thread costs at most one tick.
+//! here only under the engine's lock, and a race with the thread costs at most one tick.
 
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use enara_base::wake::EventFd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 
-use crate::Result;
+use crate::Engine;
 
 const TICK: Duration = Duration::from_millis(1);
 
 /// The empty polls, after a queue is armed, that show that the program is not going to sleep.
 const GRACE: u8 = 64;
 
+/// How long the thread keeps polling after it had to serve a peer's access to the program's own
+/// memory. A program that waits for those spins on memory, however often it polls in between.
+const STAY_ACTIVE: Duration = Duration::from_millis(20);
+
+/// A front whose lock is held.
+pub trait Served {
+    /// Its engine.
+    fn engine(&mut self) -> &mut Engine;
+
+    /// Receives a burst and sends one. Returns `false` once the device is gone.
+    fn drive(&mut self) -> bool;
+}
+
 /// What the progress thread is doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum State {
+enum State {
     /// It leaves the device to the program for a tick.
     Napping,
     /// It waits on the device for a tick, as the program's calls may set timers meanwhile.
@@ -32,6 +45,7 @@ pub enum State {
     Asleep,
 }
 
+/// What the program and the thread know of each other.
 pub struct Progress {
     state: AtomicU8,
     /// Whether the program has polled, and has made any call, since the thread last looked.
@@ -43,24 +57,52 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new() -> Result<Self> {
+    /// The thread is yet to [run](Progress::run).
+    pub fn new() -> io::Result<Self> {
         Ok(Self {
             state: AtomicU8::new(State::Waiting as u8),
             polled: AtomicBool::new(false),
             called: AtomicBool::new(false),
             grace: AtomicU8::new(0),
             stopped: AtomicBool::new(false),
-            doorbell: EventFd::new()
-                .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?,
+            doorbell: EventFd::new()?,
         })
     }
 
+    /// The thread's whole life. `device` is the engine's descriptor, and `lock` fails when there is
+    /// no engine any more.
+    pub fn run<F: Served>(&self, device: BorrowedFd<'_>, lock: impl Fn() -> Option<F>) {
+        let mut active_until = Instant::now();
+        while !self.stopped.load(Relaxed) {
+            if self.polled.swap(false, Relaxed) && Instant::now() >= active_until {
+                self.wait(self.enter(State::Napping), None);
+                continue;
+            }
+            let Some(mut front) = lock().filter(|_| !self.stopped.load(Relaxed)) else { return };
+            let accesses = front.engine().remote_accesses();
+            if !front.drive() {
+                return;
+            } else if front.engine().remote_accesses() != accesses {
+                active_until = Instant::now() + STAY_ACTIVE;
+            }
+            if front.engine().arm_device().unwrap_or(true) {
+                // The lock is still held, so that no call goes unnoticed.
+                let is_in_use = self.called.swap(false, Relaxed);
+                let state = self.enter(if is_in_use { State::Waiting } else { State::Asleep });
+                drop(front);
+                self.wait(state, Some(device));
+            }
+        }
+    }
+
+    /// The program has made a call, which may have left work or set a timer.
     #[inline]
     pub fn on_call(&self) {
         self.called.store(true, Relaxed);
         self.wake_from(State::Asleep);
     }
 
+    /// The program has polled the device itself.
     #[inline]
     pub fn on_poll(&self, was_empty: bool) {
         match self.grace.load(Relaxed) {
@@ -82,29 +124,13 @@ impl Progress {
         self.state.load(Relaxed) == State::Napping as u8
     }
 
+    /// Ends [`Progress::run`].
     pub fn stop(&self) {
         self.stopped.store(true, Relaxed);
         self.ring();
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.stopped.load(Relaxed)
-    }
-
-    pub fn take_polled(&self) -> bool {
-        self.polled.swap(false, Relaxed)
-    }
-
-    /// Chooses how to wait on the device. It needs the adapter's lock, so that no call goes unnoticed.
-    pub fn choose_wait(&self) -> State {
-        self.enter(if self.called.swap(false, Relaxed) { State::Waiting } else { State::Asleep })
-    }
-
-    pub fn nap(&self) {
-        self.wait(self.enter(State::Napping), None);
-    }
-
-    pub fn wait(&self, state: State, device: Option<BorrowedFd<'_>>) {
+    fn wait(&self, state: State, device: Option<BorrowedFd<'_>>) {
         let doorbell = PollFd::new(&self.doorbell, PollFlags::IN);
         let device = device.map(|device| PollFd::from_borrowed_fd(device, PollFlags::IN));
         let mut sources = [doorbell.clone(), device.unwrap_or(doorbell)];
