@@ -8,6 +8,7 @@ mod case;
 mod chart;
 mod cpu;
 mod dpdk;
+mod ends;
 mod frames;
 mod namespaces;
 mod ours;
@@ -60,6 +61,9 @@ enum Suite {
     Veth,
     /// iWARP on a veth pair, against a bare TCP socket. It needs root.
     Tcp,
+    /// RDMA on `udp` and `tcp` against the kernel's TCP, on clean and impaired veth links. It needs
+    /// root.
+    Network(suites::network::Arguments),
     /// perftest through the preloaded library, against `enara rdma lat` and `bw`.
     Preload(suites::preload::Arguments),
     /// The cost of an RDMA write at each end, compared with forwarding a frame and with a copy and
@@ -85,6 +89,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Scaling => suites::scaling::run(),
         Suite::Cores => suites::cores::run(),
         Suite::Preload(arguments) => suites::preload::run(&arguments),
+        Suite::Network(arguments) => suites::network::run(&arguments),
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),

@@ -60,7 +60,14 @@ fn link_to(thread: i32, pairs: usize) -> Result<()> {
 }
 
 pub fn ip(arguments: &str) -> Result<()> {
-    let status = Command::new("ip").args(arguments.split(' ')).status().context("cannot run ip")?;
-    ensure!(status.success(), "`ip {arguments}` failed");
+    tool("ip", arguments)
+}
+
+/// Runs a program in this thread's namespace.
+pub fn tool(name: &str, arguments: &str) -> Result<()> {
+    let output = Command::new(name).args(arguments.split_whitespace()).output();
+    let output = output.with_context(|| format!("cannot run {name}"))?;
+    let cause = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{name} {arguments}` failed: {cause}");
     Ok(())
 }

@@ -15,9 +15,8 @@ use crate::timing::median;
 const SERVER: &str = "127.0.0.1";
 const CLIENT: &str = "127.0.0.2";
 
-/// perftest's options, and those that give `enara rdma` the same transport. Only rdma_cm can
-/// negotiate the multipath transport.
-const WIRES: [(&str, &str, &str); 2] = [("standard", "", "--standard"), ("extended", "-R", "")];
+/// How perftest connects, and its option for that.
+const SETUPS: [(&str, &str); 2] = [("by-hand", ""), ("rdma-cm", "-R")];
 const SUBJECTS: [&str; 2] = ["perftest", "enara"];
 const CASES: [Case; 6] = [
     Case { op: "send", figure: "lat", size: 64, count: 10_000 },
@@ -57,17 +56,17 @@ struct Case {
 pub fn run(arguments: &Arguments) -> Result<Report> {
     ensure!(cpu::CORES.len() >= 2, "this needs 2 cores");
     let mut report = Report::default();
-    for (case, (wire, theirs, ours)) in
-        CASES.into_iter().flat_map(|case| WIRES.map(|wire| (case, wire)))
+    for (case, (setup, theirs)) in
+        CASES.into_iter().flat_map(|case| SETUPS.map(|setup| (case, setup)))
     {
-        let name = format!("{}-{}-{}-{wire}", case.op, case.figure, case.size);
+        let name = format!("{}-{}-{}-{setup}", case.op, case.figure, case.size);
         if arguments.filter.as_ref().is_some_and(|filter| !name.contains(filter)) {
             continue;
         }
         let mut samples = SUBJECTS.map(|_| Vec::new());
         for _ in 0..arguments.rounds {
             samples[0].push(case.perftest(theirs)?);
-            samples[1].push(case.enara(ours)?);
+            samples[1].push(case.enara()?);
         }
         let values = samples.map(median);
         let metric = if case.is_latency() { "round_trip_p50_ns" } else { "ops_per_s" };
@@ -105,16 +104,16 @@ impl Case {
         Ok(value * if self.is_latency() { 2e3 } else { 1e6 })
     }
 
-    fn enara(self, flags: &str) -> Result<f64> {
+    fn enara(self) -> Result<f64> {
         let Self { op, figure, size, count } = self;
         let (depth, key) = match self.is_latency() {
             true => (String::new(), "p50_ns"),
             false => (format!("--depth {DEPTH}"), "ops_per_s"),
         };
         let printed = run_pair(
-            &format!("enara rdma serve -d udp {flags}"),
+            "enara rdma serve -d udp",
             &format!(
-                "enara --json rdma {figure} -d udp --to {SERVER} --op {op} --size {size} -n {count} {depth} {flags}"
+                "enara --json rdma {figure} -d udp --to {SERVER} --op {op} --size {size} -n {count} {depth}"
             ),
         )?;
         let object: serde_json::Value = serde_json::from_str(&printed)?;
@@ -147,7 +146,8 @@ fn run_pair(server: &str, client: &str) -> Result<String> {
     bail!("`{client}` failed: {stderr}")
 }
 
-struct Server(Child);
+/// A process that is killed when this is dropped.
+pub struct Server(pub Child);
 
 impl Drop for Server {
     fn drop(&mut self) {

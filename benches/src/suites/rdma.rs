@@ -122,7 +122,8 @@ impl Connection {
                 &model.clone().into(),
                 enara::Config::new().mtu(4200).rx_ring(testbed::RING),
             )?;
-            Ok(Endpoint::on_port(&port, Config::new().address(address.parse()?).path_mtu(4096))?)
+            let config = Config::new().address(address.parse()?).path_mtu(4096).extension(extended);
+            Ok(Endpoint::on_port(&port, config)?)
         };
         let (mut client, mut server) = (open(&model, "192.0.2.1/24")?, open(&far, "192.0.2.2/24")?);
         // No packet is lost here, and the other trials run in between, so never time out.

@@ -3,17 +3,17 @@
 //! Both ends spin, on non-blocking sockets with Nagle's algorithm off. The subjects take short turns.
 //! Spinning on a full socket is not always the fastest way to fill it, so a sender that blocks is timed too.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use enara_rdma::{
-    Buffer, Config, Domain, Endpoint, Event, Frozen, Qp, QpOptions, Region, RemoteRegion, Request,
-    Rights,
+    Config, Domain, Endpoint, Event, Frozen, QpOptions, Region, RemoteRegion, Request, Rights,
 };
 
+use crate::ends::{Connection, WRITE, pattern, progress, spin, spinning, write_all};
 use crate::namespaces::{self, ip};
 use crate::report::{Figure, Report};
 use crate::timing::{median, percentiles};
@@ -35,13 +35,10 @@ const TRIPS_A_TURN: usize = 250;
 /// Not measured: at the start of a turn, the caches hold another subject's data.
 const WARM_UP: usize = 25;
 
-const WRITE: usize = 1 << 20;
 /// The bare socket's maximum read, which equals the endpoint's.
 const READ: usize = 256 << 10;
 const WRITE_TURNS: usize = 31;
 const WRITES_A_TURN: usize = 64;
-
-const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// As percentages of the bare socket's: the most for a round trip, and the least for bandwidth.
 const ROUND_TRIP_GATE: f64 = 115.0;
@@ -63,80 +60,6 @@ fn open(subject: usize) -> Result<Endpoint> {
     Ok(Endpoint::open("tcp", Config::new().mpa_crc(subject == 1))?)
 }
 
-fn spinning(socket: TcpStream) -> Result<TcpStream> {
-    socket.set_nodelay(true)?;
-    socket.set_write_timeout(Some(TIMEOUT))?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
-}
-
-fn pattern() -> Vec<u8> {
-    let mut bytes = vec![0; WRITE];
-    fastrand::Rng::with_seed(1).fill(&mut bytes);
-    bytes
-}
-
-/// Repeats `step` until it has a result.
-fn spin<T>(mut step: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let mut since = None;
-    for polls in 1u64.. {
-        if let Some(result) = step()? {
-            return Ok(result);
-        } else if polls.is_multiple_of(1 << 12)
-            && since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT
-        {
-            break;
-        }
-    }
-    bail!("the other end did not answer")
-}
-
-fn progress(outcome: io::Result<usize>) -> Result<usize> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
-        outcome => Ok(outcome?),
-    }
-}
-
-fn write_all(mut socket: &TcpStream, mut bytes: &[u8]) -> Result<()> {
-    spin(|| {
-        bytes = &bytes[progress(socket.write(bytes))?..];
-        Ok(bytes.is_empty().then_some(()))
-    })
-}
-
-/// An end of one iWARP connection, with two receives posted.
-struct Connection {
-    endpoint: Endpoint,
-    qp: Qp,
-}
-
-impl Connection {
-    fn new(mut endpoint: Endpoint, qp: Qp) -> Result<Self> {
-        for _ in 0..2 {
-            let buffer = endpoint.alloc(MESSAGE)?;
-            endpoint.post_receive(qp, buffer)?;
-        }
-        Ok(Self { endpoint, qp })
-    }
-
-    /// Sends a copy of `bytes`, at once.
-    fn send(&mut self, bytes: &[u8]) -> Result<()> {
-        let buffer = self.endpoint.alloc_from(bytes)?;
-        self.endpoint.post(self.qp, Request::send(buffer).unsignalled())?;
-        Ok(self.endpoint.flush()?)
-    }
-
-    /// Returns a message if one has arrived. The caller must post the buffer again.
-    fn try_receive(&mut self) -> Result<Option<Buffer>> {
-        match self.endpoint.poll()? {
-            Some(Event::Completed(done)) => Ok(done.outcome().map(|()| done.into_buffer())?),
-            Some(Event::Closed { reason, .. }) => bail!("the connection ended: {reason:?}"),
-            _ => Ok(None),
-        }
-    }
-}
-
 fn serve(mode: &AtomicUsize) -> Result<()> {
     let addresses = join(SERVER)?;
     let mut endpoints = [open(0)?, open(1)?];
@@ -150,7 +73,7 @@ fn serve(mode: &AtomicUsize) -> Result<()> {
         let region = endpoint.register(Domain::default(), memory, Rights::WRITE)?;
         let qp = endpoint.accept(incoming, &QpOptions::new(), &region.remote().to_bytes())?;
         endpoint.flush()?;
-        Ok((Connection::new(endpoint, qp)?, region))
+        Ok((Connection::new(endpoint, qp, MESSAGE)?, region))
     });
     let mut connections = accepted.into_iter().collect::<Result<Vec<_>>>()?;
     let (mut memory, mut filled) = (vec![0; WRITE], 0);
@@ -206,7 +129,7 @@ impl Client {
             };
             let region = RemoteRegion::from_bytes(&named[..RemoteRegion::ENCODED_LEN])?;
             let source = endpoint.alloc_from(&data)?.freeze();
-            Ok((Connection::new(endpoint, qp)?, source, region))
+            Ok((Connection::new(endpoint, qp, MESSAGE)?, source, region))
         });
         Ok(Self { socket, connections: connections.collect::<Result<_>>()?, data })
     }
