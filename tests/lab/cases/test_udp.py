@@ -123,6 +123,41 @@ def test_a_switch_with_a_smaller_mtu_and_priority_tags(lab: Lab, device: str, ip
     assert marks == {("10", "" if device == "udp" else "5")}
 
 
+@pytest.mark.parametrize("mtu", [1000, 1400])
+def test_a_router_that_reports_a_smaller_mtu(lab: Lab, mtu: int) -> None:
+    """The sender's kernel then refuses long messages, and all that GSO has joined to them."""
+    router, server, client = lab.host, lab.namespace(), lab.namespace()
+    router.run("echo 1 >/proc/sys/net/ipv4/ip_forward")
+    for net, host in (("192.0.2", server), ("198.51.100", client)):
+        port = f"to{net[:3]}"
+        veth.join(router, port, host)
+        router.run(f"ip address add {net}.9/24 dev {port}")
+        router.run(f"ip route replace {net}.0/24 dev {port} mtu lock {mtu}")
+        host.run("ethtool -K eth0 tso off tx-udp-segmentation off")
+        host.run(f"ip address add {net}.1/24 dev eth0; ip route add default via {net}.9")
+    ends = (End(it, SERVER, "udp", is_told=False) for it in (server, client))
+    talk(preload.pingpong("rc", "-m 1024"), *ends)
+    serve(server, f"-d udp --listen {SERVER}")
+    transfer(client, f"-d udp --to {SERVER}")
+
+
+def test_gro_cannot_join_the_messages_that_end_a_killed_processs_connections(lab: Lab) -> None:
+    server, client = hosts(lab)
+    serve(client, f"-d udp --listen {CLIENT}")
+    ends = End(server, SERVER, "udp"), End(client, CLIENT, "udp")
+    options = "-R -F -q 8 -s 64 --rate_limit=0.001 --run_infinitely -D 1"
+    listener = server.start(ends[0].command(f"ib_write_bw {options}"))
+    ends[0].await_listener(listener, preload.rping())
+    victim = client.start(ends[1].command(f"ib_write_bw {options} {SERVER}"))
+    victim.wait_for("#bytes")
+    capture = Capture(lab, server)
+    victim.stop(SIGKILL, check=False)
+    client.run(f"enara rdma lat -d udp --to {CLIENT} --count 1")
+    where = f"ip.src == {CLIENT} && udp.srcport == 4791 && infiniband.mad.attributeid == 0x15"
+    limits = [frame[0] for frame in capture.dissect("ip.ttl", where=where)]
+    assert len(set(limits)) == len(limits) >= 8
+
+
 def test_tcp_has_the_dscp(lab: Lab) -> None:
     server, client = hosts(lab)
     serve(server, f"-d tcp --listen {SERVER}")
@@ -153,7 +188,7 @@ def test_verbs_programs_find_the_machines_addresses_and_get_multipath_by_hand(la
 def test_many_processes_share_an_address_and_some_are_killed(lab: Lab, count: int) -> None:
     server, client = hosts(lab)
     server.run(
-        f"""ulimit -n 1024
+        f"""ulimit -S -n 256
         for port in $(seq 8000 {8000 + count - 1}); do
             {UNPRIVILEGED} enara rdma serve -d udp --listen {SERVER}:$port --duration 20m \\
                 >log.$port 2>&1 &

@@ -252,7 +252,9 @@ impl UdpWire {
                 "RoCE cannot use {address}, as its CRC covers the address: give one of this machine's own, or none"
             )));
         }
-        self.members.push((Member::join(address, self.blocks.iter())?, Interest::NONE));
+        let member = Member::join(address, self.blocks.iter())?;
+        self.tx.sources.prepare(address).map_err(|error| group::explain(&error, address))?;
+        self.members.push((member, Interest::NONE));
         if !self.addresses.contains(&address) {
             self.addresses.push(address);
         }

@@ -1,5 +1,6 @@
 //! The sockets that packets leave by. Each has its own port, and so its own path through the network.
 
+use std::collections::hash_map::Entry;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
@@ -20,14 +21,14 @@ pub(super) const SOCKET_BUFFER: usize = 8 << 20;
 /// The sockets that a path can move between, when the transport asks for another port.
 const SOCKETS_A_PATH: u16 = 4;
 
-/// Beyond this many sockets, new paths and marks share those that are open.
+/// Beyond this many sockets, new paths share those that are open.
 const MAX_SOCKETS: usize = 256;
 
 /// The messages after one of the CM's during which its ICMP error is waited for.
 const WATCHED_MESSAGES: u8 = 32;
 
 /// The hop limit that Linux gives a packet.
-const HOP_LIMIT: u8 = 64;
+pub(super) const HOP_LIMIT: u8 = 64;
 
 pub(super) struct Source {
     pub socket: Socket,
@@ -87,6 +88,15 @@ impl Sources {
         let (path, low) = (route.source_port >> 11 & 7, route.source_port & 0x7ff);
         let key = (route.from, marks, path * SOCKETS_A_PATH + (low + (low >> 8)) % SOCKETS_A_PATH);
         self.by_path.get(&key).copied().or_else(|| self.add(key))
+    }
+
+    /// Opens a first socket on `from`, which every path can fall back on.
+    pub fn prepare(&mut self, from: IpAddr) -> io::Result<()> {
+        if let Entry::Vacant(entry) = self.by_path.entry((from, Marks::default(), 0)) {
+            self.all.push(open(from, Marks::default(), FIRST_ID + self.all.len() as u64)?);
+            entry.insert(self.all.len() - 1);
+        }
+        Ok(())
     }
 
     #[cold]

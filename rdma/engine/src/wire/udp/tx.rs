@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 
 use enara_rdma_proto::cm;
 use enara_rdma_proto::wire::{
-    Header, HeaderTemplate, MAX_SEGMENTS, Marks, Route, enclose, seal_datagram,
+    Header, HeaderTemplate, Kind, MAX_SEGMENTS, Marks, Route, enclose, seal_datagram,
 };
 
 use super::group::steering::{BLOCKS, block_of};
@@ -109,9 +109,12 @@ impl Tx {
         let size = headers + len + HeaderTemplate::trailer_size(len);
         // The CM's messages are steered by what they say, so each counts as having a key of its own.
         let key = if header.qp == cm::QP { !header.psn.get() } else { block_of(header.qp) };
+        // The kernel refuses a message whole if it exceeds the path MTU. What puts that right must not
+        // be its tail.
+        let may_be_tail = || len > 0 && header.opcode.kind != Kind::MtuProbe;
         let joins = self.messages.last().is_some_and(|last| {
             last.len == last.count * last.segment
-                && size <= last.segment
+                && (size == last.segment || (size < last.segment && may_be_tail()))
                 && last.len + size <= MAX_MESSAGE
                 && last.count < self.segments
                 && (last.key, last.marks, &last.route) == (key, path.marks, &path.route)

@@ -10,17 +10,20 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixListener, UnixStream};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use enara_base::lock;
 use enara_base::sys::set_option;
 use enara_rdma_proto::wire::PORT;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
 use rustix::net::sockopt::socket_peercred;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use rustix::process::{Uid, geteuid};
+use rustix::process::{Resource, Rlimit, Uid, geteuid, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 
 use crate::wire::udp::sources::SOCKET_BUFFER;
@@ -93,8 +96,8 @@ impl Handles {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 accepted => accepted?.0,
             };
-            if self.is_ours(&newcomer) {
-                let _ = send(newcomer.as_fd(), &self.all());
+            if self.is_ours(&newcomer) && send(newcomer.as_fd(), &self.all()).is_err() {
+                let _ = send(newcomer.as_fd(), &[]); // It takes that for a lack of descriptors.
             }
         }
     }
@@ -178,8 +181,18 @@ fn send(to: BorrowedFd<'_>, handles: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(HANDLES))];
     let mut control = SendAncillaryBuffer::new(&mut room);
     control.push(SendAncillaryMessage::ScmRights(handles));
-    sendmsg(to, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
-    Ok(())
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    let mut attempt = || sendmsg(to, &[IoSlice::new(&[0])], &mut control, flags).map(drop);
+    match attempt() {
+        // The soft limit on a process's descriptors also bounds all that its user has in flight.
+        Err(Errno::TOOMANYREFS) => {
+            static RAISING: Mutex<()> = Mutex::new(());
+            let (_alone, limit) = (lock(&RAISING), getrlimit(Resource::Nofile));
+            setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+            Ok(attempt().and(setrlimit(Resource::Nofile, limit))?)
+        }
+        outcome => Ok(outcome?),
+    }
 }
 
 fn receive<const N: usize>(from: BorrowedFd<'_>, flags: RecvFlags) -> io::Result<[OwnedFd; N]> {

@@ -99,7 +99,7 @@ impl Drop for Member {
     }
 }
 
-fn explain(error: &io::Error, address: IpAddr) -> Error {
+pub(super) fn explain(error: &io::Error, address: IpAddr) -> Error {
     let (kind, remedy) = match (error.kind(), error.raw_os_error().unwrap_or(0)) {
         (io::ErrorKind::AddrInUse, _) => (
             ErrorKind::InUse,

@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Duration;
 
 use enara_base::lock;
@@ -17,10 +18,12 @@ use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use rustix::rand::{GetRandomFlags, getrandom};
+use socket2::SockRef;
 
 use super::handles::{Handles, is_emulated, name};
 use super::registry::{CONNECTIONS, Claim, KEY, Locked, MEMBER, PAGE, Registry, SOCKET};
 use super::steering::{self, Key};
+use crate::wire::udp::sources::HOP_LIMIT;
 
 pub struct State {
     pub id: u64,
@@ -37,6 +40,8 @@ pub struct State {
     pub polled: AtomicBool,
     pub stopped: AtomicBool,
     pub changed: EventFd,
+    /// Counts the messages that it has sent.
+    sent: AtomicU8,
 }
 
 /// The member's established connections.
@@ -78,6 +83,7 @@ impl State {
             polled: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
             changed,
+            sent: AtomicU8::new(0),
         })
     }
 
@@ -148,6 +154,11 @@ impl State {
         let mut packet = [&vec![0; header.size()], &payload[..], &trailer].concat();
         let template = HeaderTemplate::new(&Route::of_socket(self.address, PORT, to));
         seal_datagram(&template, 0, &header, payload.len(), &mut packet, &[]);
+        // As in `Source::aim`, another hop limit for each keeps GRO from joining them.
+        let hops = u32::from(HOP_LIMIT + self.sent.fetch_add(1, Relaxed) % HOP_LIMIT);
+        let socket = SockRef::from(&self.socket);
+        let _ =
+            if to.is_ipv4() { socket.set_ttl_v4(hops) } else { socket.set_unicast_hops_v6(hops) };
         let _ = self.socket.send_to(&packet, (to, PORT));
     }
 
