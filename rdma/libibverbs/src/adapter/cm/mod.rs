@@ -207,7 +207,11 @@ impl Adapter {
         step: impl FnOnce(&mut Engine, &mut Id, Qp) -> Result<()>,
     ) -> Result<()> {
         let named = self.engine.find_qp(parameters.number).and_then(|qp| self.engine.qp_status(qp));
-        let owner = parameters.own.or(named.map(|status| status.user_data)).unwrap_or(0);
+        // UCX names a UD queue pair only to have a number that is unique.
+        let named = named
+            .map(|status| status.user_data)
+            .filter(|&it| self.qps.get(it).is_ok_and(|pair| pair.service != Service::Datagram));
+        let owner = parameters.own.or(named).unwrap_or(0);
         let id = self.ids.get(handle)?;
         let (qp, access) = if owner == 0 {
             let init = QpInit { user_data: handle, persistent: true, ..QpInit::default() };
