@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::memory::{DeviceKey, Memory};
 use crate::objects::{ConnectRequest, Objects, QpContext, Receive};
 use crate::{
-    Capabilities, Connection, Domain, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
+    Binding, Capabilities, Connection, Domain, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
     ReceiveQueue, Refusal, Refused, Request, RequestId, Rights,
 };
 
@@ -31,6 +31,15 @@ pub(crate) trait Backend: AsFd + Send {
     }
 
     fn stop_listening(&mut self, address: SocketAddr);
+
+    /// As [`Backend::listen`], with the rules of rdma_cm.
+    fn bind(&mut self, binding: Binding) -> Result<SocketAddr, Error> {
+        self.listen(binding.address)
+    }
+
+    fn unbind(&mut self, binding: Binding) {
+        self.stop_listening(binding.address);
+    }
 
     fn connect(
         &mut self,

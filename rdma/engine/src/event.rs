@@ -8,7 +8,8 @@ use enara_rdma_proto::wire::Extra;
 
 use crate::debug::debug_fields;
 use crate::{
-    Buffer, Error, ErrorKind, Failure, Payload, Qp, QpAddress, RequestId, Service, Transport,
+    Buffer, ConnParam, Error, ErrorKind, Failure, Payload, Qp, QpAddress, RequestId, Service,
+    Transport,
 };
 
 /// What `Endpoint::poll` found.
@@ -262,7 +263,8 @@ pub struct Incoming {
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
     pub(crate) service: Service,
-    pub(crate) data: Vec<u8>,
+    pub(crate) param: ConnParam,
+    pub(crate) data: Box<[u8]>,
 }
 
 debug_fields!(Incoming: transport, peer, local, service);
@@ -297,5 +299,12 @@ impl Incoming {
         let message =
             format!("{} has stopped waiting to connect: accept requests sooner", self.peer);
         Error::new(ErrorKind::Closed, message)
+    }
+}
+
+/// What the client offers.
+impl From<&Incoming> for ConnParam {
+    fn from(incoming: &Incoming) -> Self {
+        incoming.param
     }
 }

@@ -21,11 +21,36 @@ pub const MANAGED: u32 = 1;
 /// A peer in software can be off the CPU for far longer than timeouts that are chosen for cards.
 const MIN_PEER_TIMEOUT: Duration = Duration::from_secs(4);
 pub const FOR_EVER: u8 = 7;
-const MAX_24_BITS: u32 = 0xff_ffff;
+pub const MAX_24_BITS: u32 = 0xff_ffff;
 
 /// rdma_cm's local ACK timeout, about 1 s, and its retries. A silent peer fails after 8 s.
-pub const CM_TIMEOUT: u8 = 18;
+const CM_TIMEOUT: u8 = 18;
 const CM_RETRIES: u8 = 7;
+
+/// What rdma_cm has settled so far for a queue pair.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub access: u32,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    /// The local ACK timeout, as verbs encodes it.
+    pub timeout: u8,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            access: 0,
+            responder_resources: MAX_READS,
+            initiator_depth: MAX_READS,
+            timeout: CM_TIMEOUT,
+            retry_count: CM_RETRIES,
+            rnr_retry: FOR_EVER,
+        }
+    }
+}
 
 /// The attributes that a move needs, and those that it also allows.
 fn masks(service: Service, from: u32, to: u32) -> Result<(c_int, c_int)> {
@@ -138,27 +163,36 @@ pub fn for_engine(qp: &ibv_qp_attr, source: IpAddr) -> (QpOptions, QpAttributes)
         .peer_timeout(peer_timeout(qp.timeout, qp.retry_cnt))
         .rnr_retries(rnr_retries.map(u32::from))
         .rnr_delay(RnrDelay::from_code(qp.min_rnr_timer).duration());
+    (options, QpAttributes { access: granted(qp), source: Some(source), cm: None })
+}
+
+fn granted(qp: &ibv_qp_attr) -> Rights {
     let mut access = rights(qp.qp_access_flags);
     // It has no responder resources. Before RTR it has not been told how many it has.
     if qp.max_dest_rd_atomic == 0 && qp.qp_state != IBV_QPS_INIT {
         access -= Rights::READ | Rights::ATOMIC;
     }
-    (options, QpAttributes { access, source: Some(source), peer_rnr_retries: None })
+    access
 }
 
-/// The same for one that rdma_cm is about to connect. `rnr_retries` is for the peer's sends.
-pub fn for_connection(
-    access: u32,
-    source: Option<IpAddr>,
-    timeout: u8,
-    rnr_retries: u8,
-) -> (QpOptions, QpAttributes) {
+/// The peer's rights on a queue pair that rdma_cm is about to connect. Packets may come before the
+/// queue pair is moved to RTR, so until then they are those that it will be given.
+pub fn first_rights(qp: &ibv_qp_attr, terms: Terms) -> Rights {
+    if qp.qp_state >= IBV_QPS_RTR {
+        return granted(qp);
+    }
+    let (qp_access_flags, max_dest_rd_atomic) = (terms.access, terms.responder_resources);
+    granted(&ibv_qp_attr { qp_state: IBV_QPS_RTR, qp_access_flags, max_dest_rd_atomic, ..*qp })
+}
+
+/// The engine's settings for such a queue pair. `rnr_retries` is for the peer's sends.
+pub fn for_connection(timeout: u8, rnr_retries: u8) -> QpOptions {
     let mut options = QpOptions::new().peer_timeout(peer_timeout(timeout, CM_RETRIES));
     if rnr_retries < FOR_EVER {
         // Linux's rdma_cm leaves the RNR timer at code 0, 655 ms, and counts are chosen for that.
         options = options.rnr_delay(RnrDelay::from_code(0).duration());
     }
-    (options, QpAttributes { access: rights(access), source, peer_rnr_retries: Some(rnr_retries) })
+    options
 }
 
 /// What moves a queue pair of rdma_cm's to `state`. The QPNs and PSNs that the two ends exchange are
@@ -167,24 +201,22 @@ pub fn managed(
     device: &Device,
     service: Service,
     peer: Option<SocketAddr>,
-    timeout: u8,
+    terms: Terms,
     state: u32,
 ) -> Result<(ibv_qp_attr, c_int)> {
     require((IBV_QPS_INIT..=IBV_QPS_RTS).contains(&state), Errno::INVAL)?;
     let attributes = ibv_qp_attr {
         qp_state: state,
-        qp_access_flags: IBV_ACCESS_REMOTE_READ
-            | IBV_ACCESS_REMOTE_WRITE
-            | IBV_ACCESS_REMOTE_ATOMIC,
+        qp_access_flags: terms.access,
         port_num: PORT,
         ah_attr: peer.map(|peer| device.vector(peer.ip())).unwrap_or_default(),
         path_mtu: device.mtu(),
         dest_qp_num: MANAGED,
-        max_rd_atomic: MAX_READS,
-        max_dest_rd_atomic: MAX_READS,
-        timeout,
-        retry_cnt: CM_RETRIES,
-        rnr_retry: FOR_EVER,
+        max_rd_atomic: terms.initiator_depth,
+        max_dest_rd_atomic: terms.responder_resources,
+        timeout: terms.timeout,
+        retry_cnt: terms.retry_count,
+        rnr_retry: terms.rnr_retry,
         ..Default::default()
     };
     Ok((attributes, IBV_QP_STATE | masks(service, state - 1, state)?.0))

@@ -7,6 +7,7 @@ mod memory;
 mod opening;
 mod post;
 mod queue_pairs;
+mod rdma_cm;
 
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -19,6 +20,7 @@ use enara_rdma_proto::transport::RequesterStats;
 pub use self::post::SendWr;
 use crate::clock::Clock;
 use crate::memory::Pool;
+use crate::neighbours::Neighbours;
 use crate::objects::Objects;
 use crate::router::Router;
 use crate::{Capabilities, Connection, Error, ErrorKind, Qp, Stats};
@@ -37,6 +39,7 @@ pub struct Engine {
     /// Those of the preferred back end.
     capabilities: Capabilities,
     last_request: u64,
+    neighbours: Neighbours,
 }
 
 /// # Looking in

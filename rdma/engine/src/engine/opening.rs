@@ -66,6 +66,7 @@ impl Engine {
             clock: Clock::new(port.clone()),
             capabilities: router.preferred()?.capabilities(),
             last_request: 0,
+            neighbours: Default::default(),
             router,
             port,
         })

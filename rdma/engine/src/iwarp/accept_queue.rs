@@ -14,7 +14,7 @@ use crate::backlog::{BACKLOG, DECISION_TIME};
 use crate::ids::serial;
 use crate::objects::Objects;
 use crate::poller::{Flags, Interest, Poller};
-use crate::{Error, Incoming, Service, Transport};
+use crate::{Binding, ConnParam, Error, Incoming, Service, Transport};
 
 /// The most taken from the kernel's accept queue in one poll.
 const BURST: usize = 16;
@@ -68,7 +68,7 @@ impl AcceptQueue {
         listeners.chain(self.clients.values().map(|client| client.stream.as_fd()))
     }
 
-    pub fn listen(&mut self, at: SocketAddr, poller: &mut Poller) -> Result<SocketAddr, Error> {
+    pub fn listen(&mut self, at: Binding, poller: &mut Poller) -> Result<SocketAddr, Error> {
         let ((listener, address), id, mut interest) =
             (Listener::bind(at)?, serial(), Interest::NONE);
         let watched = poller.register(id, &listener, &mut interest, Flags::IN);
@@ -159,6 +159,7 @@ impl AcceptQueue {
             Ok(Some((request, len))) if len == client.bytes.len() => {
                 let mut data = request.data.clone();
                 data.resize(data.len().max(REQUEST_DATA), 0);
+                let param = ConnParam::from(&request);
                 client.since = now;
                 client.request = Some(request);
                 return objects.incoming(Incoming {
@@ -167,7 +168,8 @@ impl AcceptQueue {
                     peer: client.stream.peer,
                     local: client.stream.local,
                     service: Service::Reliable,
-                    data,
+                    param,
+                    data: data.into(),
                 });
             }
             _ => {}

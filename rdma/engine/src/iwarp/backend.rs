@@ -24,7 +24,7 @@ use crate::poller::{Flags, Poller};
 use crate::request::measure;
 use crate::scheduler::{Schedule, Scheduler};
 use crate::{
-    Capabilities, Capability, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp,
+    Binding, Capabilities, Capability, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp,
     QpOptions, ReceiveQueue, Refusal, Refused, Request, RequestId, Service, Support, Transport,
 };
 
@@ -258,7 +258,11 @@ impl Backend for Iwarp {
     }
 
     fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        self.accept_queue.listen(address, &mut self.poller)
+        self.bind(address.into())
+    }
+
+    fn bind(&mut self, binding: Binding) -> Result<SocketAddr, Error> {
+        self.accept_queue.listen(binding, &mut self.poller)
     }
 
     fn stop_listening(&mut self, address: SocketAddr) {
@@ -277,8 +281,10 @@ impl Backend for Iwarp {
             let message = "iWARP has only reliable queue pairs: use one, or a RoCE device";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let (stream, failed) = Stream::connect(context.attributes.source, to)?;
-        let request = MpaFrame::request(&self.preferences(&context.options), &data);
+        let cm = context.attributes.cm.unwrap_or_default();
+        let (stream, failed) = Stream::connect((context.attributes.source, cm.source_port), to)?;
+        let mut request = MpaFrame::request(&self.preferences(&context.options), &data);
+        request.limit_reads(cm.param.responder_resources, cm.param.initiator_depth);
         let mut link = Link::connect(&context, stream, request);
         if let Some(error) = failed {
             link.fail(&error);
@@ -300,7 +306,9 @@ impl Backend for Iwarp {
         let (stream, request) =
             self.accept_queue.take(incoming, &mut self.poller).ok_or_else(|| incoming.expired())?;
         self.admit(now, objects)?;
-        let answer = request.accept(&self.preferences(&context.options), data);
+        let mut answer = request.accept(&self.preferences(&context.options), data);
+        let param = context.attributes.cm.unwrap_or_default().param;
+        answer.0.limit_reads(param.responder_resources, param.initiator_depth);
         self.add(Link::accept(context, stream, answer, objects));
         Ok(())
     }

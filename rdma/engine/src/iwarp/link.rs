@@ -139,7 +139,8 @@ impl Link {
             rnr_delay: options.rnr_delay,
             rnr_retries: context
                 .attributes
-                .peer_rnr_retries
+                .cm
+                .map(|cm| cm.param.rnr_retry_count)
                 .filter(|&it| it < RNR_WITHOUT_END)
                 .map(u32::from),
             failure: None,
@@ -378,6 +379,9 @@ impl Link {
                     self.start(terms);
                     if terms.extension.is_none() {
                         self.ready_probes = ReadyProbes::FROM_NOW;
+                    }
+                    if let Some(ours) = objects.qps.get_mut(self.qp()) {
+                        ours.cm_answer.param = (&reply).into();
                     }
                     self.report_connected(padded(reply.data, ACCEPT_DATA), objects);
                     return &bytes[len - before..];

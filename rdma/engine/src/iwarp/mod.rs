@@ -16,3 +16,4 @@ mod socket;
 
 pub(crate) use backend::Iwarp;
 pub(crate) use exit::install_handler as linger_at_exit;
+pub(crate) use queued::unacknowledged;

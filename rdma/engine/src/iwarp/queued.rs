@@ -11,7 +11,7 @@ pub(super) fn unread(socket: &Socket) -> u64 {
 
 /// The bytes written that the peer's kernel has yet to acknowledge: SIOCOUTQ.
 #[expect(unsafe_code, reason = "no library has SIOCOUTQ")]
-pub(super) fn unacknowledged(socket: &Socket) -> u64 {
+pub(crate) fn unacknowledged(socket: &Socket) -> u64 {
     let mut count: libc::c_int = 0;
     // SAFETY: this request writes one `int`, and nothing if it fails.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };

@@ -11,7 +11,7 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::{exit, queued};
 use crate::memory::Window;
-use crate::{Error, ErrorKind};
+use crate::{Binding, Error, ErrorKind};
 
 /// Linux takes this as the most that `net.core.somaxconn` allows.
 const KERNEL_BACKLOG: i32 = i32::MAX;
@@ -20,10 +20,13 @@ pub(super) struct Listener(Socket);
 
 impl Listener {
     /// Also returns the address, with its port.
-    pub fn bind(address: SocketAddr) -> Result<(Self, SocketAddr), Error> {
+    pub fn bind(Binding { address, afonly }: Binding) -> Result<(Self, SocketAddr), Error> {
         let bind = || {
             let socket = open(address)?;
             socket.set_reuse_address(true)?;
+            if afonly && address.is_ipv6() {
+                socket.set_only_v6(true)?;
+            }
             socket.bind(&address.into())?;
             socket.listen(KERNEL_BACKLOG)?;
             let bound = canonical(&socket.local_addr()?)?;
@@ -47,7 +50,7 @@ pub(super) struct Stream {
 impl Stream {
     /// Starts connecting. Returns the error if that has failed already. Otherwise a read or write tells.
     pub fn connect(
-        from: Option<IpAddr>,
+        (from, port): (Option<IpAddr>, u16),
         to: SocketAddr,
     ) -> Result<(Self, Option<io::Error>), Error> {
         let connect = || {
@@ -55,7 +58,8 @@ impl Stream {
             if let Some(from) = from {
                 let mut local = to; // A link-local source needs the peer's scope.
                 local.set_ip(from);
-                local.set_port(0);
+                local.set_port(port);
+                socket.set_reuse_address(port != 0)?; // An earlier connection may be in TIME-WAIT.
                 socket.bind(&local.into())?;
             }
             match socket.connect(&to.into()).err() {

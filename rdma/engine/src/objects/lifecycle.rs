@@ -10,8 +10,8 @@ use super::{Deferred, Ending, NO_TICKET, Objects, QpContext, Receive, SendWqe};
 use crate::event::{Detail, kind_of};
 use crate::ids::serial;
 use crate::{
-    Completion, CompletionQueue, Error, Event, Failure, Qp, QpAttributes, QpInit, QpOptions,
-    QpState, QpStatus,
+    CmAnswer, Completion, CompletionQueue, Error, Event, Failure, Qp, QpAttributes, QpInit,
+    QpOptions, QpState, QpStatus,
 };
 
 impl Objects {
@@ -27,6 +27,7 @@ impl Objects {
             receives: Vec::new(),
             requests: Vec::new(),
             fallback: None,
+            cm_answer: CmAnswer::default(),
             is_resetting: false,
         };
         pair.parents().for_each(|parent| self.users.acquire(parent));

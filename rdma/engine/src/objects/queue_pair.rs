@@ -8,7 +8,9 @@ use slab::Slab;
 
 use super::{NO_TICKET, Object, Receive, Ticket};
 
-use crate::{CompletionQueue, Error, Failure, Payload, Qp, QpOptions, RequestId, Rights};
+use crate::{
+    CmAnswer, CmOptions, CompletionQueue, Error, Failure, Payload, Qp, QpOptions, RequestId, Rights,
+};
 
 /// The state of a queue pair. Compare IBTA 10.3.1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,13 +49,13 @@ pub struct QpAttributes {
     pub access: Rights,
     /// The address to send from. It is one of the engine's, and of the peer's family.
     pub source: Option<IpAddr>,
-    /// As in rdma_cm, limits the peer's RNR retries and lets the peer limit ours. 7 is without end.
-    pub peer_rnr_retries: Option<u8>,
+    /// Set for one that rdma_cm connects.
+    pub cm: Option<CmOptions>,
 }
 
 impl Default for QpAttributes {
     fn default() -> Self {
-        Self { access: Rights::all(), source: None, peer_rnr_retries: None }
+        Self { access: Rights::all(), source: None, cm: None }
     }
 }
 
@@ -144,6 +146,7 @@ pub(crate) struct QueuePair {
     pub requests: Vec<(Work, SendWqe)>,
     /// The connection to make over TCP if the present attempt fails.
     pub fallback: Option<Box<ConnectRequest>>,
+    pub cm_answer: CmAnswer,
     /// Set during a reset, whose flushed WQEs are dropped with no completion.
     pub is_resetting: bool,
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use enara::Port;
-use enara_rdma_proto::cm::{self, QpParams, Reason};
+use enara_rdma_proto::cm::{self, QpParams, REJECT_DATA, Reason};
 use enara_rdma_proto::multipath;
 use enara_rdma_proto::transport::{ConnParams, MAX_READS};
 use enara_rdma_proto::wire::{Marks, PathMtu, Psn};
@@ -19,15 +19,14 @@ use super::peer::Peer;
 use super::table::{QpTable, live};
 use super::transport::{AnyTransport, State, Transport, dispatch};
 use crate::backend::{Backend, closed, padded};
-use crate::config::RNR_WITHOUT_END;
 use crate::objects::{
     ConnectRequest, Ending, Objects, QpContext, Receive, Receives, SendWqe, Ticket,
 };
 use crate::scheduler::Scheduler;
 use crate::wire::{Observer, Share, Wire};
 use crate::{
-    Capabilities, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress, Refusal,
-    Refused, Request, RequestId, Service, Support, invalid,
+    Binding, Capabilities, Config, Connection, Error, ErrorKind, Failure, Incoming, Qp, QpAddress,
+    Refusal, Refused, Request, RequestId, Service, Support, invalid,
 };
 
 /// How soon a sleeping engine looks again while the device still has its packets.
@@ -103,8 +102,35 @@ impl Roce {
         self.wire.udp_mut().map_or(Ok(random >> 8), |udp| udp.number(random, count))
     }
 
+    /// Whether the next hop from a port is known. If not, it is asked for.
+    pub fn resolve(&mut self, from: IpAddr, to: IpAddr) -> Result<bool, Error> {
+        self.wire.source(to)?;
+        Ok(self.wire.resolve(from, to, 0, Marks::default()).is_some())
+    }
+
+    /// See [`Engine::refuse`](crate::Engine::refuse).
+    pub fn refuse(&mut self, incoming: &Incoming) {
+        if self.table.manager.pending(incoming).is_ok() {
+            self.table.manager.reject(incoming.link.0, Reason::NoListener, [0; _]);
+        }
+    }
+
+    /// See [`Engine::confirm`](crate::Engine::confirm).
+    pub fn confirm(&mut self, now: Duration, qp: Qp) {
+        if let Some(link) = self.table.get(qp).and_then(|pair| pair.link) {
+            self.table.manager.with_connection(link, |it| it.confirm(now));
+        }
+    }
+
+    /// See [`Engine::reject_reply`](crate::Engine::reject_reply).
+    pub fn reject_reply(&mut self, qp: Qp, data: [u8; REJECT_DATA]) {
+        if let Some(link) = self.table.get(qp).and_then(|pair| pair.link) {
+            self.table.manager.with_connection(link, |it| it.reject_reply(data));
+        }
+    }
+
     /// See [`UdpWire::bind`](crate::wire::UdpWire::bind). A port always receives on all its addresses.
-    fn bind(&mut self, address: IpAddr) -> Result<(), Error> {
+    fn receive_on(&mut self, address: IpAddr) -> Result<(), Error> {
         let bound = self.wire.udp_mut().map_or(Ok(()), |udp| udp.bind(address));
         self.table.addresses = self.wire.addresses();
         bound
@@ -147,14 +173,18 @@ impl Roce {
     /// What our REQ or REP says of `pair`.
     fn offer(&mut self, pair: &Pair, context: &QpContext, objects: &mut Objects) -> QpParams {
         let guid = *self.guid.get_or_insert_with(|| objects.random.next_u64());
-        let multipath_mtu = self.multipath_mtu(pair);
-        let rnr_retries = context.attributes.peer_rnr_retries.unwrap_or(RNR_WITHOUT_END);
+        let param = context.attributes.cm.unwrap_or_default().param;
+        let is_stand_in = param.qp_num != 0;
+        let multipath_mtu = self.multipath_mtu(pair).filter(|_| !is_stand_in);
         QpParams {
-            qp: context.qp.number,
+            qp: if is_stand_in { param.qp_num } else { context.qp.number },
             psn: pair.first_psn,
-            responder_resources: MAX_READS,
-            initiator_depth: MAX_READS,
-            rnr_retries: rnr_retries.min(RNR_WITHOUT_END),
+            responder_resources: param.responder_resources,
+            initiator_depth: param.initiator_depth,
+            retries: param.retry_count,
+            rnr_retries: param.rnr_retry_count,
+            flow_control: param.flow_control,
+            srq: param.srq,
             guid: multipath::offer(guid, multipath_mtu.unwrap_or(0)),
         }
     }
@@ -189,15 +219,19 @@ impl Backend for Roce {
     }
 
     fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        self.bind(address.ip())?;
-        let (ip, own) = (address.ip(), &self.table.addresses);
+        self.bind(address.into())
+    }
+
+    fn bind(&mut self, binding: Binding) -> Result<SocketAddr, Error> {
+        self.receive_on(binding.address.ip())?;
+        let (ip, own) = (binding.address.ip(), &self.table.addresses);
         if !ip.is_unspecified() && !own.contains(&ip) {
             return Err(invalid(format!(
                 "{ip} is not this endpoint's address: listen on {}",
                 own[0]
             )));
         }
-        self.table.manager.listeners.insert(address, |all, port| Self::claim(&self.wire, all, port))
+        self.table.manager.listeners.insert(binding, |all, port| Self::claim(&self.wire, all, port))
     }
 
     /// A port's address need not be one of the kernel's.
@@ -206,8 +240,12 @@ impl Backend for Roce {
     }
 
     fn stop_listening(&mut self, address: SocketAddr) {
-        self.table.manager.listeners.remove(address);
-        let _ = Self::claim(&self.wire, &self.table.manager.listeners, address.port());
+        self.unbind(address.into());
+    }
+
+    fn unbind(&mut self, binding: Binding) {
+        self.table.manager.listeners.remove(binding);
+        let _ = Self::claim(&self.wire, &self.table.manager.listeners, binding.address.port());
     }
 
     fn connect(
@@ -218,8 +256,12 @@ impl Backend for Roce {
     ) -> Result<(), Error> {
         let ConnectRequest { context, to, data, timeout, .. } = request;
         let ip = context.attributes.source.unwrap_or(self.wire.source(to.ip())?);
-        self.bind(ip)?;
-        let from = SocketAddr::new(ip, Manager::client_port(&mut objects.random));
+        self.receive_on(ip)?;
+        let cm = context.attributes.cm.unwrap_or_default();
+        let from = match cm.source_port {
+            0 => SocketAddr::new(ip, Manager::client_port(&mut objects.random)),
+            port => SocketAddr::new(ip, port),
+        };
         let mut pair = self.new_pair(&context, objects)?;
         let marks = context.options.marks;
         pair.common.peer = Some(Peer::new(ip, to.ip(), context.qp.number, marks));
@@ -235,7 +277,12 @@ impl Backend for Roce {
         };
         let mut timeouts = context.options.timeouts();
         timeouts.connect = timeout.unwrap_or(timeouts.connect);
-        pair.link = Some(self.table.manager.connect(now, &mut objects.random, request, timeouts));
+        let request = (context.qp.number, request);
+        let link = self.table.manager.connect(now, &mut objects.random, request, timeouts);
+        if cm.holds_rtu {
+            self.table.manager.with_connection(link, cm::Connection::hold_rtu);
+        }
+        pair.link = Some(link);
         pair.ports = (from.port(), to.port());
         self.insert(pair);
         Ok(())
@@ -258,7 +305,14 @@ impl Backend for Roce {
         let path = self.wire.reverse(&route, Peer::source_port(context.qp.number), marks);
         pair.link = Some(link);
         pair.common.peer = Some(Peer::by_way_of(path));
-        let offer = self.offer(&pair, context, objects);
+        let mut offer = self.offer(&pair, context, objects);
+        if context.attributes.cm.is_none() {
+            // Neither side may make more reads than the other serves. rdma_cm leaves that to programs.
+            offer.initiator_depth = offer.initiator_depth.min(incoming.param.responder_resources);
+            offer.responder_resources =
+                offer.responder_resources.min(incoming.param.initiator_depth);
+        }
+        let offer = (context.qp.number, offer);
         pair.ports = (incoming.local.port(), incoming.peer.port());
         if let Some(params) = self.table.manager.accept(now, link, offer, padded(data), timeouts) {
             pair.agree(context, params);
@@ -276,7 +330,7 @@ impl Backend for Roce {
 
     fn create(&mut self, context: &QpContext, objects: &mut Objects) -> Result<(), Error> {
         if context.options.requester.service == Service::Datagram {
-            self.bind(Ipv6Addr::UNSPECIFIED.into())?;
+            self.receive_on(Ipv6Addr::UNSPECIFIED.into())?;
         }
         self.new_pair(context, objects).map(|pair| self.insert(pair))
     }
@@ -304,7 +358,7 @@ impl Backend for Roce {
         let told = context.attributes.source.unwrap_or(self.table.addresses[0]);
         let routed = self.wire.source(ip)?;
         let local = if told.is_ipv4() == ip.is_ipv4() { told } else { routed };
-        self.bind(local)?;
+        self.receive_on(local)?;
         let multipath_mtu = self.table.manager.mtus.multipath(local, ip);
         let pair = live(&mut self.table.pairs, context.qp).ok_or_else(closed)?;
         pair.common.peer = Some(Peer::new(local, ip, number, context.options.marks));

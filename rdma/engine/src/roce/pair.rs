@@ -81,7 +81,7 @@ impl Pair {
             return;
         };
         self.mtu = params.mtu;
-        if context.attributes.peer_rnr_retries.is_some() {
+        if context.attributes.cm.is_some() {
             standard.requester.set_rnr_retries(params.rnr_retries.map(u32::from));
         }
         let options = context.options.responder();

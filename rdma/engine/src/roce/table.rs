@@ -15,7 +15,7 @@ use super::transport::{AnyTransport, State, Transport, Turn, dispatch};
 use crate::objects::{Ending, Objects};
 use crate::scheduler::Scheduler;
 use crate::wire::{Shards, Wire};
-use crate::{Error, Qp};
+use crate::{CmAnswer, Error, Qp};
 
 pub(super) struct QpTable {
     /// By numbers that we chose at random, so a fast hash is safe.
@@ -254,17 +254,25 @@ impl QpTable {
     fn apply_cm_action(&mut self, (number, action): (u32, QpAction), objects: &mut Objects) {
         self.with_pair(number, objects, |pair, objects| match action {
             QpAction::Release => pair.link = None,
-            QpAction::Event(CmEvent::Ended(failure, data)) => {
+            QpAction::Event(CmEvent::Ended(failure, rejection)) => {
+                let (reason, data) = rejection.unzip();
+                if let Some(ours) = objects.qps.get_mut(pair.qp()) {
+                    ours.cm_answer.reject_reason = reason.map(cm::Reason::code);
+                }
+                let data = data.unwrap_or_default();
                 pair.close(Ending { data, ..failure.into() }, objects);
             }
             QpAction::Event(CmEvent::Established(_)) if pair.common.state != State::Connecting => {}
             QpAction::Event(CmEvent::Established(agreed)) => {
-                let (params, data) = agreed.unzip();
-                if let (Some(params), Some(ours)) = (params, objects.qps.get(pair.qp())) {
+                let mut data = Vec::new();
+                if let (Some(agreed), Some(ours)) = (agreed, objects.qps.get_mut(pair.qp())) {
+                    let (params, offer, private_data) = agreed;
                     pair.agree(&ours.context, params);
+                    ours.cm_answer = CmAnswer { param: offer.into(), reject_reason: None };
+                    data = private_data;
                 }
                 pair.common.state = State::Open;
-                objects.connected(pair.qp(), data.unwrap_or_default());
+                objects.connected(pair.qp(), data);
             }
         });
     }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
 use std::thread::{self, ThreadId};
 
+use enara_rdma_engine::ConnParam;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::table::{Handle, Token};
@@ -30,6 +31,7 @@ pub struct Notice {
     pub status: c_int,
     pub data: Vec<u8>,
     pub ends: Ends,
+    pub param: Option<ConnParam>,
     /// For a request: its new identifier, and the client's type of queue pair.
     pub request: Option<(Handle, u32)>,
 }

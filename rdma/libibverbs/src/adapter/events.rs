@@ -71,6 +71,9 @@ impl Adapter {
     pub fn drive(&mut self) {
         self.doorbells = 0;
         self.expire_lingering();
+        if !self.resolutions.is_empty() {
+            self.poll_resolutions();
+        }
         self.dispatch_events();
         match self.engine.poll(CompletionQueue::default()) {
             Ok(Some(event)) => self.dispatch(event),
@@ -113,8 +116,9 @@ impl Adapter {
         let Some(status) = self.engine.qp_status(qp) else { return };
         let handle = status.user_data;
         let id = self.qps.get(handle).map_or(handle, |pair| pair.id);
+        let answer = self.engine.cm_answer(qp);
         match event {
-            Event::Connected { data, .. } => self.on_connected(id, qp, data),
+            Event::Connected { data, .. } => self.on_connected(id, qp, answer.param, data),
             Event::Closed { reason, data, .. } => {
                 if id == handle {
                     self.engine.destroy_qp(qp);
@@ -125,7 +129,7 @@ impl Adapter {
                     self.engine.close(qp);
                 }
                 self.on_qp_closed(handle, reason);
-                self.on_disconnected(id, reason, data);
+                self.on_disconnected(id, reason, answer.reject_reason, data);
             }
             _ => {}
         }

@@ -9,20 +9,22 @@ mod post;
 mod qp;
 mod table;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use enara_rdma_abi::{ibv_qp_attr, ibv_srq_attr};
 use enara_rdma_engine::{
-    CompletionQueue, Domain, Engine, Incoming, Progress, Qp, ReceiveQueue, Service,
+    Binding, CompletionQueue, Domain, Engine, Incoming, Progress, Qp, ReceiveQueue, Service,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 
 use self::channel::{Channel, Source};
 pub use self::channel::{Ends, Notice};
+use self::cm::id::Id;
+pub use self::cm::id::Parameters;
 use self::table::Table;
 pub use self::table::{Handle, Token};
 use crate::device::Device;
@@ -47,21 +49,12 @@ pub struct Adapter {
     srqs: Table<Srq>,
     qps: Table<QueuePair>,
     ids: Table<Id>,
+    /// The identifiers that are bound to each port.
+    ports: FxHashMap<u16, Vec<Handle>>,
+    resolutions: Vec<Resolution>,
     linger: Linger,
     /// Until when a forked child waits for its parent to give a port up.
     handover: Instant,
-}
-
-/// What `rdma_connect` or `rdma_accept` is given.
-#[derive(Clone)]
-pub struct Parameters {
-    /// The identifier's queue pair. Without one, `number` may name another, or none at all for a
-    /// program that only wants the private data carried.
-    pub own: Option<Handle>,
-    pub number: u32,
-    /// For the peer's sends.
-    pub rnr_retries: u8,
-    pub data: Vec<u8>,
 }
 
 struct Cq {
@@ -89,43 +82,23 @@ struct Srq {
     attributes: ibv_srq_attr,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Idle,
-    /// The engine already listens, which holds the port, but clients only wait.
-    Bound,
-    Listening,
-    AddressResolved,
-    RouteResolved,
-    Requested,
-    Connecting,
-    Accepting,
-    Connected,
-    Ended,
-}
-
-struct Id {
-    /// Its token is 0 until the program has taken the request that made it.
-    source: Source,
-    state: State,
-    ends: Ends,
-    /// The address to connect from, if the program named one.
-    from: Option<IpAddr>,
-    request: Option<Incoming>,
-    /// The engine's queue pair, and the program's handle for it or 0.
-    qp: Option<(Qp, Handle)>,
-    /// The local ACK timeout of its queue pair, as verbs encodes it.
-    timeout: u8,
-    /// From `RDMA_OPTION_ID_TOS`.
-    traffic_class: u8,
-    /// What `rdma_connect` was given, and when to stop retrying it.
-    attempt: Option<(Parameters, Instant)>,
+/// An identifier's search for its next hop.
+#[derive(Clone, Copy)]
+struct Resolution {
+    id: Handle,
+    local: SocketAddr,
+    peer: SocketAddr,
+    since: Instant,
+    /// The time of the next look.
+    due: Instant,
+    timeout: Duration,
 }
 
 /// Each entry has the time that it expires.
 #[derive(Default)]
 struct Linger {
-    ports: Vec<(Instant, SocketAddr)>,
+    /// With what the engine listens on, until a new identifier takes that over.
+    ports: Vec<(Instant, u16, Option<Binding>)>,
     requests: Vec<(Instant, Incoming)>,
     retries: Vec<(Instant, Handle)>,
     /// Identifiers whose `DISCONNECTED` waits for the program to poll their completions.
@@ -151,6 +124,8 @@ impl Adapter {
             srqs: Table::default(),
             qps: Table::default(),
             ids: Table::default(),
+            ports: FxHashMap::default(),
+            resolutions: Vec::new(),
             linger: Linger::default(),
             handover,
         })

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{ACCEPT_DATA, Body, Message, QpParams, REJECT_DATA, Reason, Request};
+use super::{ACCEPT_DATA, Answered, Body, Message, QpParams, REJECT_DATA, Reason, Request};
 use crate::transport::ConnParams;
 use crate::wire::PathMtu;
 use crate::{Failure, multipath};
@@ -29,10 +29,10 @@ const PROBES: u32 = 64;
 /// What a message or a timeout has led to.
 #[derive(Debug, PartialEq, Eq)]
 pub enum CmEvent {
-    /// Both ends are ready. A client gets the agreement now, with the listener's private data.
-    Established(Option<(ConnParams, Vec<u8>)>),
-    /// The connection is over or was never made, with a rejection's private data.
-    Ended(Failure, Vec<u8>),
+    /// Our end is ready. A client gets the agreement now, with the listener's offer and private data.
+    Established(Option<(ConnParams, QpParams, Vec<u8>)>),
+    /// The connection is over or was never made, with the reason and private data of any REJ.
+    Ended(Failure, Option<(Reason, Vec<u8>)>),
 }
 
 /// How long a peer may be silent.
@@ -79,6 +79,8 @@ enum State {
     Requesting,
     /// One copy of the REQ found no listener, but a later one may yet find a new listener.
     Refused,
+    /// The REP has come, and the RTU waits for [`Connection::confirm`].
+    Replied,
     Deciding,
     Accepting,
     Established,
@@ -110,6 +112,7 @@ pub struct Connection {
     keep_alive: Option<Duration>,
     heard_at: Duration,
     had_mra: bool,
+    holds_rtu: bool,
     /// The copies of the REQ that no REJ has answered.
     copies: u32,
     /// The standard makes only the active side answer a probe, so silence alone proves nothing
@@ -130,6 +133,26 @@ impl Connection {
         };
         connection.set_retry_timer(now);
         connection
+    }
+
+    /// Makes the RTU wait for [`Connection::confirm`], so that the program may still reject the REP.
+    pub fn hold_rtu(&mut self) {
+        self.holds_rtu = true;
+    }
+
+    /// Sends an RTU that is [held](Connection::hold_rtu).
+    pub fn confirm(&mut self, now: Duration) {
+        if self.state == State::Replied {
+            self.say(Body::Rtu);
+            self.establish(now);
+        }
+    }
+
+    /// Rejects a REP whose RTU is [held](Connection::hold_rtu).
+    pub fn reject_reply(&mut self, data: [u8; REJECT_DATA]) {
+        if self.state == State::Replied {
+            self.reject(Reason::ProgramAtRep, data);
+        }
     }
 
     /// Sends a request that is queued. `heard_at` is as for [`Connection::handle_timeout`].
@@ -157,13 +180,10 @@ impl Connection {
         &mut self,
         now: Duration,
         request: &Request,
-        mut offer: QpParams,
+        offer: QpParams,
         data: [u8; ACCEPT_DATA],
         timeouts: Timeouts,
     ) -> ConnParams {
-        // Neither side may make more reads than the other serves.
-        offer.initiator_depth = offer.initiator_depth.min(request.offer.responder_resources);
-        offer.responder_resources = offer.responder_resources.min(request.offer.initiator_depth);
         self.offer = Some(offer);
         self.peer_qp = request.offer.qp;
         self.keep_alive = timeouts.keep_alive;
@@ -180,6 +200,7 @@ impl Connection {
     pub fn close(&mut self, now: Duration) {
         match self.state {
             State::Queued | State::Requesting | State::Refused => self.give_up(),
+            State::Replied => self.reject_reply([0; _]),
             State::Deciding => self.reject(Reason::Program, [0; _]),
             State::Accepting | State::Established | State::Probing => {
                 self.transaction = self.transaction.wrapping_add(1);
@@ -205,10 +226,15 @@ impl Connection {
                 self.peer_id = message.sender_id;
                 self.peer_qp = theirs.qp;
                 self.answers_probes = multipath::is_enara(theirs.guid);
-                self.say(Body::Rtu);
-                self.establish(now);
-                return Some(CmEvent::Established(Some((params, data.to_vec()))));
+                self.state = State::Replied;
+                self.unsent = false;
+                self.deadline = None; // The listener gives up, and says so.
+                if !self.holds_rtu {
+                    self.confirm(now);
+                }
+                return Some(CmEvent::Established(Some((params, *theirs, data.to_vec()))));
             }
+            (State::Replied, Body::Rep(..)) => self.say(Body::Mra(Answered::Rep, Duration::ZERO)),
             // An answer to an earlier, larger request.
             (State::Requesting, Body::Rej(..)) if message.transaction != self.transaction => {}
             (State::Requesting, Body::Rej(Reason::BadMtu(mtu), _)) if self.lower_mtu(*mtu) => {}
@@ -225,18 +251,20 @@ impl Connection {
                 let failure = match reason {
                     Reason::UnknownConnection if self.is_established() => Failure::Disconnected,
                     Reason::NoListener => Failure::NoListener,
-                    Reason::Program => Failure::Rejected,
+                    Reason::Program | Reason::ProgramAtRep => Failure::Rejected,
                     _ => Failure::Declined,
                 };
                 self.finish(None);
-                return Some(CmEvent::Ended(failure, data.to_vec()));
+                return Some(CmEvent::Ended(failure, Some((*reason, data.to_vec()))));
             }
-            (State::Requesting | State::Accepting, Body::Mra(time)) if !self.had_mra => {
+            (State::Requesting | State::Accepting, Body::Mra(_, time)) if !self.had_mra => {
                 self.timeout = self.timeout.max(self.waited + *time.min(&DECISION_TIME));
                 self.had_mra = true;
                 self.set_retry_timer(now);
             }
-            (State::Deciding, Body::Req(_)) => self.say(Body::Mra(Duration::ZERO)),
+            // The client's packets have come, and its program has yet to send the RTU.
+            (State::Probing, Body::Mra(Answered::Rep, _)) => self.establish(now),
+            (State::Deciding, Body::Req(_)) => self.say(Body::Mra(Answered::Req, Duration::ZERO)),
             (State::Accepting, Body::Req(_)) => self.unsent = true,
             (State::Accepting, Body::Rtu) => return self.handle_traffic(now),
             (State::Accepting | State::Established | State::Probing, Body::Rep(..)) => {
@@ -251,12 +279,16 @@ impl Connection {
                 self.establish(now);
             }
             (
-                State::Accepting | State::Established | State::Probing | State::Disconnecting,
+                State::Replied
+                | State::Accepting
+                | State::Established
+                | State::Probing
+                | State::Disconnecting,
                 Body::Dreq(qp),
             ) if self.offer.is_some_and(|offer| offer.qp == *qp) => {
                 self.transaction = message.transaction;
                 self.finish(Some(Body::Drep));
-                return Some(CmEvent::Ended(Failure::Disconnected, Vec::new()));
+                return Some(CmEvent::Ended(Failure::Disconnected, None));
             }
             _ => {}
         }
@@ -304,7 +336,8 @@ impl Connection {
             }
             State::Refused => {
                 self.give_up();
-                return Some(CmEvent::Ended(Failure::NoListener, vec![0; REJECT_DATA]));
+                let rejection = (Reason::NoListener, vec![0; REJECT_DATA]);
+                return Some(CmEvent::Ended(Failure::NoListener, Some(rejection)));
             }
             State::Deciding | State::Closed => return self.time_out(),
             _ if self.waited >= self.timeout => return self.time_out(),
@@ -334,7 +367,7 @@ impl Connection {
     pub fn handle_port_unreachable(&mut self, message: &Message) -> Option<CmEvent> {
         (self.is_established() && message.receiver_id == self.peer_id).then(|| {
             self.finish(None);
-            CmEvent::Ended(Failure::Disconnected, Vec::new())
+            CmEvent::Ended(Failure::Disconnected, None)
         })
     }
 
@@ -395,6 +428,7 @@ impl Connection {
             keep_alive: None,
             heard_at: now,
             had_mra: false,
+            holds_rtu: false,
             copies: 0,
             answers_probes: false,
         }
@@ -446,7 +480,7 @@ impl Connection {
             }
             _ => self.give_up(),
         }
-        Some(CmEvent::Ended(Failure::TimedOut, Vec::new()))
+        Some(CmEvent::Ended(Failure::TimedOut, None))
     }
 
     /// Asks again with the MTU that the listener named, or else the next one down, if there is one.

@@ -46,7 +46,7 @@ layouts! {
         partition: U16,
         /// The path MTU (4 bits), a reserved one, and the RNR retry count (3).
         mtu_and_rnr_retries: u8,
-        /// How often the sender repeats a message (4 bits), and flags.
+        /// How often the sender repeats a message (4 bits), whether it has an SRQ (1), and flags.
         cm_retries: u8,
         path: Path,
         alternate_path: [u8; 44],
@@ -86,9 +86,9 @@ layouts! {
         psn: U32,
         responder_resources: u8,
         initiator_depth: u8,
-        /// The high five bits are how long the sender may delay an acknowledgement.
+        /// The high five bits are how long the sender may delay an ACK, and the lowest is flow control.
         ack_delay: u8,
-        /// In the high three bits.
+        /// In the high three bits. The next says whether the sender has an SRQ.
         rnr_retries: u8,
         guid: U64,
         data: [u8; ACCEPT_DATA],

@@ -30,10 +30,10 @@ const RESPONSE_TIME: u32 = 18;
 const ACK_TIMEOUT: u8 = 16;
 /// About 4 s: the MRA's service timeout, for a program to decide on a request.
 const DECISION_TIME: u32 = 20;
+/// About 34 s: the same for a reply, as a client may be slow to take its events.
+const ESTABLISH_TIME: u32 = 23;
 /// About 1 ms: the target ACK delay.
 const ACK_DELAY: u8 = 8;
-/// The highest retry count.
-const RETRIES: u8 = 7;
 
 /// One management datagram (MAD).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ pub enum Body {
     /// A REQ that no listener could serve, with the reason to reject it.
     BadReq(Reason),
     /// MRA: the answer may take this much longer.
-    Mra(Duration),
+    Mra(Answered, Duration),
     /// REJ, with its private data.
     Rej(Reason, [u8; REJECT_DATA]),
     /// REP, with its private data.
@@ -67,6 +67,15 @@ pub enum Body {
     Dreq(u32),
     /// DREP.
     Drep,
+}
+
+/// The message that an MRA answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answered {
+    /// A REQ.
+    Req = 0,
+    /// A REP.
+    Rep = 1,
 }
 
 /// What a REQ or REP says of its sender's queue pair.
@@ -80,8 +89,14 @@ pub struct QpParams {
     pub responder_resources: u8,
     /// The outstanding reads and atomics that the sender makes.
     pub initiator_depth: u8,
+    /// The retry count for both ends. A REP has none.
+    pub retries: u8,
     /// The RNR retry count for the other end. 7 is infinite.
     pub rnr_retries: u8,
+    /// Whether the sender offers end-to-end flow control.
+    pub flow_control: bool,
+    /// Whether it receives from an SRQ.
+    pub srq: bool,
     /// The CA GUID. With `qp` it tells a new connection from a stale one.
     pub guid: u64,
 }
@@ -124,12 +139,15 @@ pub enum Reason {
     BadMtu(Option<PathMtu>),
     /// Consumer reject: the program turned the request down.
     Program,
+    /// Consumer reject of a REP. Linux finds the connection only if the REJ says so.
+    ProgramAtRep,
     /// Any other code.
     Other(u16),
 }
 
 impl Reason {
-    fn code(self) -> u16 {
+    /// Its code (IBTA 12.6.7.2).
+    pub fn code(self) -> u16 {
         match self {
             Self::NoResources => 3,
             Self::Timeout(_) => 4,
@@ -138,7 +156,7 @@ impl Reason {
             Self::BadService => 9,
             Self::Stale => 10,
             Self::BadMtu(_) => 26,
-            Self::Program => 28,
+            Self::Program | Self::ProgramAtRep => 28,
             Self::Other(code) => code,
         }
     }
@@ -174,31 +192,36 @@ impl Message {
         let plain: Plain = transmute!(datagram.body);
         let body = match datagram.attribute.get() {
             REQ => parse_request(&transmute!(datagram.body)).map_or_else(Body::BadReq, Body::Req),
-            MRA => Body::Mra(Duration::from_nanos(4096 << (plain.word.get() >> 19 & 0x1f))),
+            MRA => {
+                let word = plain.word.get();
+                let answered = if word >> 30 == 1 { Answered::Rep } else { Answered::Req };
+                Body::Mra(answered, Duration::from_nanos(4096 << (word >> 19 & 0x1f)))
+            }
             REJ => {
                 let reject: layout::Reject = transmute!(datagram.body);
                 let mtu = PathMtu::from_code(reject.detail[0] >> 4)
                     .filter(|_| reject.detail_len >> 1 > 0);
                 let guid = u64::from_be_bytes(*reject.detail.first_chunk()?);
-                Body::Rej(Reason::from_code(reject.reason.get(), mtu, guid), reject.data)
+                let reason = match Reason::from_code(reject.reason.get(), mtu, guid) {
+                    Reason::Program if reject.about >> 6 == 1 => Reason::ProgramAtRep,
+                    reason => reason,
+                };
+                Body::Rej(reason, reject.data)
             }
             REP => {
-                let layout::Accept {
-                    qp,
-                    psn,
-                    responder_resources,
-                    initiator_depth,
-                    rnr_retries,
-                    guid,
-                    data,
-                    ..
-                } = transmute!(datagram.body);
-                let (qp, psn) = (qp.get() >> 8, Psn::new((psn.get() >> 8).into()));
-                let (guid, rnr_retries) = (guid.get(), rnr_retries >> 5);
-                Body::Rep(
-                    QpParams { qp, psn, responder_resources, initiator_depth, rnr_retries, guid },
-                    data,
-                )
+                let reply: layout::Accept = transmute!(datagram.body);
+                let offer = QpParams {
+                    qp: reply.qp.get() >> 8,
+                    psn: Psn::new((reply.psn.get() >> 8).into()),
+                    responder_resources: reply.responder_resources,
+                    initiator_depth: reply.initiator_depth,
+                    retries: 0,
+                    rnr_retries: reply.rnr_retries >> 5,
+                    flow_control: reply.ack_delay & 1 != 0,
+                    srq: reply.rnr_retries >> 4 & 1 != 0,
+                    guid: reply.guid.get(),
+                };
+                Body::Rep(offer, reply.data)
             }
             RTU => Body::Rtu,
             DREQ => Body::Dreq(plain.word.get() >> 8),
@@ -221,7 +244,8 @@ impl Message {
         let (attribute, body): (u16, [u8; BODY]) = match &self.body {
             Body::Req(request) => (REQ, transmute!(emit_request(self.sender_id, request))),
             Body::BadReq(_) => (REQ, plain(0)),
-            Body::Mra(_) => (MRA, plain(DECISION_TIME << 19)),
+            Body::Mra(Answered::Req, _) => (MRA, plain(DECISION_TIME << 19)),
+            Body::Mra(Answered::Rep, _) => (MRA, plain(1 << 30 | ESTABLISH_TIME << 19)),
             Body::Rej(reason, data) => {
                 let mut reject = layout::Reject {
                     ids,
@@ -234,7 +258,7 @@ impl Message {
                         reject.detail_len = 1 << 1;
                         reject.detail[0] = mtu.code() << 4;
                     }
-                    Reason::UnknownConnection => reject.about = 1 << 6, // An acceptance.
+                    Reason::UnknownConnection | Reason::ProgramAtRep => reject.about = 1 << 6, // A REP.
                     Reason::Timeout(guid) => {
                         reject.about = 2 << 6; // No message in particular.
                         reject.detail_len = 8 << 1;
@@ -252,8 +276,8 @@ impl Message {
                     psn: (offer.psn.get() << 8).into(),
                     responder_resources: offer.responder_resources,
                     initiator_depth: offer.initiator_depth,
-                    ack_delay: ACK_DELAY << 3,
-                    rnr_retries: offer.rnr_retries << 5,
+                    ack_delay: ACK_DELAY << 3 | u8::from(offer.flow_control),
+                    rnr_retries: offer.rnr_retries << 5 | u8::from(offer.srq) << 4,
                     guid: offer.guid.into(),
                     data: *data,
                     ..FromZeros::new_zeroed()
@@ -273,7 +297,7 @@ impl Body {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Req(_) | Self::BadReq(_) => "REQ",
-            Self::Mra(_) => "MRA",
+            Self::Mra(..) => "MRA",
             Self::Rej(..) => "REJ",
             Self::Rep(..) => "REP",
             Self::Rtu => "RTU",
@@ -320,7 +344,10 @@ fn parse_request(request: &layout::Request) -> Result<Request, Reason> {
             psn: Psn::new((request.psn_and_retries.get() >> 8).into()),
             responder_resources: request.qp_and_reads_served.get() as u8,
             initiator_depth: request.initiator_depth.get() as u8,
+            retries: request.psn_and_retries.get() as u8 & 7,
             rnr_retries: request.mtu_and_rnr_retries & 7,
+            flow_control: request.service.get() & 1 != 0,
+            srq: request.cm_retries >> 3 & 1 != 0,
             guid: request.guid.get(),
         },
         data: request.data,
@@ -339,11 +366,15 @@ fn emit_request(id: u32, request: &Request) -> layout::Request {
         guid: offer.guid.into(),
         qp_and_reads_served: (offer.qp << 8 | u32::from(offer.responder_resources)).into(),
         initiator_depth: u32::from(offer.initiator_depth).into(),
-        service: (RESPONSE_TIME << 3 | u32::from(service == Service::Unreliable) << 1).into(),
-        psn_and_retries: (offer.psn.get() << 8 | RESPONSE_TIME << 3 | u32::from(RETRIES)).into(),
+        service: (RESPONSE_TIME << 3
+            | u32::from(service == Service::Unreliable) << 1
+            | u32::from(offer.flow_control))
+        .into(),
+        psn_and_retries: (offer.psn.get() << 8 | RESPONSE_TIME << 3 | u32::from(offer.retries))
+            .into(),
         partition: u16::MAX.into(),
         mtu_and_rnr_retries: mtu.code() << 4 | offer.rnr_retries,
-        cm_retries: 15 << 4,
+        cm_retries: 15 << 4 | u8::from(offer.srq) << 3,
         path: layout::Path {
             lids: u32::MAX.into(), // The permissive ones: Ethernet has none.
             local_gid: gid(from.ip()),

@@ -5,7 +5,7 @@ mod layout;
 mod message;
 
 pub use connection::{CmEvent, Connection, Established, Timeouts};
-pub use message::{Body, Message, QpParams, Reason, Request};
+pub use message::{Answered, Body, Message, QpParams, Reason, Request};
 
 use crate::wire::{Header, Kind, Opcode, Psn, Service};
 

@@ -153,6 +153,15 @@ impl MpaFrame {
         }
     }
 
+    /// Lowers the outstanding reads that it says its sender serves and makes.
+    pub fn limit_reads(&mut self, ird: u8, ord: u8) {
+        if let Some(enhanced) = &mut self.enhanced {
+            let needs_read = self.from == Role::Server && enhanced.ready == Some(Rtr::Read as u32);
+            enhanced.ird = enhanced.ird.min(ird.max(needs_read.into()).into());
+            enhanced.ord = enhanced.ord.min(ord.into());
+        }
+    }
+
     /// Whether this request asks only for what we support.
     pub fn is_acceptable(&self) -> bool {
         !self.markers && (1..=2).contains(&self.revision)

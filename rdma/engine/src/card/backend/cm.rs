@@ -154,7 +154,8 @@ impl CardBackend {
             peer,
             local,
             service: Service::Reliable,
-            data: padded::<REQUEST_DATA>(&event.data).to_vec(),
+            param: crate::ConnParam::default(),
+            data: padded::<REQUEST_DATA>(&event.data).into(),
         });
         self.deadlines.insert((deadline, token));
         self.waiting.insert(token, Waiting { link, serial, reads: event.reads, deadline });

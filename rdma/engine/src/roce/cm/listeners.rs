@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use crate::{Error, ErrorKind};
+use crate::{Binding, Error, ErrorKind};
 
 /// The ports that a listener or client is given when it names none.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 49_152..=u16::MAX;
 
 pub(in crate::roce) struct Listeners {
-    by_port: HashMap<u16, Vec<IpAddr>>,
+    by_port: HashMap<u16, Vec<Binding>>,
     has_ipv4: bool,
     /// Where in the range the search for a free port starts, so that processes seldom try the same.
     skipped: usize,
@@ -27,13 +27,14 @@ impl Listeners {
     /// it could.
     pub fn insert(
         &mut self,
-        address: SocketAddr,
+        binding: Binding,
         claim: impl Fn(&Self, u16) -> Result<bool, Error>,
     ) -> Result<SocketAddr, Error> {
-        let ip = address.ip();
-        let clashes = |other: &IpAddr| {
+        let (address, ip) = (binding.address, binding.address.ip());
+        let clashes = |other: &Binding| {
+            let other = other.address.ip();
             other.is_ipv4() == ip.is_ipv4()
-                && (*other == ip || other.is_unspecified() || ip.is_unspecified())
+                && (other == ip || other.is_unspecified() || ip.is_unspecified())
         };
         let ports = if address.port() == 0 { EPHEMERAL } else { address.port()..=address.port() };
         let (count, skipped) = (ports.len(), self.skipped % ports.len());
@@ -41,11 +42,11 @@ impl Listeners {
             if self.on(port).iter().any(clashes) {
                 continue;
             }
-            let bound = SocketAddr::new(ip, port);
-            self.by_port.entry(port).or_default().push(ip);
+            let bound = Binding { address: SocketAddr::new(ip, port), ..binding };
+            self.by_port.entry(port).or_default().push(bound);
             let claimed = claim(self, port);
             if matches!(claimed, Ok(true)) {
-                return Ok(bound);
+                return Ok(bound.address);
             }
             self.remove(bound);
             claim(self, port).and(claimed)?;
@@ -54,24 +55,25 @@ impl Listeners {
         Err(Error::new(ErrorKind::InUse, message))
     }
 
-    pub fn remove(&mut self, address: SocketAddr) {
-        if let Some(ips) = self.by_port.get_mut(&address.port()) {
-            ips.retain(|&ip| ip != address.ip());
-            if ips.is_empty() {
+    pub fn remove(&mut self, Binding { address, .. }: Binding) {
+        if let Some(bindings) = self.by_port.get_mut(&address.port()) {
+            bindings.retain(|it| it.address.ip() != address.ip());
+            if bindings.is_empty() {
                 self.by_port.remove(&address.port());
             }
         }
     }
 
-    /// `::` takes both families. `0.0.0.0` takes IPv6 only where it could take nothing else.
+    /// Without AFONLY, `::` takes both families, and `0.0.0.0` takes IPv6 where it could take nothing else.
     pub fn accepts(&self, to: SocketAddr) -> bool {
-        let wildcard_covers = |ip: IpAddr| ip.is_ipv6() || to.is_ipv4() || !self.has_ipv4;
-        self.on(to.port())
-            .iter()
-            .any(|&ip| ip == to.ip() || (ip.is_unspecified() && wildcard_covers(ip)))
+        self.on(to.port()).iter().any(|&Binding { address, afonly }| {
+            let takes_both = !afonly && (address.is_ipv6() || !self.has_ipv4);
+            let covers = address.is_ipv4() == to.is_ipv4() || takes_both;
+            address.ip() == to.ip() || (address.ip().is_unspecified() && covers)
+        })
     }
 
-    fn on(&self, port: u16) -> &[IpAddr] {
+    fn on(&self, port: u16) -> &[Binding] {
         self.by_port.get(&port).map_or(&[], Vec::as_slice)
     }
 }

@@ -46,8 +46,10 @@ struct Link {
     schedule: Schedule,
     /// The number of its queue pair, once it has one.
     pair: Option<u32>,
-    /// For one that a client asked for: its request, its id there, and the route that it came by.
-    incoming: Option<(cm::Request, u32, Route)>,
+    /// For one that a client asked for: its id there, and the route that its request came by.
+    incoming: Option<(u32, Route)>,
+    /// That request, until it is accepted.
+    request: Option<Box<cm::Request>>,
     /// The name and transaction of the last message sent.
     last_sent: (&'static str, u64),
     /// Picks the source port. A repeat tries another, and a new message stays on the one that worked.
@@ -101,20 +103,25 @@ impl Manager {
         random.next_u32() as u16 | EPHEMERAL.start()
     }
 
-    /// Starts connecting the queue pair that `request` offers, and returns the link's id.
+    /// Starts connecting the queue pair with the number `pair`, and returns the link's id.
     pub fn connect(
         &mut self,
         now: Duration,
         random: &mut impl Rng,
-        request: cm::Request,
+        (pair, request): (u32, cm::Request),
         timeouts: Timeouts,
     ) -> u32 {
-        let (id, pair, to) = (self.new_id(random), Some(request.offer.qp), request.to.ip());
+        let (id, pair, to) = (self.new_id(random), Some(pair), request.to.ip());
         let peer = Peer::new(request.from.ip(), to, id, request.marks);
         self.insert(id, Connection::connect(now, id, request, timeouts), peer, pair, None);
         self.windows.enqueue(to, id);
         self.start_requests(now, to);
         id
+    }
+
+    /// Changes a link's state machine, for a step that raises no event.
+    pub fn with_connection(&mut self, id: u32, step: impl FnOnce(&mut Connection)) {
+        self.with_link(id, |link| step(&mut link.connection));
     }
 
     /// The route that a request came by and the marks that it asks for, if it is still waiting.
@@ -124,7 +131,7 @@ impl Manager {
             .links
             .get(&id)
             .filter(|link| link.serial == serial && link.connection.is_deciding());
-        link.and_then(|link| Some((link.incoming.as_ref()?.2, link.peer.marks)))
+        link.and_then(|link| Some((link.incoming.as_ref()?.1, link.peer.marks)))
             .ok_or_else(|| incoming.expired())
     }
 
@@ -133,13 +140,14 @@ impl Manager {
         &mut self,
         now: Duration,
         id: u32,
-        offer: QpParams,
+        (pair, offer): (u32, QpParams),
         data: [u8; ACCEPT_DATA],
         timeouts: Timeouts,
     ) -> Option<ConnParams> {
         self.with_link(id, |link| {
-            link.pair = Some(offer.qp);
-            Some(link.connection.accept(now, &link.incoming.as_ref()?.0, offer, data, timeouts))
+            link.pair = Some(pair);
+            let request = link.request.take()?;
+            Some(link.connection.accept(now, &request, offer, data, timeouts))
         })?
     }
 
@@ -288,7 +296,7 @@ impl Manager {
                 self.scheduler.set_timer(id, &mut link.schedule, Some(time))
             }
             Err(NoPath::Unreachable) => {
-                let ended = CmEvent::Ended(Failure::Unreachable, Vec::new());
+                let ended = CmEvent::Ended(Failure::Unreachable, None);
                 self.actions.extend(link.pair.map(|pair| (pair, QpAction::Event(ended))));
                 is_over = true;
             }
@@ -341,7 +349,7 @@ impl Manager {
         } else {
             let id = self.new_id(&mut objects.random);
             self.by_client.insert(client, id);
-            let incoming = Some((request.clone(), message.sender_id, *route));
+            let incoming = Some((request, message.sender_id, *route));
             let serial = self.insert(
                 id,
                 Connection::incoming(now, id, message),
@@ -349,14 +357,15 @@ impl Manager {
                 None,
                 incoming,
             );
-            let cm::Request { from: peer, to: local, service, data, .. } = *request;
+            let cm::Request { from: peer, to: local, service, offer, data, .. } = *request;
             objects.incoming(Incoming {
                 transport: Transport::Roce,
                 link: (id, serial),
                 peer,
                 local,
                 service,
-                data: data.to_vec(),
+                param: offer.into(),
+                data: data.into(),
             });
         }
     }
@@ -383,7 +392,7 @@ impl Manager {
         connection: Connection,
         peer: Peer,
         pair: Option<u32>,
-        incoming: Option<(cm::Request, u32, Route)>,
+        incoming: Option<(&cm::Request, u32, Route)>,
     ) -> u64 {
         let serial = serial();
         let schedule = Schedule::default();
@@ -393,7 +402,8 @@ impl Manager {
             peer,
             schedule,
             pair,
-            incoming,
+            incoming: incoming.map(|(_, client_id, route)| (client_id, route)),
+            request: incoming.map(|(request, ..)| Box::new(request.clone())),
             last_sent: ("", 0),
             flow: id,
             in_backlog: false,
@@ -407,7 +417,7 @@ impl Manager {
 
     fn remove(&mut self, id: u32, now: Duration, wire: &mut Wire) {
         let Some(link) = self.links.remove(&id) else { return };
-        if let Some((_, client_id, route)) = link.incoming {
+        if let Some((client_id, route)) = link.incoming {
             self.by_client.remove(&(route.from, client_id));
             self.time_wait.insert(now, (route.from, client_id), link.connection.rejection());
         }

@@ -1,15 +1,20 @@
 //! rdma_cm's events.
 
 use std::ffi::c_int;
-use std::net::SocketAddr;
 
 use enara_rdma_abi::*;
-use enara_rdma_engine::{Failure, Incoming, Qp, Service};
+use enara_rdma_engine::{ConnParam, Failure, Incoming, Qp, Service};
 
+use super::id::{Id, State};
 use crate::Result;
 use crate::adapter::channel::Source;
-use crate::adapter::{Adapter, Ends, Handle, Id, Notice, State, Token};
+use crate::adapter::{Adapter, Ends, Handle, Notice, Token};
 use crate::convert::cm_event;
+use crate::qp_attr::Terms;
+
+/// A listener whose channel holds this many events rejects requests. A client that withdraws its
+/// request frees its place in the engine's backlog, but not its event.
+const MAX_WAITING_EVENTS: usize = 1 << 15;
 
 impl Adapter {
     /// Gives the identifier of a request its C struct.
@@ -43,57 +48,78 @@ impl Adapter {
         status: c_int,
         data: Vec<u8>,
     ) {
-        if let Ok(&mut Id { source: Source { ref channel, token, .. }, ends, .. }) =
-            self.ids.get(owner)
-        {
-            channel.post(Notice { kind, owner, token, status, data, ends, request: None });
+        self.post_event(owner, Notice { kind, status, data, ..Notice::default() });
+    }
+
+    fn post_event(&mut self, owner: Handle, notice: Notice) {
+        if let Ok(Id { source, ends, .. }) = self.ids.get(owner) {
+            source.channel.post(Notice { owner, token: source.token, ends: *ends, ..notice });
         }
     }
 
     pub(in crate::adapter) fn on_incoming(&mut self, incoming: Incoming) {
-        let to = incoming.local();
-        let takes =
-            |at: &SocketAddr| *at == to || (at.ip().is_unspecified() && at.port() == to.port());
-        let listeners = self.ids.values().filter(|id| id.state == State::Listening);
-        let listeners = listeners.filter_map(|id| Some((id.port().filter(takes)?, id)));
-        let best = listeners.min_by_key(|(at, _)| (*at != to, at.is_ipv4() != to.is_ipv4()));
-        let Some((listener, timeout)) = best.map(|(_, id)| (id.source.clone(), id.timeout)) else {
-            self.progress.on_call();
-            return self.linger.hold(incoming);
+        let listener = self.listener(incoming.local()).and_then(|id| self.ids.get(id).ok());
+        let Some((listener, timeout)) = listener.map(|id| (id.source.clone(), id.terms.timeout))
+        else {
+            return self.hold_or_refuse(incoming);
         };
+        if listener.channel.lock().0.len() >= MAX_WAITING_EVENTS {
+            let _ = self.engine.reject(incoming, b"");
+            return;
+        }
         let qp_type = if incoming.service() == Service::Reliable { IBV_QPT_RC } else { IBV_QPT_UC };
-        let ends = Ends { local: Some(to), peer: Some(incoming.peer()) };
-        let data = incoming.data().to_vec();
-        let id = self.ids.insert(|owner| {
-            let id = Id::new(Source { owner, token: 0, ..listener.clone() }, timeout);
-            Ok(Id { state: State::Requested, ends, request: Some(incoming), ..id })
-        });
+        let ends = Ends { local: Some(incoming.local()), peer: Some(incoming.peer()) };
+        let (data, offer) = (incoming.data().to_vec(), ConnParam::from(&incoming));
+        let terms = Terms { timeout, retry_count: offer.retry_count, ..Terms::default() };
+        let mut id = Id {
+            state: State::Requested,
+            ends,
+            request: Some(incoming),
+            ..Id::new(listener.clone(), terms)
+        };
+        let param = Some(id.hear(offer));
+        let id = self
+            .ids
+            .insert(|owner| Ok(Id { source: Source { owner, token: 0, ..id.source }, ..id }));
         let Source { owner, token, channel, .. } = listener;
         let request = id.ok().map(|id| (id, qp_type));
         let kind = RDMA_CM_EVENT_CONNECT_REQUEST;
-        channel.post(Notice { kind, owner, token, status: 0, data, ends, request });
+        channel.post(Notice { kind, owner, token, status: 0, data, ends, param, request });
     }
 
-    pub(in crate::adapter) fn on_connected(&mut self, handle: Handle, qp: Qp, data: Vec<u8>) {
+    /// `reply` and `data` are the listener's, if this is the client.
+    pub(in crate::adapter) fn on_connected(
+        &mut self,
+        handle: Handle,
+        qp: Qp,
+        reply: ConnParam,
+        data: Vec<u8>,
+    ) {
         let Ok(id) = self.ids.get(handle) else { return };
         id.ends.local = self.engine.connection(qp).map(|it| it.local).or(id.ends.local);
         id.state = State::Connected;
-        let mut kind = RDMA_CM_EVENT_ESTABLISHED;
-        if let Some(client) = id.attempt.take() {
+        let mut notice = Notice { kind: RDMA_CM_EVENT_ESTABLISHED, data, ..Notice::default() };
+        if let Some((client, _)) = id.attempt.take() {
             self.linger.last_server = id.ends.peer;
-            match client.0.own {
-                Some(own) => self.make_ready(handle, own),
+            notice.param = Some(id.hear(reply));
+            if let Some(own) = client.own {
+                self.make_ready(handle, own);
+            } else {
                 // The program moves its queue pair through the states itself.
-                None => kind = RDMA_CM_EVENT_CONNECT_RESPONSE,
+                notice.kind = RDMA_CM_EVENT_CONNECT_RESPONSE;
+                if !self.device.settings.is_iwarp {
+                    id.state = State::Responded;
+                }
             }
         }
-        self.notify(handle, kind, 0, data);
+        self.post_event(handle, notice);
     }
 
     pub(in crate::adapter) fn on_disconnected(
         &mut self,
         handle: Handle,
         reason: Option<Failure>,
+        reject_reason: Option<u16>,
         data: Vec<u8>,
     ) {
         let Some(id) = self.ids.get(handle).ok().filter(|id| id.connection().is_some()) else {
@@ -103,13 +129,20 @@ impl Adapter {
         let reason = match (std::mem::replace(&mut id.state, State::Ended), reason) {
             // The client sent its RTU and has left already, and only the second message got here.
             (State::Connected, _)
-            | (State::Accepting, Some(Failure::Disconnected | Failure::Reset)) => None,
+            | (State::Accepting | State::Responded, Some(Failure::Disconnected | Failure::Reset)) => {
+                None
+            }
             _ => reason,
         };
         let (kind, status) = cm_event(reason, self.device.settings.is_iwarp);
         if is_by_peer && kind == RDMA_CM_EVENT_DISCONNECTED && self.has_completions(handle) {
             return self.defer_disconnection(handle);
         }
-        self.notify(handle, kind, status, data);
+        match kind {
+            RDMA_CM_EVENT_REJECTED => {
+                self.notify(handle, kind, reject_reason.map_or(status, c_int::from), data)
+            }
+            _ => self.notify(handle, kind, status, Vec::new()),
+        }
     }
 }

@@ -5,15 +5,13 @@
 //! So a port stays open for a while after its listener, and a request for it waits a moment. A
 //! client whose last server has no listener any more also retries for a while.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use enara_rdma_abi::{RDMA_CM_EVENT_CONNECT_ERROR, RDMA_CM_EVENT_DISCONNECTED};
-use enara_rdma_engine::{CompletionQueue, Incoming};
+use enara_rdma_engine::{Binding, Incoming};
 
-use crate::adapter::{Adapter, Handle, Linger, State};
-use crate::device::when_free;
-use crate::{Result, errno};
+use super::id::State;
+use crate::adapter::{Adapter, Handle, Linger};
 
 pub const LINGER: Duration = Duration::from_secs(3);
 const REQUEST_WAIT: Duration = Duration::from_secs(1);
@@ -21,25 +19,35 @@ const POLL_WAIT: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 impl Linger {
-    pub(super) fn keep_open(&mut self, port: SocketAddr) {
-        self.ports.push((Instant::now() + LINGER, port));
-    }
-
-    pub(super) fn hold(&mut self, request: Incoming) {
-        self.requests.push((Instant::now() + REQUEST_WAIT, request));
+    pub(super) fn keep_open(&mut self, held: Binding) {
+        self.ports.push((Instant::now() + LINGER, held.address.port(), Some(held)));
     }
 }
 
 impl Adapter {
-    pub(super) fn open_port(&mut self, address: SocketAddr) -> Result<SocketAddr> {
-        let old: Vec<_> =
-            self.linger.ports.extract_if(.., |it| it.1.port() == address.port()).collect();
-        old.iter().filter(|it| it.1 != address).for_each(|it| self.engine.stop_listening(it.1));
-        if old.iter().any(|it| it.1 == address) {
-            return Ok(address);
+    /// Ends the lingering listeners on the port of `binding`. Returns whether one was just that, in
+    /// which case the engine still listens.
+    pub(super) fn reopen_port(&mut self, binding: Binding) -> bool {
+        let mut is_open = false;
+        let old = self.linger.ports.iter_mut().filter(|it| it.1 == binding.address.port());
+        for held in old.filter_map(|it| it.2.take()) {
+            if held == binding {
+                is_open = true;
+            } else {
+                self.engine.unbind(held);
+            }
         }
-        when_free(self.handover, || self.engine.listen(address, CompletionQueue::default()))
-            .map_err(errno)
+        is_open
+    }
+
+    /// Takes a request that no identifier listens for.
+    pub(super) fn hold_or_refuse(&mut self, request: Incoming) {
+        if self.linger.ports.iter().any(|it| it.1 == request.local().port()) {
+            self.linger.requests.push((Instant::now() + REQUEST_WAIT, request));
+        } else {
+            self.engine.refuse(request);
+        }
+        self.progress.on_call();
     }
 
     pub(super) fn deliver_early_requests(&mut self, port: u16) {
@@ -88,8 +96,11 @@ impl Adapter {
         }
         self.progress.on_call(); // The progress thread must come back to it.
         let now = Instant::now();
-        ports.extract_if(.., |it| it.0 <= now).for_each(|it| self.engine.stop_listening(it.1));
-        requests.extract_if(.., |it| it.0 <= now).for_each(|it| _ = self.engine.reject(it.1, b""));
+        ports
+            .extract_if(.., |it| it.0 <= now)
+            .filter_map(|it| it.2)
+            .for_each(|it| self.engine.unbind(it));
+        requests.extract_if(.., |it| it.0 <= now).for_each(|it| self.engine.refuse(it.1));
         for (_, id) in retries.extract_if(.., |it| it.0 <= now).collect::<Vec<_>>() {
             if let Ok(Some(given)) =
                 self.ids.get(id).map(|id| id.attempt.as_ref().map(|it| it.0.clone()))

@@ -156,18 +156,19 @@ unsafe fn describe(
         if is_request {
             c.listen_id = from_token(notice.token);
         }
-        if is_request || is_up {
-            // The engine keeps to the peer's real limits, whatever the program passes back.
-            let most = adapter.device.attributes().max_qp_rd_atom as u8;
+        if let Some(param) = notice.param {
             c.param.conn = rdma_conn_param {
-                responder_resources: most,
-                initiator_depth: most,
-                retry_count: 7,
-                rnr_retry_count: 7,
+                responder_resources: param.responder_resources,
+                initiator_depth: param.initiator_depth,
+                flow_control: param.flow_control.into(),
+                retry_count: param.retry_count,
+                rnr_retry_count: param.rnr_retry_count,
+                srq: param.srq.into(),
+                qp_num: param.qp_num,
                 ..Default::default()
             };
         }
-        if is_up {
+        if is_up || notice.kind == RDMA_CM_EVENT_REJECTED {
             refresh_state(adapter, id);
         }
         if !notice.data.is_empty() {

@@ -1,9 +1,12 @@
 //! Identifiers: making them, and the steps of a connection.
 
+use std::time::Duration;
+
+use enara_rdma_engine::ConnParam;
+
 use super::events::{self, complete};
 use super::*;
 use crate::adapter::Parameters;
-use crate::qp_attr::FOR_EVER;
 use crate::require;
 
 #[unsafe(no_mangle)]
@@ -65,7 +68,7 @@ fn let_events_be_taken(id: Handle) -> Result<()> {
         if runtime::with(|adapter| adapter.has_event(id))? != (true, true) {
             break;
         }
-        std::thread::sleep(std::time::Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
 }
@@ -79,7 +82,6 @@ unsafe extern "C" fn rdma_migrate_id(
     unsafe { minus_one_or_zero(events::migrate(id, channel)) }
 }
 
-/// All but the timeout are hints about what the engine decides for itself.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_set_option(
     id: *mut rdma_cm_id,
@@ -97,10 +99,15 @@ unsafe extern "C" fn rdma_set_option(
             (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[class]) => {
                 adapter.set_traffic_class(handle(id)?, class)
             }
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT | RDMA_OPTION_ID_TOS, _) => {
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, int @ &[_, _, _, _]) => {
+                adapter.set_reuseaddr(handle(id)?, int != [0; 4])
+            }
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, int @ &[_, _, _, _]) => {
+                adapter.set_afonly(handle(id)?, int != [0; 4])
+            }
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS..=RDMA_OPTION_ID_ACK_TIMEOUT, _) => {
                 Err(Errno::INVAL)
             }
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY, _) => Ok(()),
             _ => Err(Errno::OPNOTSUPP),
         }))
     }
@@ -138,27 +145,24 @@ unsafe extern "C-unwind" fn rdma_resolve_addr(
     id: *mut rdma_cm_id,
     from: *mut libc::sockaddr,
     to: *mut libc::sockaddr,
-    _timeout: c_int,
+    timeout_ms: c_int,
 ) -> c_int {
     // SAFETY: the contract covers `id`, `from` and `to`.
-    unsafe { minus_one_or_zero(resolve_address(id, from, to)) }
+    unsafe { minus_one_or_zero(resolve_address(id, from, to, timeout_ms)) }
 }
 
 pub(super) unsafe fn resolve_address(
     id: *mut rdma_cm_id,
     from: *mut libc::sockaddr,
     to: *mut libc::sockaddr,
+    timeout_ms: c_int,
 ) -> Result<()> {
     // SAFETY: the contract covers `id`, `from` and `to`.
     unsafe {
         call(|adapter| {
             let (from, to) = (addresses::read(from)?, addresses::read(to)?.ok_or(Errno::INVAL)?);
-            if let Some(from) = from
-                && adapter.is_idle(handle(id)?)?
-            {
-                adapter.bind(handle(id)?, from)?;
-            }
-            adapter.resolve_address(handle(id)?, to)
+            let timeout = Duration::from_millis(timeout_ms.try_into().unwrap_or(0));
+            adapter.resolve_address(handle(id)?, from, to, timeout)
         })?;
         complete(id)
     }
@@ -198,15 +202,19 @@ unsafe fn take_step(
     // SAFETY: the contract covers `id` and `offer`.
     unsafe {
         call(|adapter| {
-            let offer = input(offer)
-                .unwrap_or(rdma_conn_param { rnr_retry_count: FOR_EVER, ..Default::default() });
-            let data = array(offer.private_data.cast(), offer.private_data_len).unwrap_or_default();
-            let parameters = Parameters {
-                own: handle((*id).qp).ok(),
-                number: offer.qp_num,
-                rnr_retries: offer.rnr_retry_count,
-                data: data.to_vec(),
-            };
+            let offer = input(offer).ok();
+            let data = offer.and_then(|it| array(it.private_data.cast(), it.private_data_len).ok());
+            let param = offer.map(|offer| ConnParam {
+                responder_resources: offer.responder_resources,
+                initiator_depth: offer.initiator_depth,
+                retry_count: offer.retry_count,
+                rnr_retry_count: offer.rnr_retry_count,
+                flow_control: offer.flow_control & 1 != 0,
+                srq: offer.srq != 0,
+                qp_num: offer.qp_num,
+            });
+            let data = data.unwrap_or_default().to_vec();
+            let parameters = Parameters { own: handle((*id).qp).ok(), param, data };
             step(adapter, handle(id)?, &parameters)?;
             refresh_state(adapter, id);
             Ok(())

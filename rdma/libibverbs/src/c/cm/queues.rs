@@ -3,6 +3,9 @@
 use super::*;
 use crate::require;
 
+/// As in librdmacm.
+const RESOLVE_TIMEOUT_MS: c_int = 2000;
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_create_qp(
     id: *mut rdma_cm_id,
@@ -176,7 +179,12 @@ unsafe extern "C" fn rdma_create_ep(
                     (*id).pd = if pd.is_null() { (*id).pd } else { pd };
                     (*id.cast::<Id>()).template = input(wanted).ok();
                 } else {
-                    ids::resolve_address(id, info.ai_src_addr, info.ai_dst_addr)?;
+                    ids::resolve_address(
+                        id,
+                        info.ai_src_addr,
+                        info.ai_dst_addr,
+                        RESOLVE_TIMEOUT_MS,
+                    )?;
                     ids::resolve_route(id)?;
                     input(wanted).map_or(Ok(()), |_| add_pair(id, pd, wanted, None))?;
                 }

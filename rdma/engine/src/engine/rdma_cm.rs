@@ -1,0 +1,64 @@
+//! The calls that only librdmacm makes.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::Engine;
+use crate::backend::{canonical, padded};
+use crate::{Binding, CmAnswer, Error, Incoming, Qp};
+
+/// # rdma_cm
+impl Engine {
+    /// Listens on the preferred back end, and returns the address. Requests go to the default CQ.
+    pub fn bind(&mut self, binding: Binding) -> Result<SocketAddr, Error> {
+        self.router.preferred()?.bind(binding)
+    }
+
+    /// Undoes [`Engine::bind`], for a binding that named its port.
+    pub fn unbind(&mut self, binding: Binding) {
+        self.router.all_mut().for_each(|backend| backend.unbind(binding));
+    }
+
+    /// Tells a client that nothing listens on its port.
+    pub fn refuse(&mut self, incoming: Incoming) {
+        match self.router.software_mut() {
+            Some(roce) => roce.refuse(&incoming),
+            None => self.router.reject(&incoming, None),
+        }
+    }
+
+    /// Looks for the next hop to `to`, and says whether it has answered. Call it until it has, or
+    /// else end with [`Engine::stop_resolving`]. It fails if there is no route.
+    pub fn resolve(&mut self, from: IpAddr, to: SocketAddr) -> Result<bool, Error> {
+        let to = canonical(to);
+        match self.router.software_mut().filter(|roce| roce.port().is_some()) {
+            _ if from == to.ip() => Ok(true),
+            Some(roce) => roce.resolve(from, to.ip()),
+            None => Ok(self.neighbours.resolve(from, to)?),
+        }
+    }
+
+    /// Frees what [`Engine::resolve`] holds for `to`.
+    pub fn stop_resolving(&mut self, to: IpAddr) {
+        self.neighbours.stop(to.to_canonical());
+    }
+
+    /// What goes with a queue pair's latest connection event.
+    pub fn cm_answer(&self, qp: Qp) -> CmAnswer {
+        self.objects.qps.get(qp).map(|pair| pair.cm_answer).unwrap_or_default()
+    }
+
+    /// Sends an RTU that is [held](crate::CmOptions::holds_rtu).
+    pub fn confirm(&mut self, qp: Qp) {
+        if let Some(roce) = self.router.software_mut() {
+            roce.confirm(self.clock.now(), qp);
+        }
+    }
+
+    /// Closes a queue pair. If its RTU is held, the listener gets a REJ with `data`.
+    pub fn reject_reply(&mut self, qp: Qp, data: &[u8]) {
+        if let Some(roce) = self.router.software_mut() {
+            roce.reject_reply(qp, padded(data));
+        }
+        self.close(qp);
+    }
+}
