@@ -313,7 +313,7 @@ static void what_is_missing_says_so(void)
 	CHECK(!ibv_alloc_mw(pd, IBV_MW_TYPE_1) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_dmabuf_mr(pd, 0, 1, 0, 0, 0) && errno == EOPNOTSUPP);
 	CHECK(ibv_attach_mcast(end.qp, &(union ibv_gid){}, 0) == EOPNOTSUPP);
-	CHECK(rdma_create_id(NULL, &id, NULL, RDMA_PS_UDP) == -1 && errno == EOPNOTSUPP);
+	CHECK(rdma_create_id(NULL, &id, NULL, RDMA_PS_IB) == -1 && errno == EOPNOTSUPP);
 }
 
 /* In the end a quarter of a second passes in which no thread but this one wakes. */

@@ -25,6 +25,7 @@ declare! {
         u32 {
             RDMA_PS_TCP = 0x106,
             RDMA_PS_UDP = 0x111,
+            RDMA_UDP_QKEY = 0x0123_4567,
         }
         c_int {
             RDMA_OPTION_ID = 0,

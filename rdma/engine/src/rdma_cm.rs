@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use enara_rdma_proto::cm::QpParams;
+use enara_rdma_proto::cm::{PortSpace, QpParams};
 use enara_rdma_proto::iwarp::MpaFrame;
 use enara_rdma_proto::transport::MAX_READS;
 
@@ -89,6 +89,8 @@ pub struct CmAnswer {
 /// An address that [`Engine::bind`](crate::Engine::bind) takes requests on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Binding {
+    /// The port space. Only software RoCE has UDP's.
+    pub space: PortSpace,
     /// The address and port.
     pub address: SocketAddr,
     /// Whether a wildcard takes only its own family.
@@ -97,6 +99,6 @@ pub struct Binding {
 
 impl From<SocketAddr> for Binding {
     fn from(address: SocketAddr) -> Self {
-        Self { address, afonly: false }
+        Self { space: PortSpace::Tcp, address, afonly: false }
     }
 }

@@ -208,6 +208,7 @@ pub fn managed(
     let attributes = ibv_qp_attr {
         qp_state: state,
         qp_access_flags: terms.access,
+        qkey: RDMA_UDP_QKEY,
         port_num: PORT,
         ah_attr: peer.map(|peer| device.vector(peer.ip())).unwrap_or_default(),
         path_mtu: device.mtu(),

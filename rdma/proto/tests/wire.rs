@@ -194,6 +194,21 @@ fn linuxs_connection_messages_are_understood() {
 }
 
 #[test]
+fn linuxs_sidr_messages_are_understood_and_built_alike() {
+    let [request, reply] = &messages("cm_sidr_ud")[..] else { panic!() };
+    let (Body::SidrReq(asked), Body::SidrRep(found)) = (&request.body, &reply.body) else {
+        panic!()
+    };
+    assert_eq!(asked.from, "192.0.2.2:50044".parse().unwrap());
+    assert_eq!(asked.to, "192.0.2.1:7174".parse().unwrap());
+    assert_eq!((found.status, found.qp, found.queue_key), (0, 0x1d, 0x0123_4567));
+    assert_eq!(*reply, request.answer(0, reply.body.clone()));
+    for (message, mut frame) in [request, reply].into_iter().zip(frames("cm_sidr_ud")) {
+        assert_eq!(message.emit(), parse_frame(&mut frame).unwrap().payload);
+    }
+}
+
+#[test]
 fn other_traffic_is_left_untouched() {
     for original in frames("iwarp_rping") {
         let mut frame = original.clone();

@@ -2,13 +2,17 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use enara_rdma_proto::cm::{SidrReply, SidrRequest};
+use enara_rdma_proto::wire::Marks;
+
 use super::Engine;
 use crate::backend::{canonical, padded};
-use crate::{Binding, CmAnswer, Error, Incoming, Qp};
+use crate::{Binding, CmAnswer, Error, ErrorKind, Incoming, Qp};
 
 /// # rdma_cm
 impl Engine {
     /// Listens on the preferred back end, and returns the address. Requests go to the default CQ.
+    /// Those of the UDP port space ask for a datagram service, and need [`Engine::send_sidr_rep`].
     pub fn bind(&mut self, binding: Binding) -> Result<SocketAddr, Error> {
         self.router.preferred()?.bind(binding)
     }
@@ -60,5 +64,36 @@ impl Engine {
             roce.reject_reply(qp, padded(data));
         }
         self.close(qp);
+    }
+
+    /// Asks a listener of the UDP port space for its queue pair, and returns the request's id.
+    pub fn send_sidr_req(&mut self, mut request: SidrRequest, marks: Marks) -> Result<u32, Error> {
+        let message = "only software RoCE has the UDP port space: use `udp` or a port";
+        let roce = self
+            .router
+            .software_mut()
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, message))?;
+        request.from = canonical(request.from);
+        request.to = canonical(request.to);
+        roce.send_sidr_req(request, marks, &mut self.objects)
+    }
+
+    /// The id of such a request that has ended, with its reply unless it timed out.
+    pub fn next_sidr_outcome(&mut self) -> Option<(u32, Option<SidrReply>)> {
+        self.router.software_mut()?.next_sidr_outcome()
+    }
+
+    /// Ends such a request, with no outcome.
+    pub fn cancel_sidr_req(&mut self, id: u32) {
+        if let Some(roce) = self.router.software_mut() {
+            roce.cancel_sidr_req(id);
+        }
+    }
+
+    /// Answers a client of the UDP port space.
+    pub fn send_sidr_rep(&mut self, incoming: Incoming, reply: SidrReply) {
+        if let Some(roce) = self.router.software_mut() {
+            roce.send_sidr_rep(self.clock.now(), &incoming, reply);
+        }
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct Listener(Socket);
 
 impl Listener {
     /// Also returns the address, with its port.
-    pub fn bind(Binding { address, afonly }: Binding) -> Result<(Self, SocketAddr), Error> {
+    pub fn bind(Binding { address, afonly, .. }: Binding) -> Result<(Self, SocketAddr), Error> {
         let bind = || {
             let socket = open(address)?;
             socket.set_reuse_address(true)?;

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use enara::Port;
-use enara_rdma_proto::cm::{self, QpParams, REJECT_DATA, Reason};
+use enara_rdma_proto::cm::{
+    self, PortSpace, QpParams, REJECT_DATA, Reason, SidrReply, SidrRequest,
+};
 use enara_rdma_proto::multipath;
 use enara_rdma_proto::transport::{ConnParams, MAX_READS};
 use enara_rdma_proto::wire::{Marks, PathMtu, Psn};
@@ -115,6 +117,29 @@ impl Roce {
         }
     }
 
+    /// See [`Engine::send_sidr_req`](crate::Engine::send_sidr_req).
+    pub fn send_sidr_req(
+        &mut self,
+        request: SidrRequest,
+        marks: Marks,
+        objects: &mut Objects,
+    ) -> Result<u32, Error> {
+        self.receive_on(request.from.ip())?;
+        Ok(self.table.manager.send_sidr_req(&mut objects.random, request, marks))
+    }
+
+    pub fn send_sidr_rep(&mut self, now: Duration, incoming: &Incoming, reply: SidrReply) {
+        self.table.manager.send_sidr_rep(now, incoming, reply);
+    }
+
+    pub fn next_sidr_outcome(&mut self) -> Option<(u32, Option<SidrReply>)> {
+        self.table.manager.sidr.outcomes.pop_front()
+    }
+
+    pub fn cancel_sidr_req(&mut self, id: u32) {
+        self.table.manager.sidr.cancel(id);
+    }
+
     /// See [`Engine::confirm`](crate::Engine::confirm).
     pub fn confirm(&mut self, now: Duration, qp: Qp) {
         if let Some(link) = self.table.get(qp).and_then(|pair| pair.link) {
@@ -136,10 +161,16 @@ impl Roce {
         bound
     }
 
-    /// Has the REQs for `port` come here wherever we listen on it. Returns `false` if another
+    /// Has the requests for `port` come here wherever we listen on it. Returns `false` if another
     /// process has it.
-    fn claim(wire: &Wire, listeners: &Listeners, port: u16) -> Result<bool, Error> {
-        wire.udp().map_or(Ok(true), |udp| udp.listen(port, |to| listeners.accepts(to)))
+    fn claim(
+        wire: &Wire,
+        listeners: &Listeners,
+        space: PortSpace,
+        port: u16,
+    ) -> Result<bool, Error> {
+        wire.udp()
+            .map_or(Ok(true), |udp| udp.listen(space, port, |to| listeners.accepts(space, to)))
     }
 
     /// How soon the engine must be polled even if no frame comes.
@@ -231,7 +262,10 @@ impl Backend for Roce {
                 own[0]
             )));
         }
-        self.table.manager.listeners.insert(binding, |all, port| Self::claim(&self.wire, all, port))
+        self.table
+            .manager
+            .listeners
+            .insert(binding, |all, port| Self::claim(&self.wire, all, binding.space, port))
     }
 
     /// A port's address need not be one of the kernel's.
@@ -245,7 +279,12 @@ impl Backend for Roce {
 
     fn unbind(&mut self, binding: Binding) {
         self.table.manager.listeners.remove(binding);
-        let _ = Self::claim(&self.wire, &self.table.manager.listeners, binding.address.port());
+        let _ = Self::claim(
+            &self.wire,
+            &self.table.manager.listeners,
+            binding.space,
+            binding.address.port(),
+        );
     }
 
     fn connect(

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
 use std::thread::{self, ThreadId};
 
+use enara_rdma_abi::ibv_ah_attr;
 use enara_rdma_engine::ConnParam;
 use rustix::io::{ReadWriteFlags, preadv2};
 
@@ -32,6 +33,8 @@ pub struct Notice {
     pub data: Vec<u8>,
     pub ends: Ends,
     pub param: Option<ConnParam>,
+    /// What a SIDR_REP has told: the address vector, QPN and Q_Key.
+    pub service: Option<Box<(ibv_ah_attr, u32, u32)>>,
     /// For a request: its new identifier, and the client's type of queue pair.
     pub request: Option<(Handle, u32)>,
 }

@@ -75,7 +75,11 @@ impl Adapter {
             self.poll_resolutions();
         }
         self.dispatch_events();
-        match self.engine.poll(CompletionQueue::default()) {
+        let polled = self.engine.poll(CompletionQueue::default());
+        if !self.sidr_requests.is_empty() {
+            self.poll_sidr();
+        }
+        match polled {
             Ok(Some(event)) => self.dispatch(event),
             Err(error) if !self.is_lost => self.on_device_lost(&error),
             _ => return,

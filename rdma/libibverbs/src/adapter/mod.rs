@@ -18,6 +18,7 @@ use enara_rdma_abi::{ibv_qp_attr, ibv_srq_attr};
 use enara_rdma_engine::{
     Binding, CompletionQueue, Domain, Engine, Incoming, Progress, Qp, ReceiveQueue, Service,
 };
+use enara_rdma_proto::cm::PortSpace;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 
@@ -50,8 +51,10 @@ pub struct Adapter {
     qps: Table<QueuePair>,
     ids: Table<Id>,
     /// The identifiers that are bound to each port.
-    ports: FxHashMap<u16, Vec<Handle>>,
+    ports: FxHashMap<(PortSpace, u16), Vec<Handle>>,
     resolutions: Vec<Resolution>,
+    /// The identifier of each SIDR_REQ that awaits its reply.
+    sidr_requests: FxHashMap<u32, Handle>,
     linger: Linger,
     /// Until when a forked child waits for its parent to give a port up.
     handover: Instant,
@@ -126,6 +129,7 @@ impl Adapter {
             ids: Table::default(),
             ports: FxHashMap::default(),
             resolutions: Vec::new(),
+            sidr_requests: FxHashMap::default(),
             linger: Linger::default(),
             handover,
         })

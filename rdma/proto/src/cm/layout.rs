@@ -3,7 +3,9 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{ACCEPT_DATA, MESSAGE_SIZE, REJECT_DATA, REQUEST_DATA};
+use super::{
+    ACCEPT_DATA, MESSAGE_SIZE, REJECT_DATA, REQUEST_DATA, SIDR_REPLY_DATA, SIDR_REQUEST_DATA,
+};
 
 pub(super) const BODY: usize = 232;
 
@@ -103,6 +105,29 @@ layouts! {
         reason: U16,
         detail: [u8; 72],
         data: [u8; REJECT_DATA],
+    }
+
+    struct SidrRequest: BODY {
+        id: U32,
+        partition: U16,
+        reserved: U16,
+        service_id: U64,
+        ip: IpHeader,
+        data: [u8; SIDR_REQUEST_DATA],
+    }
+
+    struct SidrReply: BODY {
+        /// The request's.
+        id: U32,
+        status: u8,
+        detail_len: u8,
+        reserved: U16,
+        /// In the high 24 bits.
+        qp: U32,
+        service_id: U64,
+        queue_key: U32,
+        detail: [u8; 72],
+        data: [u8; SIDR_REPLY_DATA],
     }
 
     /// Every other message: the sender's id and the receiver's, and at most one word more.

@@ -1,12 +1,13 @@
 //! The CM's messages (IBTA 12.6), parsed and built.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, FromZeros, transmute};
 
+use super::addressing::{self, PortSpace};
 use super::layout::{self, BODY, Datagram, Plain};
-use super::{ACCEPT_DATA, MESSAGE_SIZE, REJECT_DATA, REQUEST_DATA};
+use super::{ACCEPT_DATA, MESSAGE_SIZE, REJECT_DATA, REQUEST_DATA, SidrReply, SidrRequest};
 use crate::wire::{Marks, PathMtu, Psn, Service, gid};
 
 /// Base version 1, the communication management class at version 2, and the method "send".
@@ -19,9 +20,8 @@ const REP: u16 = 0x13;
 const RTU: u16 = 0x14;
 const DREQ: u16 = 0x15;
 const DREP: u16 = 0x16;
-
-/// The service ids of `rdma_cm`'s TCP port space, without the port.
-const TCP_PORTS: u64 = 0x0106 << 16;
+const SIDR_REQ: u16 = 0x17;
+const SIDR_REP: u16 = 0x18;
 
 // Times are 4.096 µs times two to the power given.
 /// About 1 s: the CM response timeout of both sides.
@@ -67,6 +67,12 @@ pub enum Body {
     Dreq(u32),
     /// DREP.
     Drep,
+    /// SIDR_REQ, whose request id is the sender's id. It is boxed, as every connection holds a body.
+    SidrReq(Box<SidrRequest>),
+    /// A SIDR_REQ for this service id, which is no port of rdma_cm's.
+    BadSidrReq(u64),
+    /// SIDR_REP, whose request id is the receiver's id. The sender has none.
+    SidrRep(SidrReply),
 }
 
 /// The message that an MRA answers.
@@ -185,7 +191,7 @@ impl Message {
         Self { transaction: self.transaction, sender_id: id, receiver_id: self.sender_id, body }
     }
 
-    /// `None` for anything but the messages that make and end connections.
+    /// `None` for anything but the messages that make and end connections, and SIDR's.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let datagram =
             Datagram::read_from_bytes(payload).ok().filter(|datagram| datagram.kind == KIND)?;
@@ -226,15 +232,17 @@ impl Message {
             RTU => Body::Rtu,
             DREQ => Body::Dreq(plain.word.get() >> 8),
             DREP => Body::Drep,
+            SIDR_REQ => SidrRequest::parse(&transmute!(datagram.body))
+                .map_or_else(Body::BadSidrReq, |request| Body::SidrReq(Box::new(request))),
+            SIDR_REP => Body::SidrRep(SidrReply::parse(&transmute!(datagram.body))),
             _ => return None,
         };
-        let receiver_id = if datagram.attribute == REQ { 0 } else { plain.ids[1].get() };
-        Some(Self {
-            transaction: datagram.transaction.get(),
-            sender_id: plain.ids[0].get(),
-            receiver_id,
-            body,
-        })
+        let (sender_id, receiver_id) = match datagram.attribute.get() {
+            REQ | SIDR_REQ => (plain.ids[0].get(), 0),
+            SIDR_REP => (0, plain.ids[0].get()),
+            _ => (plain.ids[0].get(), plain.ids[1].get()),
+        };
+        Some(Self { transaction: datagram.transaction.get(), sender_id, receiver_id, body })
     }
 
     /// The datagram's payload.
@@ -286,6 +294,9 @@ impl Message {
             Body::Rtu => (RTU, plain(0)),
             Body::Dreq(qp) => (DREQ, plain(qp << 8)),
             Body::Drep => (DREP, plain(0)),
+            Body::SidrReq(request) => (SIDR_REQ, transmute!(request.emit(self.sender_id))),
+            Body::BadSidrReq(_) => (SIDR_REQ, plain(0)),
+            Body::SidrRep(reply) => (SIDR_REP, transmute!(reply.emit(self.receiver_id))),
         };
         let (transaction, attribute) = (self.transaction.into(), attribute.into());
         transmute!(Datagram { kind: KIND, transaction, attribute, body, ..FromZeros::new_zeroed() })
@@ -303,6 +314,8 @@ impl Body {
             Self::Rtu => "RTU",
             Self::Dreq(_) => "DREQ",
             Self::Drep => "DREP",
+            Self::SidrReq(_) | Self::BadSidrReq(_) => "SIDR_REQ",
+            Self::SidrRep(_) => "SIDR_REP",
         }
     }
 
@@ -313,22 +326,11 @@ impl Body {
 }
 
 fn parse_request(request: &layout::Request) -> Result<Request, Reason> {
-    let ip = &request.ip;
-    let address = |bytes: [u8; 16]| -> Result<IpAddr, Reason> {
-        match ip.ip_version >> 4 {
-            4 => Ok(Ipv4Addr::from_bits(u128::from_be_bytes(bytes) as u32).into()),
-            6 => Ok(Ipv6Addr::from(bytes).to_canonical()),
-            _ => Err(Reason::NoListener),
-        }
-    };
-    let port =
-        request.service_id.get().checked_sub(TCP_PORTS).and_then(|port| u16::try_from(port).ok());
+    let (from, to) = addressing::parse(PortSpace::Tcp, request.service_id.get(), &request.ip)
+        .ok_or(Reason::NoListener)?;
     Ok(Request {
-        from: SocketAddr::new(address(ip.source)?, ip.source_port.get()),
-        to: SocketAddr::new(
-            address(ip.destination)?,
-            port.filter(|_| ip.version == 0).ok_or(Reason::NoListener)?,
-        ),
+        from,
+        to,
         service: match request.service.get() >> 1 & 3 {
             0 => Service::Reliable,
             1 => Service::Unreliable,
@@ -356,13 +358,9 @@ fn parse_request(request: &layout::Request) -> Result<Request, Reason> {
 
 fn emit_request(id: u32, request: &Request) -> layout::Request {
     let Request { from, to, service, mtu, marks, offer, data } = *request;
-    let address = |address: IpAddr| match address {
-        IpAddr::V4(address) => u128::from(address.to_bits()).to_be_bytes(),
-        IpAddr::V6(address) => address.octets(),
-    };
     layout::Request {
         local_id: id.into(),
-        service_id: (TCP_PORTS | u64::from(to.port())).into(),
+        service_id: PortSpace::Tcp.service_id(to.port()).into(),
         guid: offer.guid.into(),
         qp_and_reads_served: (offer.qp << 8 | u32::from(offer.responder_resources)).into(),
         initiator_depth: u32::from(offer.initiator_depth).into(),
@@ -385,13 +383,7 @@ fn emit_request(id: u32, request: &Request) -> layout::Request {
             ack_timeout: ACK_TIMEOUT << 3,
             ..FromZeros::new_zeroed()
         },
-        ip: layout::IpHeader {
-            version: 0,
-            ip_version: if to.is_ipv4() { 4 << 4 } else { 6 << 4 },
-            source_port: from.port().into(),
-            source: address(from.ip()),
-            destination: address(to.ip()),
-        },
+        ip: addressing::emit(from, to.ip()),
         data,
         ..FromZeros::new_zeroed()
     }

@@ -1,11 +1,15 @@
 //! The InfiniBand communication manager (CM, IBTA 12), with the IP addressing of Linux's `rdma_cm`.
 
+mod addressing;
 mod connection;
 mod layout;
 mod message;
+mod sidr;
 
+pub use addressing::PortSpace;
 pub use connection::{CmEvent, Connection, Established, Timeouts};
 pub use message::{Answered, Body, Message, QpParams, Reason, Request};
+pub use sidr::{SidrReply, SidrRequest};
 
 use crate::wire::{Header, Kind, Opcode, Psn, Service};
 
@@ -22,6 +26,10 @@ pub const REQUEST_DATA: usize = 56;
 pub const ACCEPT_DATA: usize = 196;
 /// The private data of a REJ.
 pub const REJECT_DATA: usize = 148;
+/// The private data of a SIDR_REQ.
+pub const SIDR_REQUEST_DATA: usize = 180;
+/// The private data of a SIDR_REP.
+pub const SIDR_REPLY_DATA: usize = 136;
 
 /// The transport headers of a management datagram.
 pub fn header(psn: Psn) -> Header {

@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use enara_rdma_proto::cm::PortSpace;
+
 use crate::{Binding, Error, ErrorKind};
 
 /// The ports that a listener or client is given when it names none.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 49_152..=u16::MAX;
 
 pub(in crate::roce) struct Listeners {
-    by_port: HashMap<u16, Vec<Binding>>,
+    by_port: HashMap<(PortSpace, u16), Vec<Binding>>,
     has_ipv4: bool,
     /// Where in the range the search for a free port starts, so that processes seldom try the same.
     skipped: usize,
@@ -39,11 +41,11 @@ impl Listeners {
         let ports = if address.port() == 0 { EPHEMERAL } else { address.port()..=address.port() };
         let (count, skipped) = (ports.len(), self.skipped % ports.len());
         for port in ports.cycle().skip(skipped).take(count) {
-            if self.on(port).iter().any(clashes) {
+            if self.on(binding.space, port).iter().any(clashes) {
                 continue;
             }
             let bound = Binding { address: SocketAddr::new(ip, port), ..binding };
-            self.by_port.entry(port).or_default().push(bound);
+            self.by_port.entry((binding.space, port)).or_default().push(bound);
             let claimed = claim(self, port);
             if matches!(claimed, Ok(true)) {
                 return Ok(bound.address);
@@ -55,25 +57,25 @@ impl Listeners {
         Err(Error::new(ErrorKind::InUse, message))
     }
 
-    pub fn remove(&mut self, Binding { address, .. }: Binding) {
-        if let Some(bindings) = self.by_port.get_mut(&address.port()) {
+    pub fn remove(&mut self, Binding { space, address, .. }: Binding) {
+        if let Some(bindings) = self.by_port.get_mut(&(space, address.port())) {
             bindings.retain(|it| it.address.ip() != address.ip());
             if bindings.is_empty() {
-                self.by_port.remove(&address.port());
+                self.by_port.remove(&(space, address.port()));
             }
         }
     }
 
     /// Without AFONLY, `::` takes both families, and `0.0.0.0` takes IPv6 where it could take nothing else.
-    pub fn accepts(&self, to: SocketAddr) -> bool {
-        self.on(to.port()).iter().any(|&Binding { address, afonly }| {
+    pub fn accepts(&self, space: PortSpace, to: SocketAddr) -> bool {
+        self.on(space, to.port()).iter().any(|&Binding { address, afonly, .. }| {
             let takes_both = !afonly && (address.is_ipv6() || !self.has_ipv4);
             let covers = address.is_ipv4() == to.is_ipv4() || takes_both;
             address.ip() == to.ip() || (address.ip().is_unspecified() && covers)
         })
     }
 
-    fn on(&self, port: u16) -> &[Binding] {
-        self.by_port.get(&port).map_or(&[], Vec::as_slice)
+    fn on(&self, space: PortSpace, port: u16) -> &[Binding] {
+        self.by_port.get(&(space, port)).map_or(&[], Vec::as_slice)
     }
 }

@@ -2,6 +2,7 @@
 
 mod listeners;
 mod request_window;
+mod sidr;
 mod time_wait;
 
 use std::collections::{HashMap, VecDeque};
@@ -9,7 +10,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use enara_rdma_proto::cm::{
-    self, ACCEPT_DATA, Body, CmEvent, Connection, Message, QpParams, REJECT_DATA, Reason, Timeouts,
+    self, ACCEPT_DATA, Body, CmEvent, Connection, Message, PortSpace, QpParams, REJECT_DATA,
+    Reason, SidrReply, SidrRequest, Timeouts,
 };
 use enara_rdma_proto::transport::ConnParams;
 use enara_rdma_proto::wire::{Marks, Psn, Route, RxPacket};
@@ -19,6 +21,7 @@ use rustc_hash::FxHashMap;
 use self::listeners::EPHEMERAL;
 pub(super) use self::listeners::Listeners;
 use self::request_window::RequestWindows;
+use self::sidr::Sidr;
 use self::time_wait::{Client, TimeWait};
 use super::mtu::Mtus;
 use super::peer::{NoPath, Peer};
@@ -63,6 +66,7 @@ pub(super) struct Manager {
     pub mtus: Mtus,
     share: Share,
     pub listeners: Listeners,
+    pub sidr: Sidr,
     /// By ids that we chose at random.
     links: FxHashMap<u32, Box<Link>>,
     /// By ids that clients chose, so with a keyed hash.
@@ -83,6 +87,7 @@ impl Manager {
             mtus,
             share,
             listeners: Listeners::new(addresses, share.spread()),
+            sidr: Sidr::default(),
             links: FxHashMap::default(),
             by_client: HashMap::new(),
             backlog: Backlog::default(),
@@ -117,6 +122,23 @@ impl Manager {
         self.windows.enqueue(to, id);
         self.start_requests(now, to);
         id
+    }
+
+    /// Starts sending a SIDR_REQ, and returns its request id.
+    pub fn send_sidr_req(
+        &mut self,
+        random: &mut impl Rng,
+        request: SidrRequest,
+        marks: Marks,
+    ) -> u32 {
+        let id = self.new_id(random);
+        self.sidr.start(id, request, marks, &mut self.scheduler);
+        id
+    }
+
+    /// The program's replies are not bounded as stateless ones are, since each took a call.
+    pub fn send_sidr_rep(&mut self, now: Duration, incoming: &Incoming, reply: SidrReply) {
+        self.answers.extend(self.sidr.reply(now, incoming, reply));
     }
 
     /// Changes a link's state machine, for a step that raises no event.
@@ -187,6 +209,25 @@ impl Manager {
             id.filter(|id| self.links.get(id).is_some_and(|link| link.peer.remote == route.from)),
             &message.body,
         ) {
+            (_, Body::SidrReq(request)) => {
+                let reply = self.sidr.handle_request(
+                    now,
+                    (route, &message),
+                    request,
+                    &self.listeners,
+                    objects,
+                );
+                if let Some(reply) = reply {
+                    self.answer(route, message.answer(0, reply));
+                }
+            }
+            (_, &Body::BadSidrReq(service_id)) => {
+                let reply = SidrReply::new(SidrReply::UNSUPPORTED, service_id);
+                self.answer(route, message.answer(0, Body::SidrRep(reply)));
+            }
+            (_, Body::SidrRep(reply)) => {
+                self.sidr.handle_reply(route.from, message.receiver_id, reply)
+            }
             (Some(id), _) => {
                 if self.links[&id].in_window {
                     self.windows.on_answer(route.from, now);
@@ -232,6 +273,8 @@ impl Manager {
                     link.pair.and_then(&heard_at).unwrap_or_default()
                 };
                 self.notify(id, |connection| connection.handle_timeout(now, heard_at));
+            } else {
+                self.sidr.fire_timer(id, time, &mut self.scheduler);
             }
         }
     }
@@ -263,7 +306,14 @@ impl Manager {
     }
 
     fn transmit_for(&mut self, id: u32, now: Duration, wire: &mut Wire, stats: &mut Stats) {
-        let Some(link) = self.links.get_mut(&id) else { return };
+        let Some(link) = self.links.get_mut(&id) else {
+            if let Some((path, message)) =
+                self.sidr.poll_transmit(id, now, wire, &mut self.scheduler)
+            {
+                stage(wire, &path, &message, &mut self.sent, stats);
+            }
+            return;
+        };
         link.schedule.clear_ready();
         let peer = link.peer.remote;
         // An answer goes back by the hop that the request came by.
@@ -336,9 +386,9 @@ impl Manager {
         let client = (route.from, message.sender_id);
         if (request.from.ip(), request.to.ip()) != (route.from, route.to) {
             objects.stats.wrong_source += 1;
-        } else if let Some(rejection) = self.time_wait.rejection(now, client) {
+        } else if let Some(rejection) = self.time_wait.answer(now, client) {
             self.answer(route, message.answer(0, rejection));
-        } else if !self.listeners.accepts(request.to) {
+        } else if !self.listeners.accepts(PortSpace::Tcp, request.to) {
             self.answer(route, message.answer(0, Body::reject(Reason::NoListener)));
         } else if let mtu = self.mtus.standard(route.to, route.from)
             && request.mtu > mtu
@@ -378,8 +428,10 @@ impl Manager {
 
     fn new_id(&self, random: &mut impl Rng) -> u32 {
         loop {
-            if let Some(id) =
-                self.share.id(random.next_u32()).filter(|id| !self.links.contains_key(id))
+            if let Some(id) = self
+                .share
+                .id(random.next_u32())
+                .filter(|&id| !self.links.contains_key(&id) && !self.sidr.has_lookup(id))
             {
                 return id;
             }
@@ -428,7 +480,8 @@ impl Manager {
             udp.remove_connection(id);
         }
         self.actions.extend(link.pair.map(|pair| (pair, QpAction::Release)));
-        self.scheduler.prune(self.links.iter().map(|(&id, link)| (id, &link.schedule)));
+        let links = self.links.iter().map(|(&id, link)| (id, &link.schedule));
+        self.scheduler.prune(links.chain(self.sidr.schedules()));
     }
 
     fn notify(&mut self, id: u32, step: impl FnOnce(&mut Connection) -> Option<CmEvent>) {

@@ -15,7 +15,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use enara_rdma_proto::cm::{Established, Message};
+use enara_rdma_proto::cm::{Established, Message, PortSpace};
 use enara_rdma_proto::wire::{Header, Invalid, MAX_SEGMENTS, RxPacket};
 
 use self::blocks::Blocks;
@@ -148,13 +148,18 @@ impl UdpWire {
         Ok(())
     }
 
-    /// Has the REQs for `port` steered here, on each address in use that `takes` them. Returns
+    /// Has the requests for `port` steered here, on each address in use that `takes` them. Returns
     /// `false` if another endpoint has the port on one of those.
-    pub fn listen(&self, port: u16, takes: impl Fn(SocketAddr) -> bool) -> Result<bool, Error> {
+    pub fn listen(
+        &self,
+        space: PortSpace,
+        port: u16,
+        takes: impl Fn(SocketAddr) -> bool,
+    ) -> Result<bool, Error> {
         for (member, _) in &self.members {
             if !takes(SocketAddr::new(member.address(), port)) {
-                member.release(Key::Port(port));
-            } else if !member.claim(Key::Port(port))? {
+                member.release(Key::Port(space, port));
+            } else if !member.claim(Key::Port(space, port))? {
                 return Ok(false);
             }
         }

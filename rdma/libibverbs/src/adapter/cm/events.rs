@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use enara_rdma_abi::*;
 use enara_rdma_engine::{ConnParam, Failure, Incoming, Qp, Service};
+use enara_rdma_proto::cm::PortSpace;
 
 use super::id::{Id, State};
 use crate::Result;
@@ -51,23 +52,26 @@ impl Adapter {
         self.post_event(owner, Notice { kind, status, data, ..Notice::default() });
     }
 
-    fn post_event(&mut self, owner: Handle, notice: Notice) {
+    pub(super) fn post_event(&mut self, owner: Handle, notice: Notice) {
         if let Ok(Id { source, ends, .. }) = self.ids.get(owner) {
             source.channel.post(Notice { owner, token: source.token, ends: *ends, ..notice });
         }
     }
 
     pub(in crate::adapter) fn on_incoming(&mut self, incoming: Incoming) {
-        let listener = self.listener(incoming.local()).and_then(|id| self.ids.get(id).ok());
+        let (space, qp_type) = match incoming.service() {
+            Service::Reliable => (PortSpace::Tcp, IBV_QPT_RC),
+            Service::Datagram => (PortSpace::Udp, IBV_QPT_UD),
+            _ => (PortSpace::Tcp, IBV_QPT_UC),
+        };
+        let listener = self.listener(space, incoming.local()).and_then(|id| self.ids.get(id).ok());
         let Some((listener, timeout)) = listener.map(|id| (id.source.clone(), id.terms.timeout))
         else {
             return self.hold_or_refuse(incoming);
         };
         if listener.channel.lock().0.len() >= MAX_WAITING_EVENTS {
-            let _ = self.engine.reject(incoming, b"");
-            return;
+            return self.reject_request(incoming, b"");
         }
-        let qp_type = if incoming.service() == Service::Reliable { IBV_QPT_RC } else { IBV_QPT_UC };
         let ends = Ends { local: Some(incoming.local()), peer: Some(incoming.peer()) };
         let (data, offer) = (incoming.data().to_vec(), ConnParam::from(&incoming));
         let terms = Terms { timeout, retry_count: offer.retry_count, ..Terms::default() };
@@ -75,16 +79,26 @@ impl Adapter {
             state: State::Requested,
             ends,
             request: Some(incoming),
-            ..Id::new(listener.clone(), terms)
+            ..Id::new(listener.clone(), space, terms)
         };
-        let param = Some(id.hear(offer));
+        let param = (space == PortSpace::Tcp).then(|| id.hear(offer));
         let id = self
             .ids
             .insert(|owner| Ok(Id { source: Source { owner, token: 0, ..id.source }, ..id }));
         let Source { owner, token, channel, .. } = listener;
         let request = id.ok().map(|id| (id, qp_type));
         let kind = RDMA_CM_EVENT_CONNECT_REQUEST;
-        channel.post(Notice { kind, owner, token, status: 0, data, ends, param, request });
+        channel.post(Notice {
+            kind,
+            owner,
+            token,
+            status: 0,
+            data,
+            ends,
+            param,
+            service: None,
+            request,
+        });
     }
 
     /// `reply` and `data` are the listener's, if this is the client.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use enara_rdma_abi::*;
 use enara_rdma_engine::{Binding, ConnParam, Incoming, Qp};
+use enara_rdma_proto::cm::PortSpace;
 use enara_rdma_proto::transport::MAX_READS;
 
 use crate::adapter::channel::{Ends, Source};
@@ -30,6 +31,8 @@ pub(in crate::adapter) enum State {
     AddressResolved,
     RouteResolved,
     Requested,
+    /// Its SIDR_REQ has this id.
+    Asking(u32),
     Connecting,
     /// It has had `CONNECT_RESPONSE`, and the RTU waits for `rdma_establish`.
     Responded,
@@ -41,6 +44,7 @@ pub(in crate::adapter) enum State {
 pub(in crate::adapter) struct Id {
     /// Its token is 0 until the program has taken the request that made it.
     pub source: Source,
+    pub space: PortSpace,
     pub state: State,
     pub ends: Ends,
     /// The port that it is bound to, and whether we chose that.
@@ -62,9 +66,10 @@ pub(in crate::adapter) struct Id {
 }
 
 impl Id {
-    pub fn new(source: Source, terms: Terms) -> Self {
+    pub fn new(source: Source, space: PortSpace, terms: Terms) -> Self {
         Self {
             source,
+            space,
             state: State::Idle,
             ends: Ends::default(),
             port: None,
@@ -97,12 +102,12 @@ impl Id {
         let mut address = local; // It keeps its scope.
         address.set_ip(local.ip().to_canonical());
         address.set_port(port);
-        Some(Binding { address, afonly: self.afonly? })
+        Some(Binding { space: self.space, address, afonly: self.afonly? })
     }
 
     /// Whether it listens for requests to `to`.
     pub fn takes(&self, to: SocketAddr) -> bool {
-        let covers = |Binding { address, afonly }| {
+        let covers = |Binding { address, afonly, .. }| {
             let is_of_family = !afonly || address.is_ipv4() == to.is_ipv4();
             address.ip() == to.ip() || (address.ip().is_unspecified() && is_of_family)
         };

@@ -30,7 +30,7 @@ impl Adapter {
     pub(super) fn reopen_port(&mut self, binding: Binding) -> bool {
         let mut is_open = false;
         let old = self.linger.ports.iter_mut().filter(|it| it.1 == binding.address.port());
-        for held in old.filter_map(|it| it.2.take()) {
+        for held in old.filter_map(|it| it.2.take_if(|held| held.space == binding.space)) {
             if held == binding {
                 is_open = true;
             } else {
@@ -45,7 +45,7 @@ impl Adapter {
         if self.linger.ports.iter().any(|it| it.1 == request.local().port()) {
             self.linger.requests.push((Instant::now() + REQUEST_WAIT, request));
         } else {
-            self.engine.refuse(request);
+            self.refuse(request);
         }
         self.progress.on_call();
     }
@@ -100,7 +100,7 @@ impl Adapter {
             .extract_if(.., |it| it.0 <= now)
             .filter_map(|it| it.2)
             .for_each(|it| self.engine.unbind(it));
-        requests.extract_if(.., |it| it.0 <= now).for_each(|it| self.engine.refuse(it.1));
+        let requests: Vec<_> = requests.extract_if(.., |it| it.0 <= now).collect();
         for (_, id) in retries.extract_if(.., |it| it.0 <= now).collect::<Vec<_>>() {
             if let Ok(Some(given)) =
                 self.ids.get(id).map(|id| id.attempt.as_ref().map(|it| it.0.clone()))
@@ -109,6 +109,7 @@ impl Adapter {
                 self.notify(id, RDMA_CM_EVENT_CONNECT_ERROR, -errno.raw_os_error(), Vec::new());
             }
         }
+        requests.into_iter().for_each(|(_, request)| self.refuse(request));
         let held: Vec<_> = self.linger.disconnections.iter().map(|(&id, &at)| (id, at)).collect();
         for (id, until) in held {
             if until <= now || !self.has_completions(id) {

@@ -5,15 +5,19 @@ pub(super) mod id;
 mod linger;
 mod ports;
 mod resolve;
+mod sidr;
 
 use std::ffi::c_int;
 use std::time::Instant;
 
 use enara_rdma_abi::*;
 use enara_rdma_engine::{
-    CmOptions, ConnParam, Engine, Qp, QpAttributes, QpInit, QpOptions, QpState, Rights, Service,
+    CmOptions, ConnParam, Engine, Incoming, Qp, QpAttributes, QpInit, QpOptions, QpState, Rights,
+    Service,
 };
-use enara_rdma_proto::cm::{ACCEPT_DATA, REJECT_DATA, REQUEST_DATA};
+use enara_rdma_proto::cm::{
+    ACCEPT_DATA, PortSpace, REJECT_DATA, REQUEST_DATA, SIDR_REPLY_DATA, SidrReply,
+};
 use enara_rdma_proto::transport::MAX_READS;
 use rustix::io::Errno;
 
@@ -27,10 +31,11 @@ use crate::{Result, errno, explain, qp_attr, require};
 const MOST_READS: u8 = 0xff;
 
 impl Adapter {
-    pub fn create_id(&mut self, token: Token, channel: Handle) -> Result<Handle> {
+    pub fn create_id(&mut self, token: Token, channel: Handle, space: PortSpace) -> Result<Handle> {
+        require(space == PortSpace::Tcp || !self.device.settings.is_iwarp, Errno::OPNOTSUPP)?;
         let source = self.source(0, channel, token)?;
         self.ids.insert(|owner| {
-            let mut id = Id::new(Source { owner, ..source }, Terms::default());
+            let mut id = Id::new(Source { owner, ..source }, space, Terms::default());
             // Programs that are written for iWARP need not set the rights again once connected.
             if self.device.settings.is_iwarp {
                 id.grant_access();
@@ -57,13 +62,19 @@ impl Adapter {
     pub fn managed_attributes(&mut self, id: Handle, state: u32) -> Result<(ibv_qp_attr, c_int)> {
         let id = self.ids.get(id)?;
         let pair = id.qp.and_then(|(_, handle)| self.qps.get(handle).ok());
-        let service = pair.map_or(Service::Reliable, |pair| pair.service);
+        let service = match id.space {
+            PortSpace::Tcp => pair.map_or(Service::Reliable, |pair| pair.service),
+            PortSpace::Udp => Service::Datagram,
+        };
         qp_attr::managed(&self.device, service, id.ends.peer, id.terms, state)
     }
 
     pub fn connect(&mut self, handle: Handle, parameters: &Parameters) -> Result<()> {
         let id = self.ids.get(handle)?;
         let to = id.ends.peer.filter(|_| id.state == State::RouteResolved).ok_or(Errno::INVAL)?;
+        if id.space == PortSpace::Udp {
+            return self.send_sidr_req(handle, to, parameters);
+        }
         require(parameters.data.len() <= REQUEST_DATA, Errno::INVAL)?;
         let param = offer(parameters, Terms::default())?;
         id.terms.retry_count = param.retry_count;
@@ -91,6 +102,9 @@ impl Adapter {
 
     pub fn accept(&mut self, handle: Handle, parameters: &Parameters) -> Result<()> {
         let id = self.ids.get(handle)?;
+        if id.space == PortSpace::Udp {
+            return self.accept_sidr_req(handle, parameters);
+        }
         require(id.request.is_some() && parameters.data.len() <= ACCEPT_DATA, Errno::INVAL)?;
         let param = offer(parameters, id.terms)?;
         id.terms.responder_resources = param.responder_resources;
@@ -110,16 +124,33 @@ impl Adapter {
     }
 
     pub fn reject(&mut self, handle: Handle, data: &[u8]) -> Result<()> {
-        require(data.len() <= REJECT_DATA, Errno::INVAL)?;
         let id = self.ids.get(handle)?;
-        match (id.state, id.connection()) {
-            (State::Connected, _) => return self.disconnect(handle),
-            (State::Responded, Some(qp)) => self.engine.reject_reply(qp, data),
-            _ => _ = self.engine.reject(id.request.take().ok_or(Errno::INVAL)?, data),
+        let most = if id.space == PortSpace::Udp { SIDR_REPLY_DATA } else { REJECT_DATA };
+        require(data.len() <= most, Errno::INVAL)?;
+        match (id.state, id.connection(), id.request.take()) {
+            (State::Connected, ..) => return self.disconnect(handle),
+            (State::Responded, Some(qp), _) => self.engine.reject_reply(qp, data),
+            (.., Some(request)) => self.reject_request(request, data),
+            _ => return Err(Errno::INVAL),
         }
-        id.state = State::Ended;
+        self.ids.get(handle)?.state = State::Ended;
         self.flush();
         Ok(())
+    }
+
+    fn reject_request(&mut self, request: Incoming, data: &[u8]) {
+        match request.service() {
+            Service::Datagram => self.decline_sidr_req(request, SidrReply::REJECTED, data),
+            _ => _ = self.engine.reject(request, data),
+        }
+    }
+
+    /// Tells a client that nothing listens on its port.
+    fn refuse(&mut self, request: Incoming) {
+        match request.service() {
+            Service::Datagram => self.decline_sidr_req(request, SidrReply::UNSUPPORTED, b""),
+            _ => self.engine.refuse(request),
+        }
     }
 
     /// iWARP has no RTU to hold, so there the connection is up already.
@@ -141,7 +172,9 @@ impl Adapter {
         // After the peer's DREQ, this is what moves the queue pair to the error state.
         if let Some((qp, _)) = id.qp
             && let Some(status) = self.engine.qp_status(qp)
-            && (id.connection().is_some() || status.state == QpState::Disconnected)
+            && (id.connection().is_some()
+                || status.state == QpState::Disconnected
+                || id.space == PortSpace::Udp)
         {
             self.stop_qp(qp, Engine::close);
         }
@@ -154,9 +187,13 @@ impl Adapter {
         for (request, _) in id.source.channel.withdraw(handle).iter().filter_map(|it| it.request) {
             self.remove_id(request);
         }
-        match (id.connection(), id.request) {
-            (Some(qp), _) => self.stop_qp(qp, Engine::close),
-            (_, Some(request)) => _ = self.engine.reject(request, b""),
+        match (id.connection(), id.request, id.state) {
+            (Some(qp), ..) => self.stop_qp(qp, Engine::close),
+            (_, Some(request), _) => self.reject_request(request, b""),
+            (.., State::Asking(request)) => {
+                self.sidr_requests.remove(&request);
+                self.engine.cancel_sidr_req(request);
+            }
             _ => {}
         }
         self.flush();

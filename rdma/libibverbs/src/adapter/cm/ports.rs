@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use enara_rdma_engine::{Binding, ErrorKind};
+use enara_rdma_proto::cm::PortSpace;
 use rustix::io::Errno;
 
 use super::id::State;
@@ -57,8 +58,8 @@ impl Adapter {
     }
 
     /// The identifier that listens for requests to `to`.
-    pub(super) fn listener(&mut self, to: SocketAddr) -> Option<Handle> {
-        let owners = self.ports.get(&to.port())?;
+    pub(super) fn listener(&mut self, space: PortSpace, to: SocketAddr) -> Option<Handle> {
+        let owners = self.ports.get(&(space, to.port()))?;
         owners.iter().copied().find(|&id| self.ids.get(id).is_ok_and(|id| id.takes(to)))
     }
 
@@ -76,13 +77,14 @@ impl Adapter {
         let id = self.ids.get(handle)?;
         let afonly =
             id.afonly.unwrap_or_else(|| local.is_ipv4() || sysctl("ipv6/bindv6only") == [1]);
-        let (reuseaddr, mut binding) = (id.reuseaddr, Binding { address: local, afonly });
+        let (reuseaddr, mut binding) =
+            (id.reuseaddr, Binding { space: id.space, address: local, afonly });
         binding.address.set_ip(local.ip().to_canonical());
         if address.port() == 0 {
             local.set_port(self.take_ephemeral_port(handle, binding, is_shown)?);
         } else {
             self.check_port(handle, binding, reuseaddr)?;
-            if !(reuseaddr && self.ports.contains_key(&address.port())) {
+            if !(reuseaddr && self.ports.contains_key(&(binding.space, address.port()))) {
                 self.hold_port(handle, binding, self.handover).map_err(|it| in_use(it, binding))?;
             }
             // Others may bind it too, until one listens.
@@ -90,7 +92,7 @@ impl Adapter {
                 self.release_port(handle);
             }
         }
-        self.ports.entry(local.port()).or_default().push(handle);
+        self.ports.entry((binding.space, local.port())).or_default().push(handle);
         let id = self.ids.get(handle)?;
         id.state = State::Bound;
         id.afonly = Some(afonly);
@@ -108,7 +110,7 @@ impl Adapter {
 
     pub(super) fn unbind(&mut self, handle: Handle) {
         let Ok(id) = self.ids.get(handle) else { return };
-        let Some((port, _)) = id.port.take() else { return };
+        let Some(port) = id.port.take().map(|(port, _)| (id.space, port)) else { return };
         if let Some(held) = id.held.take_if(|_| id.state == State::Listening) {
             self.linger.keep_open(held);
         }
@@ -130,7 +132,7 @@ impl Adapter {
         let skipped = RandomState::new().hash_one(std::process::id()) as usize % count;
         for port in ports.clone().skip(skipped).chain(ports.take(skipped)) {
             binding.address.set_port(port);
-            if self.ports.contains_key(&port) {
+            if self.ports.contains_key(&(binding.space, port)) {
                 continue;
             }
             match if is_shown { self.hold_port(id, binding, Instant::now()) } else { Ok(()) } {
@@ -143,7 +145,7 @@ impl Adapter {
 
     /// Whether an identifier can have `ours` beside the others on its port.
     fn check_port(&mut self, handle: Handle, ours: Binding, reuseaddr: bool) -> Result<()> {
-        let owners = self.ports.get(&ours.address.port()).into_iter().flatten();
+        let owners = self.ports.get(&(ours.space, ours.address.port())).into_iter().flatten();
         for &other in owners.filter(|&&other| other != handle) {
             let other = self.ids.get(other)?;
             let is_shared = reuseaddr && other.reuseaddr && other.state != State::Listening;

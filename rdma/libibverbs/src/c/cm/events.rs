@@ -168,9 +168,13 @@ unsafe fn describe(
                 ..Default::default()
             };
         }
+        if let Some(&(ah_attr, qp_num, qkey)) = notice.service.as_deref() {
+            c.param.ud = rdma_ud_param { ah_attr, qp_num, qkey, ..Default::default() };
+        }
         if is_up || notice.kind == RDMA_CM_EVENT_REJECTED {
             refresh_state(adapter, id);
         }
+        // The private data is at the same place in both kinds of parameters.
         if !notice.data.is_empty() {
             c.param.conn.private_data = notice.data.as_ptr().cast();
             c.param.conn.private_data_len = notice.data.len().try_into().unwrap_or(u8::MAX);

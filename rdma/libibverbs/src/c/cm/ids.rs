@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use enara_rdma_engine::ConnParam;
+use enara_rdma_proto::cm::PortSpace;
 
 use super::events::{self, complete};
 use super::*;
@@ -28,17 +29,24 @@ pub(super) unsafe fn new_id(
     context: *mut c_void,
     ps: u32,
 ) -> Result<*mut rdma_cm_id> {
-    require(ps == RDMA_PS_TCP, Errno::OPNOTSUPP)?;
+    let (space, qp_type) = match ps {
+        RDMA_PS_TCP => (PortSpace::Tcp, IBV_QPT_RC),
+        RDMA_PS_UDP => (PortSpace::Udp, IBV_QPT_UD),
+        _ => return Err(Errno::OPNOTSUPP),
+    };
     let is_synchronous = channel.is_null();
     // SAFETY: the contract covers `channel` and `context`.
     unsafe {
         let channel =
             if is_synchronous { non_null(events::rdma_create_event_channel())? } else { channel };
         let id = create(|token| {
-            let handle = call(|adapter| adapter.create_id(token, handle(channel)?))?;
-            let c = rdma_cm_id { channel, context, ps, qp_type: IBV_QPT_RC, ..Default::default() };
+            let handle = call(|adapter| adapter.create_id(token, handle(channel)?, space))?;
+            let c = rdma_cm_id { channel, context, ps, qp_type, ..Default::default() };
             Ok(Id { c, handle, is_synchronous, ..Id::default() })
         });
+        if id.is_err() && is_synchronous {
+            events::rdma_destroy_event_channel(channel);
+        }
         id.map(<*mut Id>::cast)
     }
 }
@@ -185,13 +193,22 @@ unsafe extern "C-unwind" fn rdma_connect(
     offer: *mut rdma_conn_param,
 ) -> c_int {
     // SAFETY: the contract covers `id` and `offer`.
-    unsafe { minus_one_or_zero(take_step(id, offer, Adapter::connect)) }
+    unsafe { minus_one_or_zero(take_step(id, offer, Adapter::connect).and_then(|()| complete(id))) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, offer: *mut rdma_conn_param) -> c_int {
     // SAFETY: the contract covers `id` and `offer`.
-    unsafe { minus_one_or_zero(take_step(id, offer, Adapter::accept)) }
+    unsafe {
+        minus_one_or_zero(take_step(id, offer, Adapter::accept).and_then(|()| {
+            if (*id).ps == RDMA_PS_TCP {
+                return complete(id);
+            }
+            // No event follows a SIDR_REP.
+            events::release(id);
+            Ok(())
+        }))
+    }
 }
 
 unsafe fn take_step(
@@ -218,8 +235,7 @@ unsafe fn take_step(
             step(adapter, handle(id)?, &parameters)?;
             refresh_state(adapter, id);
             Ok(())
-        })?;
-        complete(id)
+        })
     }
 }
 

@@ -67,8 +67,12 @@ unsafe fn add_pair(
             let qp = qp::new_pair(pd, &mut full, operations)?;
             (*id).qp = qp;
             call(|adapter| {
-                let (attributes, mask) = adapter.managed_attributes(handle(id)?, IBV_QPS_INIT)?;
-                (*qp).state = adapter.modify_qp(handle(qp)?, &attributes, mask)?;
+                // A UD queue pair needs no peer to be ready.
+                let last = if (*id).ps == RDMA_PS_UDP { IBV_QPS_RTS } else { IBV_QPS_INIT };
+                for state in IBV_QPS_INIT..=last {
+                    let (attributes, mask) = adapter.managed_attributes(handle(id)?, state)?;
+                    (*qp).state = adapter.modify_qp(handle(qp)?, &attributes, mask)?;
+                }
                 Ok(())
             })
         };

@@ -95,7 +95,7 @@ impl State {
         let owner = locked.all(KEY).find(|it| it.value == claim.value).map(|it| it.member);
         match (owner, key) {
             (Some(owner), _) if owner == self.id => return Ok(true),
-            (Some(owner), Key::Port(_)) if dial(owner)?.is_some() => return Ok(false),
+            (Some(owner), Key::Port(..)) if dial(owner)?.is_some() => return Ok(false),
             // A block has been free on the whole host since its last owner ended.
             (Some(owner), _) => self.expel(&mut locked, owner)?,
             (None, _) => {}

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use enara_base::sys::set_option;
-use enara_rdma_proto::cm;
+use enara_rdma_proto::cm::{self, PortSpace};
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_OR, BPF_RET, BPF_RSH,
     BPF_W, sock_filter, sock_fprog,
@@ -17,19 +17,24 @@ pub const BLOCKS: u32 = 1 << (24 - BLOCK_BITS);
 /// Offsets in a UDP payload: the BTH's destination QP, and fields of a CM message.
 const DEST_QP: u32 = 4;
 const ATTRIBUTE: u32 = 36;
+const SIDR_REQUEST_ID: u32 = 44;
 const RECEIVER_ID: u32 = 48;
 const SERVICE_PORT: u32 = 58;
 
 const REQ: u32 = 0x10;
-const PORT_FLAG: u32 = 1 << 16;
+const SIDR_REQ: u32 = 0x17;
+const SIDR_REP: u32 = 0x18;
+
+const TCP_FLAG: u32 = 1 << 16;
+const UDP_FLAG: u32 = 1 << 17;
 
 /// What a packet is steered by.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Key {
     /// The block of its destination QP or, in the CM, of the receiver's communication id.
     Block(u32),
-    /// The rdma_cm port that a REQ asks for.
-    Port(u16),
+    /// The rdma_cm port that a REQ or SIDR_REQ asks for.
+    Port(PortSpace, u16),
 }
 
 impl Key {
@@ -37,7 +42,8 @@ impl Key {
     pub fn value(self) -> u32 {
         match self {
             Self::Block(block) => block,
-            Self::Port(port) => PORT_FLAG | u32::from(port),
+            Self::Port(PortSpace::Tcp, port) => TCP_FLAG | u32::from(port),
+            Self::Port(PortSpace::Udp, port) => UDP_FLAG | u32::from(port),
         }
     }
 }
@@ -59,12 +65,19 @@ pub fn attach(
     let mut program = vec![
         step(BPF_LD | BPF_W | BPF_ABS, DEST_QP),
         step(BPF_ALU | BPF_AND, 0xff_ffff),
-        unless(cm::QP, 7),
+        unless(cm::QP, 14), // To the shift.
         step(BPF_LD | BPF_H | BPF_ABS, ATTRIBUTE),
         unless(REQ, 3),
         step(BPF_LD | BPF_H | BPF_ABS, SERVICE_PORT),
-        step(BPF_ALU | BPF_OR, PORT_FLAG),
-        step(BPF_JMP | BPF_JA, 3),
+        step(BPF_ALU | BPF_OR, TCP_FLAG),
+        step(BPF_JMP | BPF_JA, 10), // To the table.
+        unless(SIDR_REQ, 3),
+        step(BPF_LD | BPF_H | BPF_ABS, SERVICE_PORT),
+        step(BPF_ALU | BPF_OR, UDP_FLAG),
+        step(BPF_JMP | BPF_JA, 6), // To the table.
+        unless(SIDR_REP, 2),
+        step(BPF_LD | BPF_W | BPF_ABS, SIDR_REQUEST_ID),
+        step(BPF_JMP | BPF_JA, 1),
         step(BPF_LD | BPF_W | BPF_ABS, RECEIVER_ID),
         step(BPF_ALU | BPF_AND, 0xff_ffff),
         step(BPF_ALU | BPF_RSH, BLOCK_BITS),
