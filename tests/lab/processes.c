@@ -263,12 +263,13 @@ static void see_the_third_address(void)
 {
 	accept_client(FOR_EVER);
 	CHECK(id->route.addr.dst_sin.sin_addr.s_addr == htonl(0x7f000003));
+	CHECK(rdma_get_dst_port(id) == htons(PORT + 1));
 	hear();
 }
 
 static void connect_from_the_third_address(void)
 {
-	connect_from(address(3, 0), FOR_EVER);
+	connect_from(address(3, PORT + 1), FOR_EVER);
 	tell(0);
 }
 
@@ -277,6 +278,40 @@ static void a_client_connects_from_the_address_that_it_names(void)
 {
 	if (!strcmp(device, "tcp"))
 		play(see_the_third_address, connect_from_the_third_address);
+}
+
+/* Its responder_resources is 0. */
+static void serve_no_reads(void)
+{
+	struct end end = accept_client(FOR_EVER);
+	tell(end.mr->rkey), tell((uintptr_t)end.bytes), tell((uintptr_t)end.bytes >> 32);
+	hear();
+}
+
+static void read_in_vain(void)
+{
+	struct end end = connect_from(NULL, FOR_EVER), peer = { .mr = &(struct ibv_mr){ .rkey = hear() } };
+	uintptr_t low = (uint32_t)hear();
+	peer.bytes = (void *)(low | (uintptr_t)hear() << 32);
+	CHECK(post(&end, 0, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED, piece(&end, 0, 8), &peer) ||
+	      next_send().status != IBV_WC_SUCCESS);
+	tell(0);
+}
+
+static void reads_need_responder_resources(void)
+{
+	play(serve_no_reads, read_in_vain);
+}
+
+static void listen_on_ipv6_and_then_ipv4(void)
+{
+	struct sockaddr_in6 any = { AF_INET6, htons(PORT) };
+	struct rdma_cm_id *six;
+	CHECK(!rdma_create_id(channel, &six, NULL, RDMA_PS_TCP));
+	CHECK(!rdma_set_option(six, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){ 1 }, sizeof(int)));
+	CHECK(!rdma_bind_addr(six, (void *)&any) && !rdma_listen(six, 1));
+	accept_client(FOR_EVER);
+	hear();
 }
 
 static void daemonize_and_serve(void)
@@ -299,6 +334,11 @@ static void connect_and_leave(void)
 	tell(0);
 }
 
+static void afonly_leaves_the_port_to_the_other_family(void)
+{
+	play(listen_on_ipv6_and_then_ipv4, connect_and_leave);
+}
+
 static void a_daemon_takes_over_the_address_and_port_of_its_parent(void)
 {
 	CHECK(!prctl(PR_SET_CHILD_SUBREAPER, 1));
@@ -314,6 +354,8 @@ int main(int argc, char **argv)
 	RUN(a_send_on_deregistered_memory_fails_and_carries_nothing);
 	RUN(each_end_limits_the_rnr_retries_of_the_other);
 	RUN(a_client_connects_from_the_address_that_it_names);
+	RUN(reads_need_responder_resources);
+	RUN(afonly_leaves_the_port_to_the_other_family);
 	RUN(a_daemon_takes_over_the_address_and_port_of_its_parent);
 	return 0;
 }
