@@ -17,6 +17,7 @@ mod multipath;
 mod net;
 mod operations;
 mod path_mtu;
+mod rdma_cm;
 mod security;
 mod sharing;
 mod simulation;
