@@ -1,9 +1,10 @@
 //! Short waits that let programs win the races that they win on a card.
 //!
 //! perftest destroys its listener, tells its client to connect again, and only then makes a new one.
-//! On a card it wins that race. Here the poll that finishes its message may also bring the request.
-//! So a port stays open for a while after its listener, and a request for it waits a moment. A
-//! client whose last server has no listener any more also retries for a while.
+//! On a card it wins that race. Here the poll that finishes its message may also bring the request,
+//! and the client of perftest 6.24 aborts in its own retry. So a port stays open for a while after its
+//! listener, and a request for it waits a moment. A client whose last server has no listener any
+//! more also retries for a while.
 
 use std::time::{Duration, Instant};
 
