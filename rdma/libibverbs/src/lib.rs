@@ -7,12 +7,14 @@
 //! | `progress` | Decides whether the program or the progress thread polls the device |
 //! | `adapter` | All the state: the engine, its objects by handle, event channels, rdma_cm's identifiers |
 //! | `device`, `qp_attr`, `convert` | Stateless: the device's attributes, `ibv_modify_qp`'s rules, WRs and WCs |
+//! | `rsocket` | Stream sockets, as a client of the exported functions |
 
 mod adapter;
 mod c;
 mod convert;
 mod device;
 mod qp_attr;
+mod rsocket;
 mod runtime;
 
 use enara_rdma_engine::{Error, ErrorKind};

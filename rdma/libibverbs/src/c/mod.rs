@@ -18,6 +18,7 @@ mod device;
 mod memory;
 mod post;
 mod qp;
+mod rsocket;
 mod unsupported;
 
 use std::ffi::{c_int, c_void};

@@ -25,7 +25,7 @@ refuse! {
     c_int = -1 =>
         rdma_join_multicast rdma_join_multicast_ex rdma_leave_multicast rdma_set_local_ece
         rdma_get_remote_ece rdma_reject_ece rdma_resolve_addrinfo rdma_query_addrinfo
-        rdma_write_cm_event rsocket;
+        rdma_write_cm_event;
     () = () =>
         ibv_unimport_pd ibv_unimport_mr;
 }
