@@ -244,7 +244,11 @@ static ssize_t after(uint32_t message, int count)
 	CHECK(next(&end).status == IBV_WC_SUCCESS);
 	memcpy(end.bytes + 128, &message, sizeof message);
 	for (int i = 0; i < count; i++)
-		CHECK(!post(&end, 0, IBV_WR_SEND, 0, piece(&end, 128, sizeof message), &end));
+		CHECK(!post(&end, 0, IBV_WR_SEND, IBV_SEND_SIGNALED, piece(&end, 128, sizeof message), &end));
+	/* A read between them would renew the credits. On iWARP a completion precedes the arrival. */
+	end.cq = id->send_cq;
+	for (int i = 0; i < count; i++)
+		CHECK(next(&end).status == IBV_WC_SUCCESS);
 	usleep(count > 1 ? 500000 : 0);
 	ssize_t len = rread(server, bytes, sizeof bytes);
 	int error = errno;
