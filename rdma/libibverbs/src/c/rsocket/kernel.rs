@@ -9,8 +9,12 @@ use std::ffi::{c_int, c_long};
 
 extern "C" fn kernel_socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     let [domain, kind, protocol] = [domain, kind, protocol].map(c_long::from);
-    // SAFETY: it takes no pointers.
-    unsafe { libc::syscall(libc::SYS_socket, domain, kind, protocol) as c_int }
+    // SAFETY: neither takes a pointer.
+    unsafe {
+        // librspreload's `bind` and `connect` crash until `socket` or this has initialised it.
+        libc::fcntl(-1, libc::F_GETFD);
+        libc::syscall(libc::SYS_socket, domain, kind, protocol) as c_int
+    }
 }
 
 macro_rules! define_socket {
