@@ -192,18 +192,23 @@ static void signals_and_cancellation(void)
 	close_both();
 }
 
-static void a_child_that_exits_loses_nothing(void)
+/* The buffers take the whole write at once, so most of it is still to be sent when the child leaves. */
+static void close_and_exit_lose_nothing(void)
 {
-	int status;
-	if (!fork()) {
-		int fd = rsocket(AF_INET, SOCK_STREAM, 0);
-		CHECK(FAILS(raccept(listener, NULL, NULL), EBADF) && !rconnect(fd, to, sizeof address));
-		CHECK(rwrite(fd, pattern, SHORT) == SHORT);
-		exit(0);
+	CHECK(!rsetsockopt(listener, SOL_SOCKET, SO_RCVBUF, &(int){ LONG }, sizeof(int)));
+	for (int closes = 0, status; closes < 2; closes++) {
+		if (!fork()) {
+			int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+			CHECK(!rsetsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){ LONG }, sizeof(int)));
+			CHECK(FAILS(raccept(listener, NULL, NULL), EBADF) && !rconnect(fd, to, sizeof address));
+			CHECK(rwrite(fd, pattern, LONG) == LONG && !(closes && rclose(fd)));
+			exit(0);
+		}
+		CHECK(wait(&status) > 0 && status == 0 && (server = raccept(listener, NULL, NULL)) >= 0);
+		reads_to_the_end(server, LONG);
+		CHECK(!rclose(server));
 	}
-	CHECK(wait(&status) > 0 && status == 0 && (server = raccept(listener, NULL, NULL)) >= 0);
-	reads_to_the_end(server, SHORT);
-	CHECK(!rclose(server));
+	CHECK(!rsetsockopt(listener, SOL_SOCKET, SO_RCVBUF, &(int){ 64 << 10 }, sizeof(int)));
 }
 
 /* rs_conn_data, as a peer that is written on verbs sends it. */
@@ -283,7 +288,7 @@ int main(void)
 	RUN(a_full_peer_stops_the_writer);
 	RUN(select_and_epoll);
 	RUN(signals_and_cancellation);
-	RUN(a_child_that_exits_loses_nothing);
+	RUN(close_and_exit_lose_nothing);
 	RUN(a_peer_that_breaks_the_protocol);
 	return 0;
 }

@@ -1,4 +1,4 @@
-"""rsockets on our preloaded library: stock programs, rdma-core's own as the peer, and librspreload."""
+"""rsockets on our library: stock programs, rdma-core's own as the peer, and librspreload."""
 
 import random
 import re
@@ -94,7 +94,7 @@ def test_socat_under_librspreload(lab: Lab, device: str) -> None:
     server, client = two_hosts(lab, device)
     sent, received = lab.folder / "sent", lab.folder / "received"
     sent.write_bytes(random.Random(1).randbytes(3_000_017))
-    # librspreload falls back to TCP in silence. iWARP is TCP too, and opens with "MPA ID Req Frame".
+    # librspreload falls back to TCP in silence. iWARP is TCP too, and opens with "MPA ".
     rules = ["udp dport 4791", "meta l4proto tcp", f"tcp dport {PORT} @ih,0,32 0x4d504120"]
     counted = "; ".join(f"{rule} counter" for rule in rules)
     hook = "type filter hook input priority 0"

@@ -394,7 +394,7 @@ impl Stream {
         if self.tx.target.length == 0 {
             let entry = (self.tx.entry + 1) % SGL_ENTRIES;
             match self.queues.take_target(entry) {
-                Ok(Some(target)) => (self.tx.target, self.tx.entry) = (target, entry),
+                Ok(Some(target)) => self.tx = Sender { target, entry, ..self.tx },
                 Ok(None) => {}
                 Err(errno) => self.end(Some(errno)),
             }
