@@ -12,6 +12,8 @@ mod counter;
 pub mod driver;
 mod error;
 mod event;
+#[cfg(feature = "files")]
+pub mod files;
 mod flow;
 pub mod frame;
 mod gather;

@@ -17,6 +17,7 @@ def usual() -> Path:
     for part in (parts.rdma_core, parts.tshark, parts.old_ethtool, kernel.no_iommu_vfio):
         part()
     kernel.siw(crc=False)
+    parts.open_mpi()
     return CACHE
 
 
@@ -29,6 +30,7 @@ PARTS = {
         parts.dependency_lints,
         parts.dpdk,
         parts.minimum_rust,
+        parts.open_mpi,
         parts.qemu,
         parts.rdma_core,
         parts.tshark,

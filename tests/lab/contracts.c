@@ -310,7 +310,6 @@ static void what_is_missing_says_so(void)
 	struct ibv_qp_init_attr raw = { .send_cq = end.cq, .recv_cq = end.cq, .qp_type = IBV_QPT_RAW_PACKET };
 	struct rdma_cm_id *id;
 	CHECK(!ibv_create_qp(pd, &raw) && errno == EOPNOTSUPP);
-	CHECK(!ibv_alloc_mw(pd, IBV_MW_TYPE_1) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_dmabuf_mr(pd, 0, 1, 0, 0, 0) && errno == EOPNOTSUPP);
 	CHECK(ibv_attach_mcast(end.qp, &(union ibv_gid){}, 0) == EOPNOTSUPP);
 	CHECK(rdma_create_id(NULL, &id, NULL, RDMA_PS_IB) == -1 && errno == EOPNOTSUPP);

@@ -111,6 +111,7 @@ def dpdk() -> Path:
 def rdma_core() -> Path:
     """Stock verbs programs. `verbs-cc` builds another, and `pyverbs` is a Python that has it."""
     programs = ["rping", "ucmatose", "rdma_client", "rdma_server", "ibv_devices", "ibv_devinfo"]
+    programs += ["udaddy"]
     programs += [f"ibv_{kind}_pingpong" for kind in ("rc", "uc", "ud", "srq")] + ["fi_pingpong"]
     verbs = ("send", "write", "read", "atomic")
     programs += [f"ib_{verb}_{figure}" for verb in verbs for figure in ("lat", "bw")]
@@ -138,13 +139,15 @@ def aarch64() -> Path:
     return Recipe("bookworm", packages, scripts, ["libc6", "libstdc++6"]).fetch("aarch64")
 
 
-def _conda(name: str, *packages: str) -> Path:
+def _conda(name: str, *packages: str, wheels: Sequence[str] = ()) -> Path:
     def build(folder: Path) -> None:
         require("micromamba")
         folders = [f"--root-prefix={folder}/mamba", f"--prefix={folder}/root"]
         call("micromamba", "create", "--yes", "--channel=conda-forge", *folders, *packages)
+        if wheels:
+            call(folder / "root/bin/pip", "install", "--no-deps", *wheels)
 
-    return cached(name, list(packages), build) / "root"
+    return cached(name, [*packages, *wheels], build) / "root"
 
 
 def minimum_rust() -> Path:
@@ -176,3 +179,27 @@ def cargo_semver_checks() -> Path:
 
 def cargo_deb() -> Path:
     return _crate("cargo-deb", "3.8.0", "--no-default-features")
+
+
+def open_mpi() -> Path:
+    """Open MPI, with UCX and libfabric."""
+    return _conda("open-mpi", "openmpi=5", "ucx", "libfabric")
+
+
+def mpich() -> Path:
+    return _conda("mpich", "mpich")
+
+
+def old_ucx() -> Path:
+    """UCX 1.13, on the host's C library. It needs none of rdma-core, so that is left out."""
+    command = f"env LD_LIBRARY_PATH={{root}}/{LIBRARIES} {{root}}/usr/bin/ucx_perftest"
+    scripts, without = {"ucx_perftest": command}, ["libc6", "libibverbs1", "librdmacm1"]
+    return Recipe("bookworm", ["ucx-utils"], scripts, [*without, "ibverbs-providers"]).fetch("ucx")
+
+
+def transfer_libraries() -> Path:
+    """A Python with NCCL, NIXL and Mooncake, from their makers' own packages."""
+    wheels = ["nvidia-nccl-cu12==2.32.7", "nixl-cu12==1.5.2"]
+    wheels += ["mooncake-transfer-engine-non-cuda==0.3.13.post1"]
+    packages = ["python=3.11", "pip", "numpy", "libcurl", "libnuma"]
+    return _conda("transfer-libraries", *packages, wheels=wheels)

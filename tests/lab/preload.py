@@ -8,7 +8,7 @@ from pathlib import Path
 from lab import parts
 from lab.rxe import UNPRIVILEGED
 from lab.session import Lab
-from lab.shell import Job, Result, Shell, read_text, wait_until
+from lab.shell import Job, Result, Shell, call, read_text, wait_until
 
 ROUNDS = 20
 VERBS = ("send", "write", "read", "atomic")
@@ -132,6 +132,14 @@ def talk(program: Program, server: End, client: End) -> Result:
     assert not re.search("invalid data|mismatch|enara: |panicked", printed), printed
     assert re.search(program.proof, results[1].stdout), printed
     return results[1]
+
+
+def compiled(lab: Lab, name: str) -> Path:
+    """One of the C programs beside this file, linked to rdma-core."""
+    program = lab.folder / name
+    flags = ["-O1", "-Wall", "-Werror", "-lrdmacm", "-libverbs", "-o", str(program)]
+    call(parts.rdma_core() / "bin/verbs-cc", Path(__file__).with_name(f"{name}.c"), *flags)
+    return program
 
 
 def two_hosts(lab: Lab, device: str, ipv6: bool = False) -> tuple[End, End]:

@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 use crate::{
-    Unused, ibv_ah, ibv_comp_channel, ibv_context, ibv_cq, ibv_device_attr, ibv_pd, ibv_port_attr,
-    ibv_qp, ibv_qp_cap, ibv_sge, ibv_srq, ibv_srq_attr,
+    Unused, ibv_ah, ibv_comp_channel, ibv_context, ibv_cq, ibv_device_attr, ibv_mw,
+    ibv_mw_bind_info, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_cap, ibv_sge, ibv_srq, ibv_srq_attr,
 };
 
 /// Makes an object from its extended attributes, or sets errno.
@@ -39,6 +39,8 @@ declare! {
             IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
             IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP = 1 << 5,
             IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD = 1 << 6,
+            IBV_QP_EX_WITH_LOCAL_INV = 1 << 7,
+            IBV_QP_EX_WITH_BIND_MW = 1 << 8,
             IBV_QP_EX_WITH_SEND_WITH_INV = 1 << 9,
         }
         u32 {
@@ -229,8 +231,8 @@ declare! {
             wr_flags: c_uint,
             wr_atomic_cmp_swp: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64, u64)>,
             wr_atomic_fetch_add: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64)>,
-            wr_bind_mw: Unused,
-            wr_local_inv: Unused,
+            wr_bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_mw, u32, *const ibv_mw_bind_info)>,
+            wr_local_inv: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
             wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
             wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
             wr_rdma_write_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32)>,

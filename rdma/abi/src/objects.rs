@@ -25,7 +25,13 @@ declare! {
             IBV_WR_RDMA_READ = 4,
             IBV_WR_ATOMIC_CMP_AND_SWP = 5,
             IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+            IBV_WR_LOCAL_INV = 7,
+            IBV_WR_BIND_MW = 8,
             IBV_WR_SEND_WITH_INV = 9,
+        }
+        u32 {
+            IBV_MW_TYPE_1 = 1,
+            IBV_MW_TYPE_2 = 2,
         }
         u32 {
             IBV_SEND_FENCE = 1,
@@ -39,6 +45,7 @@ declare! {
             IBV_WC_LOC_QP_OP_ERR = 2,
             IBV_WC_LOC_PROT_ERR = 4,
             IBV_WC_WR_FLUSH_ERR = 5,
+            IBV_WC_MW_BIND_ERR = 6,
             IBV_WC_BAD_RESP_ERR = 7,
             IBV_WC_LOC_ACCESS_ERR = 8,
             IBV_WC_REM_INV_REQ_ERR = 9,
@@ -58,6 +65,8 @@ declare! {
             IBV_WC_RDMA_READ = 2,
             IBV_WC_COMP_SWAP = 3,
             IBV_WC_FETCH_ADD = 4,
+            IBV_WC_BIND_MW = 5,
+            IBV_WC_LOCAL_INV = 6,
             IBV_WC_RECV = 128,
             IBV_WC_RECV_RDMA_WITH_IMM = 129,
         }
@@ -78,7 +87,7 @@ declare! {
             _compat_rereg_mr: Unused,
             _compat_dereg_mr: Unused,
             alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
-            bind_mw: Unused,
+            bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int>,
             dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
             _compat_create_cq: Unused,
             poll_cq: Option<PollCq>,
@@ -241,6 +250,12 @@ declare! {
         struct ibv_send_bind in "struct ibv_send_wr" => "bind_mw" {
             mw: *mut ibv_mw,
             rkey: u32,
+            bind_info: ibv_mw_bind_info,
+        }
+
+        struct ibv_mw_bind {
+            wr_id: u64,
+            send_flags: u32,
             bind_info: ibv_mw_bind_info,
         }
 

@@ -105,8 +105,7 @@ pub struct Completion {
     pub(crate) len: u32,
     pub(crate) extra: (Extra, u32),
     pub(crate) solicited: bool,
-    /// Whether it is a compare-and-swap's.
-    pub(crate) is_swap: bool,
+    pub(crate) opcode: Opcode,
     pub(crate) detail: Detail,
     pub(crate) payload: Payload,
 }
@@ -132,6 +131,7 @@ impl Completion {
         payload: Payload,
     ) -> Self {
         let operation = Operation::of(work);
+        let is_swap = matches!(work.operation, transport::Operation::CompareSwap { .. });
         let has_word = operation == Operation::Atomic && outcome.is_ok();
         let detail = if has_word { Detail::Found(found) } else { Detail::None };
         Self {
@@ -142,7 +142,7 @@ impl Completion {
             len: work.len,
             extra: (Extra::None, 0),
             solicited: false,
-            is_swap: matches!(work.operation, transport::Operation::CompareSwap { .. }),
+            opcode: if is_swap { Opcode::CompareSwap } else { Opcode::Usual },
             detail,
             payload,
         }
@@ -230,14 +230,27 @@ pub struct WorkCompletion {
     pub id: u64,
     /// The number of its queue pair, or 0.
     pub qp_number: u32,
-    /// Whether it is a compare-and-swap's, and not a fetch-and-add's.
-    pub is_swap: bool,
+    /// What it is, where its [`Operation`] does not tell.
+    pub opcode: Opcode,
+}
+
+/// The kinds of WQE that verbs tells apart, and [`Operation`] does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opcode {
+    /// What its operation says. An atomic is a fetch-and-add.
+    Usual,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// The bind of a memory window.
+    Bind,
+    /// A local invalidation.
+    LocalInvalidate,
 }
 
 impl From<&Completion> for WorkCompletion {
     #[inline]
     fn from(done: &Completion) -> Self {
-        Self { id: done.id.0, qp_number: done.qp.map_or(0, |qp| qp.number), is_swap: done.is_swap }
+        Self { id: done.id.0, qp_number: done.qp.map_or(0, |qp| qp.number), opcode: done.opcode }
     }
 }
 

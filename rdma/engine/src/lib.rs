@@ -8,6 +8,7 @@
 //! | Context | [`Engine`] | `engine/` |
 //! | PD | [`Domain`] | `objects/use_counts.rs` |
 //! | MR | [`Region`], [`Exposure`], [`External`], or a [key](Engine::register_memory) | `memory/keys.rs` |
+//! | MW | An rkey | `memory/memory_windows.rs` |
 //! | CQ | [`CompletionQueue`] | `objects/completion_queue.rs` |
 //! | QP | [`Qp`], [`QpState`] | `objects/queue_pair.rs`, `objects/lifecycle.rs` |
 //! | SRQ | [`ReceiveQueue`] | `objects/receive_queue.rs` |
@@ -58,11 +59,12 @@ pub use enara::{Error, ErrorKind};
 pub use enara_rdma_proto::Failure;
 #[doc(inline)]
 pub use enara_rdma_proto::wire::Service;
-pub use engine::{Engine, SendWr};
-pub use event::{Completion, Event, Incoming, Operation, WorkCompletion};
+pub use engine::{Engine, LocalWr, SendWr};
+pub use event::{Completion, Event, Incoming, Opcode, Operation, WorkCompletion};
 pub use ids::{CompletionQueue, Domain, Qp, ReceiveQueue, RequestId};
 pub use memory::{
-    Buffer, Exposure, External, Frozen, Loan, MrAttributes, Payload, Region, Rights, Sink,
+    Buffer, Exposure, External, Frozen, Loan, MrAttributes, MwBind, MwType, Payload, Region,
+    Rights, Sink,
 };
 pub use objects::{Notify, Object, QpAttributes, QpInit, QpState, QpStatus};
 pub use progress::{Progress, Served};
@@ -70,7 +72,7 @@ pub use rdma_cm::{Binding, CmAnswer, CmOptions, ConnParam};
 pub use request::{Refusal, Refused, Request};
 pub use stats::Stats;
 pub use thread::spawn_without_signals;
-pub use wire::machine_addresses;
+pub use wire::{interface_of, machine_addresses};
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)

@@ -6,7 +6,10 @@ use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 use std::{io, ptr};
 
+use rustix::thread::{Pid, sched_getaffinity, sched_setaffinity};
+
 /// Starts a thread with every signal blocked, so that the program's signals go to its own threads.
+/// It runs on the cores that the system's own processes do.
 ///
 /// # Errors
 /// If the system has no room for a thread.
@@ -21,7 +24,12 @@ pub fn spawn_without_signals(
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = Builder::new().name(name.to_owned()).spawn(work);
+    let thread = Builder::new().name(name.to_owned()).spawn(|| {
+        // A pinned program would otherwise share its core. The kernel applies the cpuset's limit.
+        let _ =
+            sched_getaffinity(Some(Pid::INIT)).and_then(|cores| sched_setaffinity(None, &cores));
+        work();
+    });
     // SAFETY: the call above filled `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread

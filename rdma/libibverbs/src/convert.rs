@@ -5,7 +5,8 @@ use std::ffi::c_int;
 
 use enara_rdma_abi::*;
 use enara_rdma_engine::{
-    Completion, Failure, Operation, QpAddress, QpStatus, Rights, SendWr, Service, WorkCompletion,
+    Completion, Failure, LocalWr, MwBind, Opcode, Operation, QpAddress, QpStatus, Rights, SendWr,
+    Service, WorkCompletion,
 };
 use enara_rdma_proto::transport::{self, Work};
 use enara_rdma_proto::wire::Extra;
@@ -27,12 +28,24 @@ pub struct WorkRequest<'a> {
     /// The target of a read or write too.
     pub remote: ibv_send_atomic,
     pub destination: Option<QpAddress>,
+    pub bind: Option<MwBind>,
     pub pieces: &'a [ibv_sge],
     /// The bytes to send in place of the pieces.
     pub inline: Option<Cow<'a, [u8]>>,
 }
 
 impl WorkRequest<'_> {
+    /// What it does, if it sends nothing.
+    #[inline]
+    pub fn local(&self) -> Option<LocalWr> {
+        match self.opcode {
+            IBV_WR_BIND_MW => self.bind.map(LocalWr::Bind),
+            IBV_WR_LOCAL_INV => Some(LocalWr::Invalidate(self.extra)),
+            _ => None,
+        }
+    }
+
+    /// A [local](WorkRequest::local) one is checked as an empty write is.
     #[inline]
     pub fn translate(
         &self,
@@ -47,7 +60,7 @@ impl WorkRequest<'_> {
             IBV_WR_SEND => (Send, none),
             IBV_WR_SEND_WITH_IMM => (Send, immediate),
             IBV_WR_SEND_WITH_INV => (Send, (Extra::Invalidate, self.extra)),
-            IBV_WR_RDMA_WRITE => (Write, none),
+            IBV_WR_RDMA_WRITE | IBV_WR_BIND_MW | IBV_WR_LOCAL_INV => (Write, none),
             IBV_WR_RDMA_WRITE_WITH_IMM => (Write, immediate),
             IBV_WR_RDMA_READ => (Read, none),
             IBV_WR_ATOMIC_CMP_AND_SWP => (CompareSwap { compare: compare_add, swap }, none),
@@ -83,12 +96,14 @@ fn resolve_qkey(mut to: QpAddress, own: u32) -> QpAddress {
 
 #[inline]
 pub fn work_completion(done: &Completion) -> ibv_wc {
-    let WorkCompletion { id: wr_id, qp_number: qp_num, is_swap } = done.into();
+    let WorkCompletion { id: wr_id, qp_number: qp_num, opcode } = done.into();
     let opcode = match done.operation() {
+        _ if opcode == Opcode::Bind => IBV_WC_BIND_MW,
+        _ if opcode == Opcode::LocalInvalidate => IBV_WC_LOCAL_INV,
         Operation::Send => IBV_WC_SEND,
         Operation::Write => IBV_WC_RDMA_WRITE,
         Operation::Read => IBV_WC_RDMA_READ,
-        Operation::Atomic if is_swap => IBV_WC_COMP_SWAP,
+        Operation::Atomic if opcode == Opcode::CompareSwap => IBV_WC_COMP_SWAP,
         Operation::Atomic => IBV_WC_FETCH_ADD,
         Operation::Written => IBV_WC_RECV_RDMA_WITH_IMM,
         _ => IBV_WC_RECV,
@@ -99,10 +114,15 @@ pub fn work_completion(done: &Completion) -> ibv_wc {
     if let Some(value) = done.immediate() {
         wc.wc_flags |= IBV_WC_WITH_IMM;
         wc.imm_data = value.to_be();
+    } else if let Some(rkey) = done.invalidated() {
+        wc.wc_flags |= IBV_WC_WITH_INV;
+        wc.imm_data = rkey;
     }
     if let (Some(source), IBV_WC_SUCCESS) = (done.source(), status) {
         wc.wc_flags |= IBV_WC_GRH;
         wc.src_qp = source.number;
+        // RoCE has no service level. Before 1.19, UCX finds the IP version here, as mlx5 reports it.
+        wc.sl = if source.ip.is_ipv4() { 0b1010 } else { 0b1001 };
     }
     wc
 }
@@ -117,6 +137,7 @@ fn status(failure: Failure) -> u32 {
         Failure::TooLong => IBV_WC_LOC_LEN_ERR,
         Failure::LocalProtection => IBV_WC_LOC_PROT_ERR,
         Failure::DeviceRefused => IBV_WC_LOC_QP_OP_ERR,
+        Failure::BadBind => IBV_WC_MW_BIND_ERR,
         Failure::BadResponse => IBV_WC_BAD_RESP_ERR,
         Failure::Flushed | Failure::Disconnected => IBV_WC_WR_FLUSH_ERR,
         _ => IBV_WC_GENERAL_ERR,

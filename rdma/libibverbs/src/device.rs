@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use enara_rdma_abi::*;
 use enara_rdma_engine::{
-    Capabilities, Config, DeviceSettings, Engine, Error, ErrorKind, Policy, machine_addresses,
+    Capabilities, Config, DeviceSettings, Engine, Error, ErrorKind, Policy, interface_of,
+    machine_addresses,
 };
 use enara_rdma_proto::transport::MAX_READS;
 use enara_rdma_proto::wire::{PathMtu, gid};
@@ -22,14 +23,35 @@ pub const MAX_PIECES: u32 = 32;
 pub const MAX_INLINE: u32 = 512;
 pub const MAX_DEPTH: u32 = 1 << 15;
 pub const MAX_COMPLETIONS: u32 = 1 << 22;
+/// Each takes 256 of the rkeys, which are drawn at random.
+const MAX_WINDOWS: c_int = 1 << 20;
 /// For the kinds of object that only memory limits.
 const PLENTY: c_int = 1 << 24;
+
+/// For a strong fence, UCX reads eight bytes with this rkey from any device that is not an mlx5.
+const UCX_FLUSH_RKEY: u32 = 0xff;
 
 /// Scripts name the index that has IPv4 on their own device: 0, 1 or 3. So addresses repeat this far.
 const USUAL_GIDS: usize = 4;
 const LEAST_GID_TABLE: usize = 16;
 /// A GID index is one byte.
 const MAX_GIDS: usize = 256;
+
+/// A port's speed, as verbs encodes it and as sysfs names it.
+pub struct Rate {
+    gbps: u32,
+    width: u8,
+    speed: u8,
+    pub name: &'static str,
+}
+
+const RATES: [Rate; 5] = [
+    Rate { gbps: 10, width: 1, speed: 4, name: "10 Gb/sec (1X QDR)" },
+    Rate { gbps: 25, width: 1, speed: 32, name: "25 Gb/sec (1X EDR)" },
+    Rate { gbps: 100, width: 2, speed: 32, name: "100 Gb/sec (4X EDR)" },
+    Rate { gbps: 200, width: 2, speed: 64, name: "200 Gb/sec (4X HDR)" },
+    Rate { gbps: 400, width: 2, speed: 128, name: "400 Gb/sec (4X NDR)" },
+];
 
 /// What is known of the device without opening it.
 pub struct Settings {
@@ -72,6 +94,28 @@ impl Settings {
         let address = u128::from_be_bytes(gid(self.addresses[0]));
         (2 << 56 | ((address >> 64) as u64 ^ address as u64) & u64::MAX >> 8).to_be()
     }
+
+    pub fn gid_table_len(&self) -> u32 {
+        self.addresses.len().max(LEAST_GID_TABLE) as u32
+    }
+
+    /// The address of a GID, unless that entry is empty.
+    pub fn gid(&self, index: u32) -> Option<IpAddr> {
+        let (index, count) = (index as usize, self.addresses.len());
+        (index < count.max(USUAL_GIDS)).then(|| self.addresses[index % count])
+    }
+
+    /// The kernel's interface for an address. UCX needs one, so loopback stands in for a port's.
+    pub fn interface(&self, address: IpAddr) -> String {
+        interface_of(address).unwrap_or_else(|| "lo".to_owned())
+    }
+
+    /// At least the interface's speed, since programs compare that with TCP's. An ENA states none.
+    pub fn rate(&self) -> &'static Rate {
+        let file = format!("/sys/class/net/{}/speed", self.interface(self.addresses[0]));
+        let mbps = std::fs::read_to_string(file).ok().and_then(|text| text.trim().parse().ok());
+        RATES.iter().find(|it| it.gbps * 1000 >= mbps.unwrap_or(25_000)).unwrap_or(&RATES[4])
+    }
 }
 
 pub struct Device {
@@ -85,8 +129,9 @@ impl Device {
         let settings = Settings::read()?;
         let policy = if settings.is_iwarp { Policy::Tcp } else { Policy::RequireRdma };
         let config = enara_rdma_engine::apply_environment(Config::new().policy(policy));
-        let engine = when_free(handover, || Engine::open(&settings.device, config.clone()))
+        let mut engine = when_free(handover, || Engine::open(&settings.device, config.clone()))
             .map_err(explain)?;
+        engine.publish(UCX_FLUSH_RKEY, &[0; 8]).map_err(explain)?;
         Ok((Self { settings, capabilities: engine.capabilities().clone() }, engine))
     }
 
@@ -101,13 +146,18 @@ impl Device {
             vendor_id: 0xff_ffff, // No vendor's, as with Linux's software devices.
             max_qp: queue_pairs as c_int,
             max_qp_wr: MAX_DEPTH as c_int,
-            device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_CURR_QP_STATE_MOD | retries,
+            device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID
+                | IBV_DEVICE_CURR_QP_STATE_MOD
+                | IBV_DEVICE_MEM_WINDOW
+                | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+                | retries,
             max_sge: MAX_PIECES as c_int,
             max_sge_rd: MAX_PIECES as c_int,
             max_cq: PLENTY,
             max_cqe: MAX_COMPLETIONS as c_int,
             max_mr: PLENTY,
             max_pd: PLENTY,
+            max_mw: MAX_WINDOWS,
             max_qp_rd_atom: reads,
             max_res_rd_atom: reads * queue_pairs as c_int,
             max_qp_init_rd_atom: reads,
@@ -128,18 +178,18 @@ impl Device {
 
     pub fn port(&self, port: u32) -> Result<ibv_port_attr> {
         require(port == u32::from(PORT), Errno::INVAL)?;
+        let rate = self.settings.rate();
         Ok(ibv_port_attr {
             state: IBV_PORT_ACTIVE,
             max_mtu: IBV_MTU_4096,
             active_mtu: self.mtu(),
-            gid_tbl_len: self.gid_table_len() as c_int,
+            gid_tbl_len: self.settings.gid_table_len() as c_int,
             port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
             max_msg_sz: self.capabilities.max_message as u32,
             pkey_tbl_len: 1,
             max_vl_num: 1,
-            // Software has no line rate, but some programs divide by it: one lane of 10 Gb/s.
-            active_width: 1,
-            active_speed: 4,
+            active_width: rate.width,
+            active_speed: rate.speed,
             phys_state: 5, // The link is up.
             link_layer: IBV_LINK_LAYER_ETHERNET,
             flags: if self.settings.is_iwarp { 0 } else { IBV_QPF_GRH_REQUIRED },
@@ -152,21 +202,17 @@ impl Device {
         PathMtu::new(self.capabilities.path_mtu).unwrap_or(PathMtu::MAX).code().into()
     }
 
-    pub fn gid_table_len(&self) -> u32 {
-        self.settings.addresses.len().max(LEAST_GID_TABLE) as u32
-    }
-
     /// `ENODATA` means that the entry is empty.
     pub fn gid(&self, port: u32, index: u32) -> Result<ibv_gid_entry> {
-        require(port == u32::from(PORT) && index < self.gid_table_len(), Errno::INVAL)?;
-        let addresses = &self.settings.addresses;
-        require((index as usize) < addresses.len().max(USUAL_GIDS), Errno::NODATA)?;
+        require(port == u32::from(PORT) && index < self.settings.gid_table_len(), Errno::INVAL)?;
+        let address = self.settings.gid(index).ok_or(Errno::NODATA)?;
+        let interface = nix::net::if_::if_nametoindex(&*self.settings.interface(address));
         Ok(ibv_gid_entry {
-            gid: ibv_gid { raw: gid(self.address(index)) },
+            gid: ibv_gid { raw: gid(address) },
             gid_index: index,
             port_num: port,
             gid_type: if self.settings.is_iwarp { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
-            ndev_ifindex: 0,
+            ndev_ifindex: interface.unwrap_or(0),
         })
     }
 
@@ -178,7 +224,8 @@ impl Device {
     /// The peer that an address vector names. RoCE has only global ones.
     pub fn destination(&self, vector: &ibv_ah_attr) -> Result<IpAddr> {
         require(vector.is_global != 0, Errno::INVAL)?;
-        self.gid(vector.port_num.into(), vector.grh.sgid_index.into()).map_err(|_| Errno::INVAL)?;
+        let source = self.settings.gid(vector.grh.sgid_index.into());
+        require(vector.port_num == PORT && source.is_some(), Errno::INVAL)?;
         let ip = Ipv6Addr::from(vector.grh.dgid.octets()).to_canonical();
         require(!ip.is_multicast(), Errno::OPNOTSUPP)?;
         require(!ip.is_unspecified(), Errno::INVAL).map(|()| ip)
@@ -218,7 +265,7 @@ impl Device {
 
     /// Whether an address of this machine's is the device's.
     pub fn claims(&self, ip: IpAddr) -> bool {
-        let is_routable = !(ip.is_unspecified() || (ip.is_loopback() && self.settings.is_iwarp));
+        let is_routable = !ip.is_unspecified() && !ip.is_loopback();
         self.settings.addresses.contains(&ip) || (self.settings.is_routed && is_routable)
     }
 }

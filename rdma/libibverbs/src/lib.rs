@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `c` | The exported functions. They turn pointers into handles, and results into C's conventions |
 //! | `runtime` | The process's one adapter: its lock, its progress thread, `fork` and `exit` |
-//! | `progress` | Decides whether the program or the progress thread polls the device |
+//! | `sysfs`, `usage` | The files that show the device to the program, and its use to `enara rdma run` |
 //! | `adapter` | All the state: the engine, its objects by handle, event channels, rdma_cm's identifiers |
 //! | `device`, `qp_attr`, `convert` | Stateless: the device's attributes, `ibv_modify_qp`'s rules, WRs and WCs |
 //! | `rsocket` | Stream sockets, as a client of the exported functions |
@@ -16,6 +16,8 @@ mod device;
 mod qp_attr;
 mod rsocket;
 mod runtime;
+mod sysfs;
+mod usage;
 
 use enara_rdma_engine::{Error, ErrorKind};
 use rustix::io::Errno;

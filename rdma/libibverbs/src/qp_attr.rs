@@ -80,11 +80,10 @@ fn masks(service: Service, from: u32, to: u32) -> Result<(c_int, c_int)> {
     })
 }
 
-/// The attributes after `ibv_modify_qp`, if it is allowed. `mtu` is the device's.
+/// The attributes after `ibv_modify_qp`, if it is allowed.
 pub fn modify(
     old: ibv_qp_attr,
     service: Service,
-    mtu: u32,
     given: &ibv_qp_attr,
     mask: c_int,
 ) -> Result<ibv_qp_attr> {
@@ -96,7 +95,7 @@ pub fn modify(
             && mask & !(needed | allowed | IBV_QP_STATE) == 0
             && (mask & IBV_QP_CUR_STATE == 0 || given.cur_qp_state == old.qp_state)
             && (mask & IBV_QP_PORT == 0 || new.port_num == PORT)
-            && (mask & IBV_QP_PATH_MTU == 0 || (1..=mtu).contains(&new.path_mtu))
+            && (mask & IBV_QP_PATH_MTU == 0 || (1..=IBV_MTU_4096).contains(&new.path_mtu))
             && new.pkey_index == 0
             && new.dest_qp_num <= MAX_24_BITS
             // `max_rd_atomic` may be more: perftest passes on what its peer serves, and we make fewer.

@@ -75,4 +75,9 @@ pub enum Failure {
         "the connection was reset, so the peer's last messages may be missing: check that it is running, and post receives sooner"
     )]
     Reset,
+    /// A verbs program's memory window could not be bound.
+    #[error(
+        "the memory window cannot be bound: check its state, and its region's rights and bounds"
+    )]
+    BadBind,
 }

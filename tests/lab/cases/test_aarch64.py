@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import parts
+from lab import Lab, parts
 from lab.cache import TARGET, WORKSPACE
 from lab.shell import call
 
@@ -60,6 +60,22 @@ def test_the_tests_pass(packages: Sequence[str]) -> None:
     skipped += ["--skip=sharing::", "--skip=when_the_peers_host_falls_silent"]
     report = cargo_test(packages, "--no-fail-fast", "--", *skipped)
     assert sum(map(int, re.findall(r"test result: ok. (\d+) passed", report))) > 0
+
+
+@pytest.mark.full
+def test_the_verbs_library_and_its_stubs(lab: Lab) -> None:
+    """qemu-user cannot start a second program, so the command starts one of the host's."""
+    cargo("build", "--package=enara-cli")
+    enara = BUILD / parts.AARCH64 / "debug/enara"
+    preloads = lab.host.run(f"{tool('run')} {enara} rdma run printenv LD_PRELOAD").stdout.strip()
+    headers = lab.folder / "include"
+    headers.mkdir()
+    for name in ("infiniband", "rdma"):
+        (headers / name).symlink_to(parts.rdma_core() / "root/usr/include" / name)
+    for name in ("dlvsym", "windows"):
+        source, program = Path(parts.__file__).with_name(f"{name}.c"), lab.folder / name
+        call(tool("gcc"), f"-I{headers}", source, preloads.split(":")[0], "-o", program)
+        lab.host.run(f"{tool('run')} -E LD_PRELOAD={preloads} {program}")
 
 
 def built_test(name: str) -> Path:

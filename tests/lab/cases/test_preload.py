@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 import shutil
 from collections import Counter
 from itertools import product
@@ -10,20 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from lab import Lab, parts, preload, veth
-from lab.debian import LIBRARIES
-from lab.preload import VERBS, End, Program, talk, two_hosts
+from lab import Lab, preload, veth
+from lab.preload import VERBS, End, Program, compiled, talk, two_hosts
 from lab.rxe import Rxe
-from lab.session import binaries
-from lab.shell import call
 
 HERE = Path(preload.__file__).parent
+MODEL = "model,tap=tap0"
 
 PINGPONGS = [preload.pingpong(kind) for kind in ("rc", "uc", "ud", "srq")]
 PERFTEST = [preload.perftest(*it) for it in product(VERBS, ("lat", "bw"), ("", "-R"))]
 MANAGED = [preload.rping(), preload.ucmatose(), preload.synchronous()]
 VARIANTS = [
     preload.pingpong("rc", "--events --new_send"),
+    preload.pingpong("rc", "--mtu 4096"),
     preload.pingpong("ud", "--events"),
     preload.rping("-q"),
     preload.ucmatose("-m"),
@@ -33,27 +31,6 @@ VARIANTS = [
     preload.perftest("write", "bw", "-c UC"),
     preload.perftest("atomic", "bw", "-A CMP_AND_SWAP"),
 ]
-
-# The public functions that take none of our objects, or only those that we refuse to make.
-LEFT_TO_THE_SYSTEM = re.compile(
-    r"_str$|rate|_from_kern$|_to_kern$|sysfs|fork_range$|^ibv_register_driver$"
-    r"|^ibv_(destroy|read|set|inc)(_err)?_comp_cntr$|^ibv_dealloc_dmah$"
-    r"|^ibv_dm_export|^ibv_unimport_dm$"
-)
-
-
-def exports(library: Path) -> set[str]:
-    lines = call("nm", "--dynamic", "--defined-only", library).splitlines()
-    public = (line.split()[2].split("@")[0] for line in lines if "PRIVATE" not in line)
-    return {name for name in public if re.match("_?ibv_|rdma_", name)}
-
-
-def test_no_call_with_our_objects_reaches_the_system_libraries() -> None:
-    system = parts.rdma_core() / "root" / LIBRARIES
-    theirs = exports(system / "libibverbs.so.1") | exports(system / "librdmacm.so.1")
-    missing = theirs - exports(binaries() / "libenara_verbs.so")
-    assert len(theirs) > 100
-    assert [name for name in missing if not LEFT_TO_THE_SYSTEM.search(name)] == []
 
 
 def test_the_device_is_listed_and_active(lab: Lab) -> None:
@@ -65,13 +42,6 @@ def test_the_device_is_listed_and_active(lab: Lab) -> None:
     elsewhere = lab.host.run(End(lab.host, "192.0.2.9", "udp").command("ibv_devinfo"), check=False)
     assert "PORT_ACTIVE" not in elsewhere.stdout
     assert "give an address that `ip address` lists" in elsewhere.stderr
-
-
-def compiled(lab: Lab, name: str) -> Path:
-    program = lab.folder / name
-    flags = ["-O1", "-Wall", "-Werror", "-lrdmacm", "-libverbs", "-o", str(program)]
-    call(parts.rdma_core() / "bin/verbs-cc", HERE / f"{name}.c", *flags)
-    return program
 
 
 def test_the_promises_of_the_manuals(lab: Lab) -> None:
@@ -162,20 +132,37 @@ def run_pyverbs(lab: Lab, end: End, modules: str, links: object) -> dict[str, li
     return verdicts
 
 
+def check_pyverbs(verdicts: dict[str, list[str]], least: int) -> None:
+    assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "failed"} == {}
+    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= least
+
+
 def test_the_python_tests_of_rdma_core(lab: Lab) -> None:
-    verdicts = run_pyverbs(lab, End(lab.host, "127.0.0.1", "udp"), "", [])
-    failed = {name: why for name, (verdict, why) in verdicts.items() if verdict == "failed"}
-    assert "/sys/class/infiniband" in failed.pop("test_get_pkey_index")  # It reads the kernel's.
-    assert failed == {}
-    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= 80
+    check_pyverbs(run_pyverbs(lab, End(lab.host, "127.0.0.1", "udp"), "", []), 105)
 
 
 @pytest.mark.full
-def test_its_tests_of_the_connection_manager(lab: Lab) -> None:
-    """Each forks two processes with one address, which only `tcp` allows."""
+@pytest.mark.parametrize("device", ["udp", "tcp"])
+def test_its_tests_of_the_connection_manager(lab: Lab, device: str) -> None:
     links = [{"ifname": "enara0", "port": 1, "netdev": "eth0"}]
-    verdicts = run_pyverbs(lab, two_hosts(lab, "tcp")[0], "rdmacm", links)
-    # This test assumes that a write's completion means delivery, which iWARP does not guarantee.
-    del verdicts["test_rdmacm_async_write"]
-    assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "failed"} == {}
-    assert sum(verdict == "passed" for verdict, _ in verdicts.values()) >= 5
+    verdicts = run_pyverbs(lab, two_hosts(lab, device)[0], "rdmacm", links)
+    if device == "tcp":
+        # It assumes that a write's completion means delivery, which iWARP does not guarantee.
+        del verdicts["test_rdmacm_async_write"]
+    check_pyverbs(verdicts, 5)
+
+
+def test_the_library_on_a_model(lab: Lab) -> None:
+    lab.host.add_tap("tap0", "192.0.2.2/24")
+    talk(preload.rping(), End(lab.host, "192.0.2.2", "udp"), End(lab.host, "192.0.2.1", MODEL))
+
+
+@pytest.mark.full
+def test_the_library_through_vfio(lab: Lab) -> None:
+    lab.host.add_tap("tap0", "192.0.2.2/24")
+    model = lab.model("nitro-v4", "--strict --tap tap0")
+    guest = lab.boot("6.1", [model], iommu=True)
+    [device] = guest.devices
+    guest.run(f"enara bind {device} --hugepages 128")
+    talk(preload.rping(), End(lab.host, "192.0.2.2", "udp"), End(guest, "192.0.2.1", device))
+    model.stop()

@@ -1,15 +1,12 @@
 """Our rdma_cm against Linux's: the same program must print the same on both."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from lab import Lab, parts, preload, veth
-from lab.debian import LIBRARIES
-from lab.preload import End, Program, talk, two_hosts
+from lab import Lab, preload, veth
+from lab.preload import End, Program, compiled, talk, two_hosts
 from lab.rxe import Rxe
-from lab.shell import call
 
 OPTIONS = f"-c 3 -C {preload.ROUNDS} -S 1000"
 UDADDY = Program(
@@ -21,16 +18,6 @@ UDADDY = Program(
 )
 
 
-def udaddy(lab: Lab, server: End, client: End) -> None:
-    """The part has the program, but no script that starts it through the part's loader."""
-    script = lab.folder / "bin/udaddy"
-    script.parent.mkdir(exist_ok=True)
-    line = f"{parts.LOADER} --library-path {{root}}/{LIBRARIES} {{root}}/usr/bin/udaddy"
-    script.write_text(f'#!/bin/sh\nexec {line.format(root=parts.rdma_core() / "root")} "$@"\n')
-    script.chmod(0o755)
-    talk(UDADDY, replace(server, tools=lab.folder), replace(client, tools=lab.folder))
-
-
 def transcripts(program: Path, server: End, client: End, source: str) -> list[list[str]]:
     """What each end prints. `source` is the client's second address."""
     serving = server.shell.start(f"{server.command(program)} server {server.ip}")
@@ -40,16 +27,14 @@ def transcripts(program: Path, server: End, client: End, source: str) -> list[li
 
 
 def test_linux_and_our_library_do_the_same(lab: Lab) -> None:
-    program = lab.folder / "rdma_cm"
-    flags = ["-O1", "-Wall", "-Werror", "-lrdmacm", "-libverbs", "-o", str(program)]
-    call(parts.rdma_core() / "bin/verbs-cc", Path(preload.__file__).with_name("rdma_cm.c"), *flags)
+    program = compiled(lab, "rdma_cm")
     rxe = Rxe(lab, "6.1", 1500)
     rxe.guest.run("ip address add 192.0.2.12/24 dev eth0")
     lab.host.run("ip address add 192.0.2.13/24 dev switch")
     linux = End(rxe.guest, "192.0.2.2", None)
     ours = End(lab.host, "192.0.2.3", "udp", is_told=False)
-    udaddy(lab, linux, ours)
-    udaddy(lab, ours, linux)
+    talk(UDADDY, linux, ours)
+    talk(UDADDY, ours, linux)
 
     expected = transcripts(program, linux, linux, "192.0.2.12")
     assert transcripts(program, ours, linux, "192.0.2.12") == expected
@@ -64,7 +49,7 @@ def test_linux_and_our_library_do_the_same(lab: Lab) -> None:
 def test_udaddy_between_namespaces(lab: Lab, device: str) -> None:
     if device != "udp":
         veth.require_xdp()
-    udaddy(lab, *two_hosts(lab, device))
+    talk(UDADDY, *two_hosts(lab, device))
 
 
 def test_udaddy_shares_an_address(lab: Lab) -> None:
@@ -72,5 +57,5 @@ def test_udaddy_shares_an_address(lab: Lab) -> None:
     end = End(lab.host, "127.0.0.1", "udp")
     oldest = lab.host.start(end.command("rping -s -a 127.0.0.1 -p 7174"))
     end.await_listener(oldest, preload.rping())
-    udaddy(lab, end, end)
+    talk(UDADDY, end, end)
     assert oldest.poll() is None

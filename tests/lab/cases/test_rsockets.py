@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from lab import Lab, nft, parts, preload
+from lab import Lab, nft, parts
 from lab.debian import LIBRARIES
-from lab.preload import End, Program, two_hosts
+from lab.preload import End, Program, compiled, two_hosts
 from lab.rxe import Rxe
-from lab.session import binaries
-from lab.shell import Result, call, wait_until
+from lab.shell import Result, wait_until
 
 DEVICES = ["udp", "tcp"]
 # Each direction carries several times the receive buffer, and then more messages than its credits.
@@ -48,25 +47,12 @@ def rstream(server: End, client: End, options: str, port: int) -> None:
 
 
 def test_rstream_and_the_promises_of_sockets(lab: Lab) -> None:
-    program = lab.folder / "rsockets"
-    flags = ["-O1", "-Wall", "-Werror", "-lrdmacm", "-libverbs", "-o", str(program)]
-    call(parts.rdma_core() / "bin/verbs-cc", Path(preload.__file__).with_name("rsockets.c"), *flags)
+    program = compiled(lab, "rsockets")
     server, client = two_hosts(lab, "udp")
     for device in DEVICES:
         lab.host.run(End(lab.host, "127.0.0.1", device).command(program))
         server.device = client.device = device
         rstream(server, client, f"-T b {LONG}", PORT)
-
-
-@pytest.mark.full
-def test_every_function_is_defined() -> None:
-    def defined(library: Path) -> set[str]:
-        symbols = call("nm", "--dynamic", "--defined-only", library)
-        return set(re.findall(r" T (r(?!dma_)\w+)", symbols))
-
-    theirs = defined(parts.rdma_core() / "root" / LIBRARIES / "librdmacm.so.1")
-    assert len(theirs) >= 30
-    assert theirs - defined(binaries() / "libenara_verbs.so") == set()
 
 
 @pytest.mark.full

@@ -145,7 +145,7 @@ def test_gro_cannot_join_the_messages_that_end_a_killed_processs_connections(lab
     server, client = hosts(lab)
     serve(client, f"-d udp --listen {CLIENT}")
     ends = End(server, SERVER, "udp"), End(client, CLIENT, "udp")
-    options = "-R -F -q 8 -s 64 --rate_limit=0.001 --run_infinitely -D 1"
+    options = "-R -F -q 8 -s 64 --run_infinitely -D 1"
     listener = server.start(ends[0].command(f"ib_write_bw {options}"))
     ends[0].await_listener(listener, preload.rping())
     victim = client.start(ends[1].command(f"ib_write_bw {options} {SERVER}"))

@@ -66,6 +66,12 @@ impl Engine {
         Ok(self.objects.keys.register_keyed(&mut self.objects.random, extent, attributes, key))
     }
 
+    /// Lets the peers of every domain read `bytes` from address 0, under `key` if that is free.
+    pub fn publish(&mut self, key: u32, bytes: &'static [u8]) -> Result<(), Error> {
+        // SAFETY: the bytes last for ever, and the key allows no write.
+        unsafe { self.extent(bytes.into()) }.map(|extent| self.objects.keys.publish(key, extent))
+    }
+
     /// `ibv_rereg_mr`: changes a keyed region, and returns whether it exists. WQEs that are posted
     /// on it survive only a change of rights that leaves it as writable as it was.
     ///
@@ -83,15 +89,18 @@ impl Engine {
                 && unsafe { self.register_memory(memory, attributes, Some(key)) }.is_ok())
     }
 
-    /// Withdraws a keyed region, and returns whether it existed.
+    /// Withdraws a keyed region, and returns whether it existed and had no windows.
     pub fn deregister_memory(&mut self, key: u32) -> bool {
         self.end_borrows();
         let domain = self.objects.keys.deregister(key);
         domain.inspect(|&domain| self.objects.users.release(domain.into())).is_some()
     }
 
-    /// Withdraws the keyed regions of every domain that matches.
+    /// Withdraws the windows and keyed regions of every domain that matches.
     pub fn deregister_domains(&mut self, matches: impl Fn(Domain) -> bool) {
+        for key in self.objects.keys.windows.in_domains(&matches) {
+            self.deallocate_window(key);
+        }
         for key in self.objects.keys.in_domains(matches) {
             self.deregister_memory(key);
         }

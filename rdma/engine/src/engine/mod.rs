@@ -4,6 +4,7 @@ mod completions;
 mod connections;
 mod external;
 mod memory;
+mod memory_windows;
 mod opening;
 mod post;
 mod queue_pairs;
@@ -17,6 +18,7 @@ use enara::Port;
 use enara_base::wake::Alarm;
 use enara_rdma_proto::transport::RequesterStats;
 
+pub use self::memory_windows::LocalWr;
 pub use self::post::SendWr;
 use crate::clock::Clock;
 use crate::memory::Pool;

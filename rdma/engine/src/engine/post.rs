@@ -104,11 +104,26 @@ impl Engine {
                 }
             }
         };
-        // It stays in the send queue as a WQE with no valid memory, of which nothing is ever sent.
         let operation = if is_datagram { operation } else { transport::Operation::Write };
-        let work = Work { operation, extra: (Extra::None, 0), ..wr.work };
-        let request = Request { work, payload: Loan::void(failure).into(), limit: 0, to: wr.to };
-        self.post_wqe(qp, id, request)
+        self.post_void(
+            qp,
+            id,
+            Work { operation, extra: (Extra::None, 0), ..wr.work },
+            wr.to,
+            failure,
+        )
+    }
+
+    /// Queues a WQE with no valid memory, of which nothing is ever sent. It fails in its turn.
+    pub(super) fn post_void(
+        &mut self,
+        qp: Qp,
+        id: RequestId,
+        work: Work,
+        to: Option<QpAddress>,
+        failure: Failure,
+    ) -> Result<(), Refusal> {
+        self.post_wqe(qp, id, Request { work, payload: Loan::void(failure).into(), limit: 0, to })
     }
 
     fn post_wqe(&mut self, qp: Qp, id: RequestId, request: Request) -> Result<(), Refusal> {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use enara_rdma_proto::iwarp::{Connection, Fpdu, MAX_PAYLOAD, Outgoing, Source};
 
 use super::socket::Stream;
-use crate::memory::{Extent, Keys, Memory};
+use crate::memory::{Accessor, Extent, Keys, Memory};
 use crate::objects::SendWqe;
-use crate::{Domain, Frozen, Rights};
+use crate::{Frozen, Rights};
 
 /// A shorter payload is quicker to copy than to hand to the kernel as a piece of its own.
 const IN_PLACE: usize = 2048;
@@ -80,7 +80,7 @@ impl Batch {
         &mut self,
         Outgoing { header, len, source }: &Outgoing,
         requests: &Connection<SendWqe>,
-        (keys, domain): (&Keys, Domain),
+        (keys, by): (&Keys, &Accessor),
     ) {
         let (frame, len) = (Fpdu::begin(&mut self.bytes, header, *len), *len);
         let (mut borrow, crc) = (None, requests.params().is_some_and(|terms| terms.crc));
@@ -96,7 +96,7 @@ impl Batch {
                     None => payload.gather(start, self.grow(len)),
                 }
             }
-            Source::Memory(remote) => match keys.open(domain, remote, Rights::READ) {
+            Source::Memory(remote) => match keys.open(by, remote, Rights::READ) {
                 Some((Memory::Frozen(frozen), at)) if len >= IN_PLACE => {
                     borrow = frozen.slice(at..at + len).ok().map(InPlace::Frozen);
                 }

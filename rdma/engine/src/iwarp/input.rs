@@ -55,7 +55,7 @@ fn window<'a>(
 ) -> Option<Window<'a>> {
     match protocol.placement().filter(|&(_, len)| len > 0)? {
         (Placement::Write(remote), len) => {
-            let opened = objects.keys.open(rq.domain, remote, Rights::WRITE);
+            let opened = objects.keys.open(&rq.accessor(), remote, Rights::WRITE);
             let (memory, offset) = opened.filter(|_| rq.rights.contains(Rights::WRITE))?;
             memory.window(offset, len)
         }

@@ -475,7 +475,7 @@ impl Link {
             && let Some(segment) =
                 self.protocol.poll_transmit(&mut RxContext { rq: &mut self.rq, objects })
         {
-            batch.push(&segment, &self.protocol, (&objects.keys, self.rq.domain));
+            batch.push(&segment, &self.protocol, (&objects.keys, &self.rq.accessor()));
             objects.stats.tx_packets += 1;
         }
         if batch.is_empty() {

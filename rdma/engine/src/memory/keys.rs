@@ -11,13 +11,14 @@ use enara_rdma_proto::wire::Remote;
 use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
+use super::memory_windows::{MemoryWindows, MwBind, MwType};
 use super::region::Grant;
 use super::window::Window;
 use super::words::Words;
 use super::{
     Buffer, DeviceKey, Exposure, Extent, External, Frozen, Loan, Payload, Piece, Region, Rights,
 };
-use crate::{Domain, Error, RemoteRegion};
+use crate::{Domain, Error, Qp, RemoteRegion};
 
 /// The memory behind a key.
 #[derive(Clone)]
@@ -88,6 +89,14 @@ pub struct MrAttributes {
     pub rights: Rights,
     /// Whether receives, reads and atomics may write to it.
     pub local_write: bool,
+    /// Whether memory windows may be bound to it.
+    pub mw_bind: bool,
+}
+
+/// The queue pair that a peer's access comes by.
+pub(crate) struct Accessor {
+    pub domain: Domain,
+    pub qp: Qp,
 }
 
 struct Entry {
@@ -99,6 +108,9 @@ struct Entry {
     device: Option<DeviceKey>,
     /// Set if the key is an lkey too, to whether that allows writes.
     local_write: Option<bool>,
+    mw_bind: bool,
+    /// Whether peers of every domain may use it.
+    is_global: bool,
 }
 
 impl Entry {
@@ -112,6 +124,8 @@ impl Entry {
             rights,
             device: None,
             local_write: None,
+            mw_bind: false,
+            is_global: false,
         }
     }
 
@@ -127,6 +141,7 @@ impl Entry {
 pub(crate) struct Keys {
     /// We or a card choose the keys, so a fast hash is safe.
     entries: FxHashMap<u32, Entry>,
+    pub windows: MemoryWindows,
     dropped: (Sender<u32>, Receiver<u32>),
     /// The packets by which peers have reached external memory.
     pub accesses: Arc<AtomicU64>,
@@ -134,7 +149,8 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub fn new() -> Self {
-        Self { entries: FxHashMap::default(), dropped: channel(), accesses: Arc::default() }
+        let (entries, windows) = Default::default();
+        Self { entries, windows, dropped: channel(), accesses: Arc::default() }
     }
 
     /// `device` asks a card for its key to the memory, if there is a card. If that refuses,
@@ -192,16 +208,22 @@ impl Keys {
         attributes: MrAttributes,
         key: Option<u32>,
     ) -> u32 {
-        let MrAttributes { domain, iova, rights, local_write } = attributes;
+        let MrAttributes { domain, iova, rights, local_write, mw_bind } = attributes;
         let key = self.free_key(random, key);
         let entry = Entry::external(Arc::new(extent), domain, iova, rights);
-        self.entries.insert(key, Entry { local_write: Some(local_write), ..entry });
+        self.entries.insert(key, Entry { local_write: Some(local_write), mw_bind, ..entry });
         key
     }
 
-    /// Withdraws a keyed region, and returns its domain.
+    /// Lets every peer read `extent` from address 0.
+    pub fn publish(&mut self, key: u32, extent: Extent) {
+        let entry = Entry::external(Arc::new(extent), Domain::unique(), 0, Rights::READ);
+        self.entries.entry(key).or_insert(Entry { is_global: true, ..entry });
+    }
+
+    /// Withdraws a keyed region that has no windows, and returns its domain.
     pub fn deregister(&mut self, key: u32) -> Option<Domain> {
-        self.entries.get(&key)?.keyed()?.withdraw();
+        self.entries.get(&key).filter(|_| !self.windows.are_on(key))?.keyed()?.withdraw();
         self.entries.remove(&key).map(|entry| entry.domain)
     }
 
@@ -221,6 +243,7 @@ impl Keys {
             && entry.local_write <= Some(new.local_write);
         if is_same {
             entry.rights = new.rights;
+            entry.mw_bind = new.mw_bind;
             entry.local_write = Some(new.local_write);
         }
         is_same
@@ -291,23 +314,65 @@ impl Keys {
 
     /// The memory and the offset in it, if the key, domain, rights and bounds all allow the access.
     #[inline]
-    pub fn open(&self, domain: Domain, remote: Remote, needed: Rights) -> Option<(&Memory, usize)> {
-        let entry = self
-            .entries
-            .get(&remote.key)
-            .filter(|entry| entry.domain == domain && entry.rights.contains(needed))?;
+    pub fn open(&self, by: &Accessor, remote: Remote, needed: Rights) -> Option<(&Memory, usize)> {
+        let Some(entry) = self.entries.get(&remote.key) else {
+            return self.open_window(by, remote, needed);
+        };
+        if (entry.domain != by.domain && !entry.is_global) || !entry.rights.contains(needed) {
+            return None;
+        }
         let offset = remote.address.checked_sub(entry.address)?;
         (offset.checked_add(remote.len.into())? <= entry.len)
             .then_some((&entry.memory, offset as usize))
     }
 
+    #[cold]
+    fn open_window(
+        &self,
+        by: &Accessor,
+        remote: Remote,
+        needed: Rights,
+    ) -> Option<(&Memory, usize)> {
+        let bind = self.windows.get(by.domain, by.qp, remote.key)?;
+        let region = self.entries.get(&bind.region).filter(|_| bind.rights.contains(needed))?;
+        let offset =
+            remote.address.checked_sub(if bind.is_zero_based { 0 } else { bind.address })?;
+        (offset.checked_add(remote.len.into())? <= bind.len)
+            .then(|| (&region.memory, (bind.address - region.address + offset) as usize))
+    }
+
+    /// Returns the first rkey of a new window.
+    pub fn allocate_window(&mut self, random: &mut impl Rng, domain: Domain, kind: MwType) -> u32 {
+        loop {
+            let key = random.next_u32();
+            if MemoryWindows::keys_of(key).all(|key| self.is_free(key)) {
+                self.windows.insert(key, domain, kind);
+                return key;
+            }
+        }
+    }
+
+    /// Binds a window, if it and the region allow that.
+    pub fn bind(&mut self, domain: Domain, qp: Qp, bind: MwBind) -> bool {
+        let changes = bind.rights.intersects(Rights::WRITE | Rights::ATOMIC);
+        let fits = |region: &Entry| {
+            let end =
+                bind.address.checked_sub(region.address).and_then(|at| at.checked_add(bind.len));
+            (region.domain, region.mw_bind) == (domain, true)
+                && region.local_write >= Some(changes)
+                && end.is_some_and(|end| end <= region.len)
+        };
+        (bind.len == 0 || self.entries.get(&bind.region).is_some_and(fits))
+            && self.windows.bind(domain, qp, bind)
+    }
+
     /// Takes every right from a key, if the peer may. The key stays reserved until its handle goes.
-    pub fn invalidate(&mut self, domain: Domain, key: u32) -> bool {
+    pub fn invalidate(&mut self, &Accessor { domain, qp }: &Accessor, key: u32) -> bool {
         let entry = self
             .entries
             .get_mut(&key)
             .filter(|entry| entry.domain == domain && entry.rights.contains(Rights::INVALIDATE));
-        let Some(entry) = entry else { return false };
+        let Some(entry) = entry else { return self.windows.invalidate(domain, Some(qp), key) };
         entry.rights = Rights::empty();
         if let Some(device) = &entry.device {
             device.invalidate();
@@ -338,7 +403,17 @@ impl Keys {
         let address = if device.is_some() { address } else { made_up_address(random) };
         Ok(self.grant(
             key,
-            Entry { memory, address, len: len as u64, domain, rights, device, local_write: None },
+            Entry {
+                memory,
+                address,
+                len: len as u64,
+                domain,
+                rights,
+                device,
+                local_write: None,
+                mw_bind: false,
+                is_global: false,
+            },
         ))
     }
 
@@ -352,7 +427,7 @@ impl Keys {
     }
 
     fn is_free(&self, key: u32) -> bool {
-        key > SINK_STAG && !self.entries.contains_key(&key)
+        key > SINK_STAG && !self.entries.contains_key(&key) && !self.windows.contains(key)
     }
 
     fn grant(&mut self, key: u32, entry: Entry) -> Grant {

@@ -11,6 +11,7 @@ mod buffer;
 mod device;
 mod external;
 mod keys;
+mod memory_windows;
 mod payload;
 mod pool;
 mod region;
@@ -24,8 +25,8 @@ pub(crate) use device::DeviceKey;
 pub(crate) use external::Extent;
 pub use external::{External, Loan};
 pub use keys::MrAttributes;
-pub(crate) use keys::{Keys, Memory};
-
+pub(crate) use keys::{Accessor, Keys, Memory};
+pub use memory_windows::{MwBind, MwType};
 pub use payload::{Payload, Sink};
 pub(crate) use pool::Pool;
 pub use region::{Exposure, Region};

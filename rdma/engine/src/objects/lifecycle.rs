@@ -5,6 +5,7 @@
 
 use enara_rdma_proto::transport::Work;
 
+use super::local_wqes::LocalWqe;
 use super::queue_pair::QueuePair;
 use super::{Deferred, Ending, NO_TICKET, Objects, QpContext, Receive, SendWqe};
 use crate::event::{Detail, kind_of};
@@ -63,6 +64,24 @@ impl Objects {
             self.cqs.push(pair.send_cq, ticket, Event::Completed(done));
         } else if ticket != NO_TICKET {
             self.cqs.free_after(self.qps.get(qp).map(|pair| pair.send_cq), ticket, payload);
+        }
+        if !self.local_wqes.is_empty() {
+            self.local_wqes.advance(qp);
+            self.complete_local(qp, outcome.is_err());
+        }
+    }
+
+    /// Completes the local WQEs whose turn it is. Behind a failure they count as flushed.
+    #[cold]
+    pub fn complete_local(&mut self, qp: Qp, is_flushed: bool) {
+        while let Some(LocalWqe { completion, signalled }) = self.local_wqes.pop_due(qp) {
+            if let Some(pair) = self.qps.get(qp).filter(|pair| !pair.is_resetting)
+                && (signalled || is_flushed)
+            {
+                let outcome = if is_flushed { Err(Failure::Flushed) } else { Ok(()) };
+                let done = Completion { outcome, ..completion };
+                self.cqs.push(pair.send_cq, NO_TICKET, Event::Completed(done));
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod completion_queue;
 mod lifecycle;
+mod local_wqes;
 mod queue_pair;
 mod receive_queue;
 mod responder;
@@ -26,6 +27,7 @@ use self::use_counts::UseCounts;
 use crate::backlog::MAX_UNPOLLED_EVENTS;
 use crate::memory::{Keys, Memory};
 use crate::{CompletionQueue, Error, ErrorKind, Event, Incoming, ReceiveQueue, Stats};
+pub(crate) use local_wqes::{LocalWqe, LocalWqes};
 
 /// What one back end leaves for the router, because it concerns another.
 pub(crate) enum Deferred {
@@ -41,6 +43,7 @@ pub(crate) struct Objects {
     pub keys: Keys,
     pub cqs: CompletionQueues,
     pub qps: QueuePairs,
+    pub local_wqes: LocalWqes,
     pub srqs: FxHashMap<ReceiveQueue, Srq>,
     /// Where each listener's requests go, by its address and port.
     pub listeners: HashMap<(IpAddr, u16), CompletionQueue>,
@@ -66,6 +69,7 @@ impl Objects {
             keys: Keys::new(),
             cqs: CompletionQueues::new(),
             qps: QueuePairs::default(),
+            local_wqes: LocalWqes::default(),
             srqs: FxHashMap::default(),
             listeners: HashMap::new(),
             users: UseCounts::default(),

@@ -37,7 +37,7 @@ impl Receive {
             extra: delivery.map_or((Extra::None, 0), |delivery| delivery.extra),
             solicited: delivery.is_ok_and(|delivery| delivery.solicited),
             detail,
-            is_swap: false,
+            opcode: crate::Opcode::Usual,
             payload: self.payload,
         }
     }

@@ -7,7 +7,7 @@ use enara_rdma_proto::wire::Remote;
 
 use super::{Objects, QpContext, Receive, Receives};
 use crate::event::Detail;
-use crate::memory::Memory;
+use crate::memory::{Accessor, Memory};
 use crate::{Domain, Failure, Payload, Qp, ReceiveQueue, Refusal, Rights};
 
 /// The receive side of a queue pair on a software back end.
@@ -62,6 +62,11 @@ impl RecvQueue {
         }
     }
 
+    #[inline(always)]
+    pub fn accessor(&self) -> Accessor {
+        Accessor { domain: self.domain, qp: self.qp }
+    }
+
     #[inline]
     pub fn finish(
         &mut self,
@@ -84,7 +89,7 @@ pub(crate) struct RxContext<'a> {
 impl RxContext<'_> {
     #[inline]
     fn open(&mut self, remote: Remote, needed: Rights) -> Option<(&Memory, usize)> {
-        let opened = self.objects.keys.open(self.rq.domain, remote, needed);
+        let opened = self.objects.keys.open(&self.rq.accessor(), remote, needed);
         let opened = opened.filter(|_| self.rq.rights.contains(needed));
         self.objects.stats.access_denied += u64::from(opened.is_none());
         opened
@@ -157,7 +162,7 @@ impl Target for RxContext<'_> {
     }
 
     fn invalidate(&mut self, key: u32) -> bool {
-        let allowed = self.objects.keys.invalidate(self.rq.domain, key);
+        let allowed = self.objects.keys.invalidate(&self.rq.accessor(), key);
         self.objects.stats.access_denied += u64::from(!allowed);
         allowed
     }

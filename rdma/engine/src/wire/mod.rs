@@ -14,8 +14,8 @@ use enara_rdma_proto::wire::{Header, Invalid, Marks, Route, RxPacket};
 pub(crate) use self::frame::{Observer, Path, TxPayload};
 pub(crate) use self::port::PortWire;
 pub(crate) use self::shards::{Shards, Share};
-pub use self::udp::machine_addresses;
 pub(crate) use self::udp::{Routes, UdpWire};
+pub use self::udp::{interface_of, machine_addresses};
 use crate::objects::{NO_TICKET, Ticket};
 use crate::{Error, Stats};
 

@@ -70,6 +70,7 @@ impl Adapter {
     #[inline]
     pub fn drive(&mut self) {
         self.doorbells = 0;
+        self.usage.update(&self.engine);
         self.expire_lingering();
         if !self.resolutions.is_empty() {
             self.poll_resolutions();
@@ -92,6 +93,7 @@ impl Adapter {
         self.flush();
         self.ids.values().filter_map(Id::connection).for_each(|qp| self.engine.destroy_qp(qp));
         self.flush();
+        self.usage.update(&self.engine);
         self.engine.linger();
     }
 

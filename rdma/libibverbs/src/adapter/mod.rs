@@ -29,6 +29,7 @@ pub use self::cm::id::Parameters;
 use self::table::Table;
 pub use self::table::{Handle, Token};
 use crate::device::Device;
+use crate::usage::Usage;
 use crate::{Result, require};
 
 pub struct Adapter {
@@ -38,6 +39,7 @@ pub struct Adapter {
     pub default_domain: Option<Token>,
     pub engine: Engine,
     pub is_lost: bool,
+    usage: Usage,
     /// The doorbells since the last [`Adapter::drive`].
     doorbells: u32,
     /// Completion channels, rdma_cm's channels, and contexts, each of which is its asynchronous events.
@@ -119,6 +121,7 @@ impl Adapter {
             default_domain: None,
             engine,
             is_lost: false,
+            usage: Usage::on_open(),
             doorbells: 0,
             channels: Table::default(),
             unacknowledged: FxHashMap::default(),
@@ -167,6 +170,7 @@ impl Adapter {
 
 impl Drop for Adapter {
     fn drop(&mut self) {
+        self.usage.update(&self.engine);
         self.progress.stop();
     }
 }

@@ -29,7 +29,11 @@ impl Adapter {
     #[inline]
     pub fn post_send(&mut self, handle: Handle, request: &WorkRequest<'_>) -> Result<()> {
         let (qp, wr) = self.validate(handle, request)?;
-        self.engine.post_send(qp, &wr).map_err(refusal)
+        let outcome = match request.local() {
+            Some(local) => self.engine.post_local(qp, wr.id, local, wr.work.signalled),
+            None => self.engine.post_send(qp, &wr),
+        };
+        outcome.map_err(refusal)
     }
 
     /// Once a program that keeps polling has rung a few times in a row, the rest of its requests

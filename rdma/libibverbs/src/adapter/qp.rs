@@ -57,7 +57,7 @@ impl Adapter {
     /// Returns the new state. On an error the state has not changed.
     pub fn modify_qp(&mut self, handle: Handle, given: &ibv_qp_attr, mask: c_int) -> Result<u32> {
         let &mut QueuePair { qp, service, attributes: old, .. } = self.qps.get(handle)?;
-        let new = qp_attr::modify(old, service, self.device.mtu(), given, mask)?;
+        let new = qp_attr::modify(old, service, given, mask)?;
         if new.qp_state == IBV_QPS_ERR {
             self.stop_qp(qp, Engine::close);
             return Ok(IBV_QPS_ERR);

@@ -6,6 +6,7 @@ use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice};
 
 use super::*;
 
+use crate::device::PORT;
 use crate::require;
 
 #[repr(C)]
@@ -55,8 +56,7 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
     // SAFETY: the contract covers `entry`, `header` and `out`.
     unsafe {
         minus_one_or_zero(call(|adapter| {
-            adapter.device.port(port.into())?;
-            require(input(entry)?.wc_flags & IBV_WC_GRH != 0, Errno::INVAL)?;
+            require(port == PORT && input(entry)?.wc_flags & IBV_WC_GRH != 0, Errno::INVAL)?;
             let header = input(header.cast::<[u8; size_of::<ibv_grh>()]>())?;
             let v6 = Ipv6HeaderSlice::from_slice(&header).map(|it| it.source_addr().into()).ok();
             let v4 = || {

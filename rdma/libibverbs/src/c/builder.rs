@@ -15,6 +15,8 @@ const OPERATIONS: u32 = IBV_QP_EX_WITH_SEND
     | IBV_QP_EX_WITH_RDMA_WRITE
     | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
     | IBV_QP_EX_WITH_RDMA_READ
+    | IBV_QP_EX_WITH_BIND_MW
+    | IBV_QP_EX_WITH_LOCAL_INV
     | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
     | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
 
@@ -74,6 +76,8 @@ pub(super) fn functions(operations: u64) -> Result<ibv_qp_ex> {
         wr_rdma_read: Some(read),
         wr_atomic_cmp_swp: Some(compare_swap),
         wr_atomic_fetch_add: Some(fetch_add),
+        wr_bind_mw: Some(bind),
+        wr_local_inv: Some(invalidate),
         wr_set_ud_addr: Some(set_destination),
         wr_set_sge: Some(set_piece),
         wr_set_sge_list: Some(set_pieces),
@@ -151,6 +155,8 @@ starters! {
     fn send() = IBV_WR_SEND {}
     fn send_imm(immediate: u32) = IBV_WR_SEND_WITH_IMM { extra: immediate }
     fn send_inv(key: u32) = IBV_WR_SEND_WITH_INV { extra: key }
+    fn invalidate(key: u32) = IBV_WR_LOCAL_INV { extra: key }
+    fn start_bind() = IBV_WR_BIND_MW {}
     fn write(key: u32, to: u64) = IBV_WR_RDMA_WRITE { remote: at(key, to, 0, 0) }
     fn write_imm(key: u32, to: u64, immediate: u32) =
         IBV_WR_RDMA_WRITE_WITH_IMM { remote: at(key, to, 0, 0), extra: immediate }
@@ -163,6 +169,23 @@ starters! {
 
 fn at(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> ibv_send_atomic {
     ibv_send_atomic { remote_addr, rkey, compare_add, swap }
+}
+
+unsafe extern "C" fn bind(
+    qp: *mut ibv_qp_ex,
+    mw: *mut ibv_mw,
+    rkey: u32,
+    to: *const ibv_mw_bind_info,
+) {
+    // SAFETY: the contract covers `qp`, `mw` and `to`.
+    unsafe {
+        start_bind(qp);
+        edit(qp, |batch| {
+            let (work, _) = batch.drafts.last_mut().ok_or(Errno::INVAL)?;
+            work.bind = Some(windows::binding(mw, rkey, input(to)?)?);
+            Ok(())
+        });
+    }
 }
 
 unsafe extern "C" fn set_destination(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, number: u32, key: u32) {

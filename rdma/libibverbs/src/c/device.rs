@@ -1,6 +1,6 @@
 //! The device, its contexts, what can be asked of them, and their asynchronous events.
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint};
 use std::mem::offset_of;
 use std::ptr;
 use std::sync::OnceLock;
@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use super::*;
 use crate::device::{PORT, Settings};
 use crate::require;
+use crate::sysfs::{CHARACTER_DEVICE, CHARACTER_DEVICES, DEVICES, NAME};
 
-const NAME: &CStr = c"enara0";
 /// The only partition: the default one, with full membership.
 const PARTITION_KEY: u16 = 0xffff;
 
@@ -55,8 +55,13 @@ fn device(settings: &Settings) -> *mut ibv_device {
         device.c.node_type = if settings.is_iwarp { IBV_NODE_RNIC } else { IBV_NODE_CA };
         device.c.transport_type =
             if settings.is_iwarp { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB };
-        for name in [&mut device.c.name, &mut device.c.dev_name] {
-            name.iter_mut().zip(NAME.to_bytes()).for_each(|(to, &byte)| *to = byte as c_char);
+        for (field, text) in [
+            (&mut device.c.name[..], NAME),
+            (&mut device.c.dev_name, CHARACTER_DEVICE),
+            (&mut device.c.dev_path, &format!("{CHARACTER_DEVICES}/{CHARACTER_DEVICE}")),
+            (&mut device.c.ibdev_path, &format!("{DEVICES}/{NAME}")),
+        ] {
+            field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
         }
         Box::into_raw(Box::new(device)).expose_provenance()
     }))
@@ -67,6 +72,9 @@ pub(super) fn new_context(adapter: &mut Adapter) -> Result<*mut ibv_context> {
     let context = ibv_context {
         device: device(&adapter.device.settings),
         ops: ibv_context_ops {
+            alloc_mw: Some(windows::alloc_mw),
+            bind_mw: Some(windows::bind_mw),
+            dealloc_mw: Some(windows::dealloc_mw),
             poll_cq: Some(completion::poll_cq),
             req_notify_cq: Some(completion::req_notify_cq),
             post_send: Some(post::post_send),
@@ -137,8 +145,8 @@ unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_name(_: *mut ibv_device) -> *const c_char {
-    NAME.as_ptr()
+extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
+    device.wrapping_byte_add(offset_of!(ibv_device, name)).cast()
 }
 
 #[unsafe(no_mangle)]
@@ -171,6 +179,16 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
 /// Registered memory is reached through this process's own mappings, which `fork` leaves alone.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_fork_init() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dontfork_range() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dofork_range() -> c_int {
     0
 }
 

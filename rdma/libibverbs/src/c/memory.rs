@@ -13,10 +13,11 @@ use crate::{errno, require};
 
 const REMOTE_CHANGES: u32 = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 /// Flags that ask for nothing that we would do differently.
-const HINTS: u32 = IBV_ACCESS_MW_BIND | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
+const HINTS: u32 = IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
 const SUPPORTED: u32 = IBV_ACCESS_LOCAL_WRITE
     | IBV_ACCESS_REMOTE_READ
     | REMOTE_CHANGES
+    | IBV_ACCESS_MW_BIND
     | IBV_ACCESS_ZERO_BASED
     | HINTS;
 
@@ -51,7 +52,14 @@ impl Region {
 
     fn attributes(&self, domain: Domain) -> MrAttributes {
         let local_write = self.access & IBV_ACCESS_LOCAL_WRITE != 0;
-        MrAttributes { domain, iova: self.start(), rights: rights(self.access), local_write }
+        let mw_bind = self.access & IBV_ACCESS_MW_BIND != 0;
+        MrAttributes {
+            domain,
+            iova: self.start(),
+            rights: rights(self.access),
+            local_write,
+            mw_bind,
+        }
     }
 }
 
@@ -253,6 +261,7 @@ unsafe extern "C" fn ibv_rereg_mr(
         minus_one_or_zero(call(|adapter| {
             require(flags != 0 && flags & !IBV_REREG_MR_FLAGS_SUPPORTED == 0, Errno::INVAL)?;
             let mut region = input(mr.cast::<Region>())?;
+            require(!adapter.engine.has_windows(region.c.handle), Errno::BUSY)?;
             if flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
                 region.c = ibv_mr { addr, length, ..region.c };
                 region.iova = addr.addr() as u64;
@@ -276,6 +285,7 @@ unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the contract covers `mr`.
     unsafe {
         errno_or_zero(destroy(mr.cast::<Region>(), |adapter| {
+            require(!adapter.engine.has_windows(input(mr)?.handle), Errno::BUSY)?;
             require(adapter.engine.deregister_memory(input(mr)?.handle), Errno::INVAL)
         }))
     }

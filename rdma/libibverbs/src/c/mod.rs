@@ -4,11 +4,19 @@
 //! what its type says, and an object came from this library and has not been destroyed. Comments call
 //! this "the contract", and the private functions here require it too. Objects are reached through raw pointers, as the
 //! program and its other threads have them too.
-//!
-//! Functions that take none of our objects, such as `ibv_wc_status_str`, are left to the system's
-//! libraries, which the program links to in any case.
 
 #![expect(unsafe_code, reason = "follows the pointers of C programs")]
+
+/// Defines functions that fail with `EOPNOTSUPP`. They ignore their arguments, as C lets a callee do.
+macro_rules! refuse {
+    ($($type:ty = $answer:expr => $($name:ident)+;)+) => {$($(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $type {
+            set_errno(Errno::OPNOTSUPP);
+            $answer
+        }
+    )+)+};
+}
 
 mod address;
 mod builder;
@@ -16,10 +24,14 @@ mod cm;
 mod completion;
 mod device;
 mod memory;
+mod names;
+mod paths;
 mod post;
 mod qp;
 mod rsocket;
 mod unsupported;
+mod vendors;
+mod windows;
 
 use std::ffi::{c_int, c_void};
 

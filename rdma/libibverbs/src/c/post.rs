@@ -81,14 +81,22 @@ unsafe fn post_receives(
 unsafe fn follow<'a>(request: *const ibv_send_wr, is_datagram: bool) -> Result<WorkRequest<'a>> {
     // SAFETY: the contract covers `request`.
     unsafe {
-        let pieces = array((*request).sg_list, (*request).num_sge)?;
         let (wr_id, opcode, flags) = ((*request).wr_id, (*request).opcode, (*request).send_flags);
+        let count = if matches!(opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) {
+            0
+        } else {
+            (*request).num_sge
+        };
+        let pieces = array((*request).sg_list, count)?;
         let mut work = WorkRequest { wr_id, opcode, flags, pieces, ..WorkRequest::default() };
         let target = &raw const (*request).wr;
         let is_atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
         if is_datagram {
             let ibv_send_ud { ah, remote_qpn, remote_qkey } = (*target).ud;
             work.destination = address::destination(ah, remote_qpn, remote_qkey);
+        } else if opcode == IBV_WR_BIND_MW {
+            let ibv_send_bind { mw, rkey, bind_info } = (*request).bind_mw;
+            work.bind = Some(windows::binding(mw, rkey, bind_info)?);
         } else if is_atomic {
             work.remote = (*target).atomic;
         } else if matches!(
@@ -100,7 +108,10 @@ unsafe fn follow<'a>(request: *const ibv_send_wr, is_datagram: bool) -> Result<W
         }
         if matches!(
             opcode,
-            IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM | IBV_WR_SEND_WITH_INV
+            IBV_WR_SEND_WITH_IMM
+                | IBV_WR_RDMA_WRITE_WITH_IMM
+                | IBV_WR_SEND_WITH_INV
+                | IBV_WR_LOCAL_INV
         ) {
             work.extra = (*request).imm_data;
         }

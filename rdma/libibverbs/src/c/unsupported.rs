@@ -1,17 +1,6 @@
-//! What we do not offer. The system's libraries would take our objects for their own and crash, so
-//! each of these is answered here. None looks at its arguments, which C lets a callee ignore.
+//! What we do not offer.
 
 use super::*;
-
-macro_rules! refuse {
-    ($($type:ty = $answer:expr => $($name:ident)+;)+) => {$($(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> $type {
-            set_errno(Errno::OPNOTSUPP);
-            $answer
-        }
-    )+)+};
-}
 
 refuse! {
     *mut c_void = ptr::null_mut() =>
@@ -19,13 +8,19 @@ refuse! {
         ibv_alloc_dmah ibv_create_comp_cntr;
     c_int = libc::EOPNOTSUPP =>
         ibv_attach_mcast ibv_detach_mcast ibv_query_ece ibv_set_ece ibv_query_port_speed
-        ibv_qp_attach_comp_cntr _ibv_query_comp_cntr_caps;
+        ibv_qp_attach_comp_cntr _ibv_query_comp_cntr_caps ibv_dealloc_dmah
+        ibv_destroy_comp_cntr ibv_inc_comp_cntr ibv_inc_err_comp_cntr ibv_read_comp_cntr
+        ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_err_comp_cntr;
     c_int = -libc::EOPNOTSUPP =>
         ibv_resolve_eth_l2_from_gid;
     c_int = -1 =>
+        ibv_dm_export_dmabuf_fd
         rdma_join_multicast rdma_join_multicast_ex rdma_leave_multicast rdma_set_local_ece
         rdma_get_remote_ece rdma_reject_ece rdma_resolve_addrinfo rdma_query_addrinfo
         rdma_write_cm_event;
     () = () =>
-        ibv_unimport_pd ibv_unimport_mr;
+        ibv_unimport_pd ibv_unimport_mr ibv_unimport_dm
+        // These convert the kernel's structs, for providers.
+        ibv_copy_ah_attr_from_kern ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern
+        ibv_copy_qp_attr_from_kern;
 }

@@ -27,6 +27,7 @@ def check_the_command(machine: Namespace, folder: Path) -> None:
     }
     for command, count in runs.items():
         assert machine.run(f"cd {folder}/empty; enara {command} --json").json()[count] == 100
+    talk(pingpong("rc"), End(machine, "127.0.0.1", "udp"), End(machine, "127.0.0.2", "udp"))
 
 
 def test_each_package_holds_what_it_needs_and_no_more(packages: Packages) -> None:
@@ -79,9 +80,9 @@ def test_the_debian_package_runs_a_stock_verbs_program(lab: Lab, machine: Namesp
     for shell, path in completions.items():
         script = (lab.folder / "usr/share" / path).read_text()
         assert script == machine.run(f"enara completions {shell}").stdout
-    preloaded = machine.run("enara rdma run -- printenv LD_PRELOAD").stdout
-    assert preloaded.strip().endswith(f"{lab.folder}/usr/lib/libenara_verbs.so")
-    talk(pingpong("rc"), End(machine, "127.0.0.1", "udp"), End(machine, "127.0.0.2", "udp"))
+    check_the_command(machine, lab.folder)
+    listing = "cat /sys/class/infiniband/enara0/node_desc"
+    assert machine.run(f"enara rdma run --library usr/lib -- {listing}").stdout == "enara\n"
 
 
 def test_a_new_crate_builds_the_readmes_code(tmp_path: Path, packages: Packages) -> None:

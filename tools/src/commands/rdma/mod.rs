@@ -33,7 +33,7 @@ impl Command {
             Self::Serve(args) => format.finish(serve::run(&args)),
             Self::Bw(args) => format.finish(measure::bandwidth(&args)),
             Self::Lat(args) => format.finish(measure::latency(&args)),
-            Self::Run(args) => format.abort(&run::run(&args)),
+            Self::Run(args) => run::run(&args).unwrap_or_else(|failure| format.abort(&failure)),
             Self::Decode(args) => format.finish(decode::run(&args)),
         }
     }

@@ -190,7 +190,7 @@ pub(super) fn stage_reply(
     rq: &RecvQueue,
     objects: &mut Objects,
 ) {
-    let source = reply.data.and_then(|data| objects.keys.open(rq.domain, data, Rights::READ));
+    let source = reply.data.and_then(|data| objects.keys.open(&rq.accessor(), data, Rights::READ));
     let len = reply.data.filter(|_| source.is_some()).map_or(0, |data| data.len as usize);
     let span = match source {
         Some((Memory::Frozen(frozen), offset)) => frozen.span().get(offset..offset + len),

@@ -23,7 +23,7 @@ use self::group::Member;
 use self::group::steering::{BLOCK_BITS, Key};
 pub(crate) use self::routes::Routes;
 use self::routes::link_mtu;
-pub use self::routes::machine_addresses;
+pub use self::routes::{interface_of, machine_addresses};
 use self::rx::Rx;
 use self::tx::{MAX_MESSAGE, Tx};
 use super::frame::{Observer, Path, TxPayload};

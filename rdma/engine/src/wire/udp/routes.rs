@@ -33,11 +33,15 @@ pub fn machine_addresses() -> Vec<IpAddr> {
     addresses
 }
 
+/// The name of the interface that has `address`.
+pub fn interface_of(address: IpAddr) -> Option<String> {
+    let has_it = |ip: IpAddr| ip == address || (ip.is_loopback() && address.is_loopback());
+    interfaces().find(|&(ip, _)| has_it(ip)).map(|(_, name)| name)
+}
+
 /// The MTU of the interface that has `address`.
 pub(super) fn link_mtu(address: IpAddr) -> Option<usize> {
-    let has_it = |ip: IpAddr| ip == address || (ip.is_loopback() && address.is_loopback());
-    let (_, name) = interfaces().find(|&(ip, _)| has_it(ip))?;
-    interface_mtu(UnixDatagram::unbound().ok()?.as_fd(), &name).ok()
+    interface_mtu(UnixDatagram::unbound().ok()?.as_fd(), &interface_of(address)?).ok()
 }
 
 fn interfaces() -> impl Iterator<Item = (IpAddr, String)> {

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use super::id::State;
 use crate::adapter::{Adapter, Ends, Handle};
 use crate::device::when_free;
-use crate::{Result, errno, require};
+use crate::{Result, explain, require};
 
 static EPHEMERAL: LazyLock<RangeInclusive<u16>> =
     LazyLock::new(|| match sysctl("ipv4/ip_local_port_range")[..] {
@@ -171,10 +171,21 @@ impl Adapter {
         self.release_port(id);
         if !self.reopen_port(binding) {
             when_free(deadline, || self.engine.bind(binding)).map_err(|error| {
-                if error.kind() == ErrorKind::NotFound { Errno::ADDRNOTAVAIL } else { errno(error) }
+                match error.kind() {
+                    ErrorKind::NotFound => Errno::ADDRNOTAVAIL,
+                    ErrorKind::InUse if self.is_any_port_free(binding) => Errno::ADDRINUSE,
+                    _ => explain(error),
+                }
             })?;
         }
         self.ids.get(id).map(|id| id.held = Some(binding))
+    }
+
+    /// If not, another user has the whole address, which an errno cannot say.
+    fn is_any_port_free(&mut self, mut binding: Binding) -> bool {
+        binding.address.set_port(0);
+        let bound = self.engine.bind(binding);
+        bound.map(|address| self.engine.unbind(Binding { address, ..binding })).is_ok()
     }
 }
 

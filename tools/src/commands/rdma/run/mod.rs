@@ -1,12 +1,15 @@
 //! `enara rdma run`
 
+mod elf;
+mod libraries;
+mod usage;
+
 use std::env;
 use std::ffi::OsString;
 use std::net::IpAddr;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
 
 use enara::net::Address;
 
@@ -15,7 +18,14 @@ use crate::host::Defaults;
 use crate::port::{self, kind};
 use crate::units;
 
-const LIBRARY: &str = "libenara_verbs.so";
+/// Defaults for programs that would pass the device over. Open MPI prefers UCX only on devices that it
+/// knows, and MPICH ranks libfabric's `sockets` provider above verbs.
+const VARIABLES: &[(&str, &str)] =
+    &[("OMPI_MCA_opal_common_ucx_devices", "any"), ("FI_PROVIDER", "^sockets")];
+
+/// libfabric takes iWARP to have no immediates, so MPI must do without them.
+const VARIABLES_ON_TCP: &[(&str, &str)] =
+    &[("OMPI_MCA_mtl_ofi_tag_mode", "ofi_tag_1"), ("MPIR_CVAR_CH4_OFI_ENABLE_DATA", "0")];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,7 +50,11 @@ pub struct Args {
     #[arg(long)]
     no_iommu: bool,
 
-    /// The library, or its folder [default: beside this program, or in a library folder]
+    /// Fail if the program ends without having used the device
+    #[arg(long)]
+    expect_use: bool,
+
+    /// Another build of libenara_verbs.so, or its folder [default: the one that is built in]
     #[arg(long, value_name = "PATH")]
     library: Option<PathBuf>,
 
@@ -49,15 +63,19 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// Executes the program in place of this process, so it returns only on failure.
-pub fn run(args: &Args) -> Failure {
-    match prepare(args) {
-        Ok(mut command) => Failure::new(format!(
-            "cannot run `{}` ({}): check its name, and that it is installed",
-            args.command[0].display(),
-            command.exec()
-        )),
-        Err(failure) => failure,
+/// Executes the program in place of this process, unless it has to be watched.
+pub fn run(args: &Args) -> Result<ExitCode, Failure> {
+    let mut command = prepare(args)?;
+    let cannot_run = |error| {
+        Failure::new(format!(
+            "cannot run `{}` ({error}): check its name, and that it is installed",
+            args.command[0].display()
+        ))
+    };
+    if args.expect_use {
+        usage::watch(command, cannot_run)
+    } else {
+        Err(cannot_run(command.exec()))
     }
 }
 
@@ -86,13 +104,16 @@ fn prepare(args: &Args) -> Result<Command, Failure> {
 
     // Existing preloads stay in front, because a sanitizer's runtime must be first.
     let mut preload = env::var_os("LD_PRELOAD").unwrap_or_default();
-    if !preload.is_empty() {
-        preload.push(":");
+    for library in libraries::unpack(args.library.as_deref())? {
+        preload.push(if preload.is_empty() { "" } else { ":" });
+        preload.push(library);
     }
-    preload.push(find_library(args.library.as_deref())?);
+    let variables =
+        VARIABLES.iter().chain(VARIABLES_ON_TCP.iter().filter(|_| kind(&device) == "tcp"));
     let mut command = Command::new(&args.command[0]);
     command
         .args(&args.command[1..])
+        .envs(variables.filter(|(name, _)| env::var_os(name).is_none()).copied())
         .env("LD_PRELOAD", preload)
         .env("ENARA_DEVICE", settings.join(","));
     if args.no_iommu || defaults.allow_no_iommu {
@@ -103,46 +124,4 @@ fn prepare(args: &Args) -> Result<Command, Failure> {
 
 fn is_setting(part: &str) -> bool {
     enara_rdma_engine::DeviceSettings::parse(part).is_ok_and(|rest| rest.device.is_empty())
-}
-
-fn find_library(given: Option<&Path>) -> Result<PathBuf, Failure> {
-    let found = match given {
-        Some(given) => [given.join(LIBRARY), given.into()].into_iter().find(|it| it.is_file()),
-        None => folders().into_iter().map(|folder| folder.join(LIBRARY)).find(|it| it.is_file()),
-    };
-    let Some(found) = found else {
-        let place = given.map_or("beside this program or in a library folder".into(), |given| {
-            format!("at {}", given.display())
-        });
-        return Err(Failure::new(format!(
-            "there is no {LIBRARY} {place}, and `cargo install` cannot install one: in enara's source, \
-             run `cargo build --release --package enara-verbs`, and then copy target/release/{LIBRARY} \
-             beside this program or name it with --library"
-        )));
-    };
-    // The path must be absolute: the program may change directory before it starts others.
-    let found = std::path::absolute(found)?;
-    if found.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
-        return Err(Failure::new(format!(
-            "the loader cannot preload a path with a space or a colon: move {} elsewhere",
-            found.display()
-        )));
-    }
-    Ok(found)
-}
-
-/// This program's folder, then the library folders of its prefix and of the system's prefixes.
-fn folders() -> Vec<PathBuf> {
-    let ours = env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
-    let prefixes = [
-        ours.as_deref().and_then(Path::parent),
-        Some("/usr/local".as_ref()),
-        Some("/usr".as_ref()),
-    ];
-    let names = [format!("lib/{}-linux-gnu", env::consts::ARCH), "lib64".into(), "lib".into()];
-    let usual = prefixes
-        .into_iter()
-        .flatten()
-        .flat_map(|prefix| names.iter().map(|name| prefix.join(name)));
-    ours.iter().cloned().chain(usual).collect()
 }
