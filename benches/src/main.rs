@@ -64,6 +64,8 @@ enum Suite {
     /// RDMA on `udp` and `tcp` against the kernel's TCP, on clean and impaired veth links. It needs
     /// root.
     Network(suites::network::Arguments),
+    /// Open MPI on `udp` against its own TCP transport, on veth links. It needs root.
+    Mpi(suites::mpi::Arguments),
     /// perftest through the preloaded library, against `enara rdma lat` and `bw`.
     Preload(suites::preload::Arguments),
     /// The cost of an RDMA write at each end, compared with forwarding a frame and with a copy and
@@ -89,6 +91,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Scaling => suites::scaling::run(),
         Suite::Cores => suites::cores::run(),
         Suite::Preload(arguments) => suites::preload::run(&arguments),
+        Suite::Mpi(arguments) => suites::mpi::run(&arguments),
         Suite::Network(arguments) => suites::network::run(&arguments),
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),

@@ -6,6 +6,7 @@ pub mod cores;
 pub mod dpdk;
 pub mod driver;
 pub mod latency;
+pub mod mpi;
 pub mod network;
 pub mod preload;
 pub mod rdma;

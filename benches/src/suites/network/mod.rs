@@ -4,7 +4,7 @@
 
 mod bare;
 mod hosts;
-mod link;
+pub(super) mod link;
 
 use std::time::Duration;
 
