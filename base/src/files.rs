@@ -29,66 +29,81 @@ pub enum Content {
 pub fn generate(files: &[(String, Content)]) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     files.hash(&mut hasher);
-    let fill = |parent: PathBuf| {
-        let folder = own_folder(&parent)?.join(format!("{:016x}", hasher.finish()));
+    let fill = |parent: &Path| {
+        let folder = own_folder(parent)?.join(format!("{:016x}", hasher.finish()));
         // A cleaner of old files may have taken any of them.
         files.iter().try_for_each(|(name, content)| create(&folder.join(name), content))?;
         Ok(folder)
     };
-    let home = env::home_dir().map(|home| home.join(".cache"));
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or(home);
-    fill(env::temp_dir()).or_else(|error: io::Error| {
-        // Under sudo, the cache may be another user's.
-        let outcome = cache.filter(|it| is_ours(it)).and_then(|cache| fill(cache).ok());
-        outcome.ok_or_else(|| {
-            let text = format!("cannot use {}: {error}", env::temp_dir().display());
-            io::Error::new(error.kind(), text)
+    let temporary = named_by("TMPDIR").unwrap_or_else(|| "/tmp".into());
+    fill(&temporary).or_else(|error: io::Error| {
+        cache().and_then(|cache| fill(&cache).ok()).ok_or_else(|| {
+            io::Error::new(error.kind(), format!("cannot use {}: {error}", temporary.display()))
         })
     })
 }
 
-/// The user's folder in `parent`. Others can read it, as a program may drop its privileges.
+/// A relative path is ignored, as the program may change directory.
+fn named_by(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+/// Under sudo, the variables may name another user's.
+fn cache() -> Option<PathBuf> {
+    let cache = named_by("XDG_CACHE_HOME").or_else(|| Some(named_by("HOME")?.join(".cache")))?;
+    let nearest = cache.ancestors().find_map(|folder| fs::metadata(folder).ok())?;
+    (nearest.uid() == geteuid().as_raw()).then_some(())?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&cache).ok().map(|()| cache)
+}
+
+/// The user's folder in `parent`, which nobody else can change.
 fn own_folder(parent: &Path) -> io::Result<PathBuf> {
-    let folder = std::path::absolute(parent)?.join(format!("enara-{}", geteuid().as_raw()));
+    let folder = parent.join(format!("enara-verbs-{}", geteuid().as_raw()));
     if folder.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
         return Err(io::Error::other("the loader takes no path with a space or a colon"));
     } else if statvfs(parent)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
         return Err(io::Error::other("it is mounted noexec"));
     }
     create_folder(&folder)?;
-    if !is_ours(&folder) {
+    let found = fs::symlink_metadata(&folder)?;
+    if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o022 != 0 {
         return Err(io::Error::other(format!("another user controls {}", folder.display())));
     }
     Ok(folder)
 }
 
-/// Whether only we can change a folder.
-fn is_ours(folder: &Path) -> bool {
-    fs::symlink_metadata(folder)
-        .is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw() && it.mode() & 0o022 == 0)
-}
-
+/// Others can read it whatever the umask, as a program may drop its privileges.
 fn create_folder(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(folder)
+    const MODE: u32 = 0o755;
+    folder.parent().filter(|parent| !parent.exists()).map(create_folder).transpose()?;
+    let created = DirBuilder::new().mode(MODE).create(folder);
+    or_exists(created.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(MODE))))
 }
 
-/// The file appears whole or not at all.
+/// The file appears whole or not at all. One that has been changed is replaced.
 fn create(path: &Path, content: &Content) -> io::Result<()> {
-    if fs::symlink_metadata(path).is_ok() {
-        return Ok(());
-    }
     let folder = path.parent().unwrap_or(path);
-    create_folder(folder)?;
-    let outcome = match content {
-        Content::Link(target) => symlink(target, path),
+    match content {
+        Content::Link(target) => {
+            create_folder(folder).and_then(|()| or_exists(symlink(target, path)))
+        }
+        Content::Bytes(bytes) if fs::read(path).is_ok_and(|found| found == *bytes) => Ok(()),
         Content::Bytes(bytes) => {
+            create_folder(folder)?;
             let mut draft = NamedTempFile::new_in(folder)?;
             draft.write_all(bytes)?;
             draft.as_file().set_permissions(Permissions::from_mode(0o444))?;
-            draft.as_file().sync_data()?;
-            draft.persist_noclobber(path).map(drop).map_err(Into::into)
+            // The loader knows a library by its inode, so one that others may be loading must stay.
+            match draft.persist_noclobber(path) {
+                Err(taken) if !fs::read(path).is_ok_and(|found| found == *bytes) => {
+                    Ok(taken.file.persist(path).map(drop)?)
+                }
+                _ => Ok(()),
+            }
         }
-    };
-    outcome
-        .or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+    }
+}
+
+fn or_exists(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|it| if it.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(it) })
 }

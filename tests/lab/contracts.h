@@ -157,6 +157,6 @@ static inline struct rdma_cm_id *dial(struct rdma_event_channel *channel, struct
 	CHECK(expect(channel, RDMA_CM_EVENT_ADDR_RESOLVED) && !rdma_resolve_route(id, 1000));
 	expect(channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
 	*end = adopt(id);
-	CHECK(!rdma_connect(id, &(struct rdma_conn_param){ .private_data = "hi", .private_data_len = 3 }));
+	CHECK(!rdma_connect(id, &(struct rdma_conn_param){ .private_data = "hi", .private_data_len = 3, .initiator_depth = 1 }));
 	return id;
 }

@@ -62,4 +62,6 @@ class Cluster:
 
     def run(self, mpi: Mpi, ranks_a_host: int, command: str) -> str:
         line = self._named("first", f"{mpi.launcher(self._agent, ranks_a_host)} {command}")
-        return self.first.run(line).stdout
+        result = self.first.run(line)
+        assert "enara: " not in result.stderr, result
+        return result.stdout

@@ -1,5 +1,6 @@
 /* Memory windows on our library. */
 #include "contracts.h"
+#include <signal.h>
 
 enum { START = 1000, LEN = 64 };
 
@@ -136,12 +137,71 @@ static void binds_complete_in_their_turn_and_a_bad_one_fails_the_queue_pair(void
 	}
 }
 
+static void a_flushed_bind_opens_nothing(void)
+{
+	struct end silent = make(NULL), server = make_for_windows(), other, its_peer;
+	aim(&server, &silent, 7, 5), pair_for_windows(&other, &its_peer);
+	struct ibv_mw *mw = ibv_alloc_mw(pd, IBV_MW_TYPE_1);
+	struct ibv_mw_bind bind = { 1, 0, part(&server, IBV_ACCESS_REMOTE_WRITE) };
+	submit(&server, (struct ibv_send_wr){ .opcode = IBV_WR_RDMA_WRITE });
+	CHECK(!ibv_bind_mw(server.qp, mw, &bind));
+	CHECK(!ibv_modify_qp(server.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	CHECK(ends_as(&server, 0, IBV_WC_WR_FLUSH_ERR) && ends_as(&server, 1, IBV_WC_WR_FLUSH_ERR));
+	CHECK(reach(&other, IBV_WR_RDMA_WRITE, mw->rkey, bind.bind_info.addr, 8) == IBV_WC_REM_ACCESS_ERR);
+	CHECK(!ibv_dereg_mr(server.mr));
+}
+
+/* The reader stops, so that the response is still on its way when the window closes. */
+static void a_stalled_read_gets_nothing_that_was_written_after_the_invalidation(void)
+{
+	enum { BIG = 32 << 20 };
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct sockaddr_in address = { AF_INET, htons(7471), { htonl(INADDR_LOOPBACK) } };
+	struct rdma_cm_id *id;
+	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_bind_addr(id, (void *)&address));
+	CHECK(!rdma_listen(id, 1));
+	char *bytes = calloc(1, BIG);
+	uint32_t rkey;
+	int keys[2], status;
+	CHECK(!pipe(keys));
+	pid_t reader = fork();
+	if (!reader) {
+		struct end end;
+		id = dial(channel = rdma_create_event_channel(), (void *)&address, &end);
+		CHECK(expect(channel, RDMA_CM_EVENT_ESTABLISHED) && read(keys[0], &rkey, sizeof rkey) > 0);
+		struct ibv_sge room = { (uintptr_t)bytes, BIG, ibv_reg_mr(id->pd, bytes, BIG, ALL)->lkey };
+		end.cq = id->send_cq;
+		submit(&end, (struct ibv_send_wr){ .sg_list = &room, .num_sge = 1, .opcode = IBV_WR_RDMA_READ, .wr.rdma = { 0, rkey } });
+		raise(SIGSTOP);
+		next(&end);
+		_exit(!memchr(bytes, 'o', BIG) || memchr(bytes, 'n', BIG));
+	}
+	id = expect(channel, RDMA_CM_EVENT_CONNECT_REQUEST)->id;
+	struct end end = adopt(id);
+	end.cq = id->send_cq;
+	CHECK(!rdma_accept(id, NULL) && expect(channel, RDMA_CM_EVENT_ESTABLISHED));
+	struct ibv_mr *mr = ibv_reg_mr(id->pd, memset(bytes, 'o', BIG), BIG, IBV_ACCESS_MW_BIND);
+	struct ibv_mw_bind_info all = { mr, (uintptr_t)bytes, BIG, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED };
+	rkey = bind2(&end, ibv_alloc_mw(id->pd, IBV_MW_TYPE_2), all);
+	CHECK(finishes(&end, IBV_WC_BIND_MW) && write(keys[1], &rkey, sizeof rkey) > 0);
+	CHECK(waitpid(reader, NULL, WUNTRACED) == reader && !usleep(1000000));
+	submit(&end, (struct ibv_send_wr){ .opcode = IBV_WR_LOCAL_INV, .invalidate_rkey = rkey });
+	next(&end);
+	memset(bytes, 'n', BIG);
+	CHECK(!kill(reader, SIGCONT) && waitpid(reader, &status, 0) == reader && !status);
+}
+
 int main(void)
 {
 	CHECK((context = ibv_open_device(ibv_get_device_list(NULL)[0])) && (pd = ibv_alloc_pd(context)));
+	if (context->device->transport_type == IBV_TRANSPORT_IWARP) {
+		RUN(a_stalled_read_gets_nothing_that_was_written_after_the_invalidation);
+		return 0;
+	}
 	RUN(a_window_opens_only_its_range_with_its_rights);
 	RUN(type_1_serves_the_domain_until_it_is_bound_again);
 	RUN(type_2_serves_its_queue_pair_until_either_end_invalidates_it);
 	RUN(binds_complete_in_their_turn_and_a_bad_one_fails_the_queue_pair);
+	RUN(a_flushed_bind_opens_nothing);
 	return 0;
 }

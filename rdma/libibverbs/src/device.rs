@@ -257,6 +257,8 @@ impl Device {
     /// What to listen on for `address`. As in Linux, a loopback address that no device has is a wildcard.
     pub fn bindable(&self, address: SocketAddr) -> Result<SocketAddr> {
         let ip = address.ip().to_canonical();
+        let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        require(!is_link_local || self.settings.addresses.contains(&ip), Errno::NODEV)?;
         if ip.is_unspecified() || self.settings.is_routed || self.claims(ip) {
             return Ok(address);
         }

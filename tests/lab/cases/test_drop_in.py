@@ -46,7 +46,7 @@ def test_dlopen_finds_every_function_of_rdma_core(lab: Lab) -> None:
     printed = lab.host.run(f"enara rdma run -- {sys.executable} look_up.py wanted.json").stdout
     *statuses, mapped = printed.splitlines()
     assert statuses == ["Work Request Flushed Error"] * 2
-    assert all("/enara-" in path for path in mapped.split())
+    assert all("/enara-verbs-" in path for path in mapped.split())
     for name in (name for name in names if name.endswith(".1")):
         folders = Path(mapped.split()[0]).parent, parts.rdma_core() / "root" / LIBRARIES
         ours, theirs = (call("readelf", "--version-info", it / name) for it in folders)
@@ -62,7 +62,7 @@ def test_names_and_rates_are_rdma_cores(lab: Lab) -> None:
 def test_sysfs_shows_the_device(lab: Lab) -> None:
     host = two_hosts(lab, "udp")[0].shell
     script = """test -c /dev/infiniband/uverbs0 -a -w /dev/infiniband/uverbs0
-        ls /sys/class/infiniband
+        (cd /sys/class/infiniband; ls)
         port=/sys/class/infiniband/enara0/ports/1
         cat $port/gids/3 $port/gid_attrs/types/3 $port/gid_attrs/ndevs/3"""
     printed = host.run(f"enara rdma run -- sh -ec '{script}'").stdout.splitlines()
@@ -83,5 +83,14 @@ def test_a_program_that_leaves_the_device_unused_is_reported(
     assert complaint in result.stderr
 
 
+def test_ordinary_programs_behave_as_they_do_alone(lab: Lab) -> None:
+    source, program = Path(parts.__file__).with_name("bystander.c"), lab.folder / "bystander"
+    call("cc", source, "-shared", "-fPIC", "-DLIBRARY", "-o", f"{program}.so")
+    call("cc", source, "-fsanitize=address", "-o", program)
+    lab.host.run(f"ASAN_OPTIONS=detect_leaks=0 enara rdma run -- {program} {program}.so")
+
+
 def test_memory_windows(lab: Lab) -> None:
-    lab.host.run(End(lab.host, "127.0.0.1", "udp").command(compiled(lab, "windows")))
+    program = compiled(lab, "windows")
+    for device in ("udp", "tcp"):
+        lab.host.run(End(lab.host, "127.0.0.1", device).command(program))

@@ -34,8 +34,9 @@ fn the_program_gets_the_device_and_the_library_and_keeps_its_own_settings() {
     let library = printed.strip_prefix(start).unwrap().split(':').next().unwrap();
     assert!(Path::new(library).starts_with(&folder) && library.ends_with("/libenara_verbs.so"));
 
-    // A cleaner of old files takes one.
+    // One that is damaged is replaced.
     fs::remove_file(library).unwrap();
+    fs::write(library, "").unwrap();
     assert_eq!(self::printed(&mut run(LIST, folder.path())), "enara0\n");
     let elsewhere = folder.path().join("a library.so");
     fs::rename(library, &elsewhere).unwrap();
@@ -46,18 +47,27 @@ fn the_program_gets_the_device_and_the_library_and_keeps_its_own_settings() {
 #[test]
 fn nothing_is_loaded_from_a_folder_that_others_can_write() {
     let folder = tempfile::tempdir().unwrap();
-    let (open, cache) =
-        (folder.path().join(format!("enara-{}", geteuid().as_raw())), folder.path().join("cache"));
+    let (open, cache) = (
+        folder.path().join(format!("enara-verbs-{}", geteuid().as_raw())),
+        folder.path().join("cache"),
+    );
     fs::create_dir(&open).unwrap();
     fs::set_permissions(&open, Permissions::from_mode(0o777)).unwrap();
+    fs::write(&cache, "").unwrap();
     let refusal = run("true", folder.path()).output().unwrap();
     assert!(String::from_utf8_lossy(&refusal.stderr).contains("TMPDIR"), "{refusal:?}");
 
-    fs::create_dir(&cache).unwrap();
-    fs::set_permissions(&cache, Permissions::from_mode(0o700)).unwrap();
+    fs::remove_file(&cache).unwrap();
     let preloads = printed(&mut run("printenv LD_PRELOAD", folder.path()));
     assert!(preloads.trim().split(':').all(|path| Path::new(path).starts_with(&cache)));
     assert_eq!(fs::read_dir(open).unwrap().count(), 0);
+}
+
+#[test]
+fn the_monitors_folder_is_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    printed(&mut run("true", folder.path()));
+    assert!(!folder.path().join(format!("enara-{}", geteuid().as_raw())).exists());
 }
 
 #[test]

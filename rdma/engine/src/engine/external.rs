@@ -83,6 +83,7 @@ impl Engine {
         memory: NonNull<[u8]>,
         attributes: MrAttributes,
     ) -> bool {
+        self.end_borrows();
         self.objects.keys.change_rights(key, memory, attributes)
             || (self.deregister_memory(key)
                 // SAFETY: the caller makes the same promise.

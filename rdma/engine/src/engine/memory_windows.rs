@@ -68,7 +68,8 @@ impl Engine {
             return self.post_void(qp, RequestId(id), work, None, failure);
         }
         let done = Completion::of_request(RequestId(id), qp, &work, Ok(()), 0, Payload::None);
-        let wqe = LocalWqe { completion: Completion { opcode, ..done }, signalled };
+        let bind = if let LocalWr::Bind(bind) = wr { Some(bind) } else { None };
+        let wqe = LocalWqe { completion: Completion { opcode, ..done }, signalled, bind };
         self.objects.local_wqes.push(qp, depth - room, wqe);
         self.objects.complete_local(qp, false);
         Ok(())

@@ -100,7 +100,10 @@ impl Batch {
                 Some((Memory::Frozen(frozen), at)) if len >= IN_PLACE => {
                     borrow = frozen.slice(at..at + len).ok().map(InPlace::Frozen);
                 }
-                Some((Memory::External(extent), at)) if len >= IN_PLACE && !crc => {
+                // A window may be invalidated at any time, which ends no borrow.
+                Some((Memory::External(extent), at))
+                    if len >= IN_PLACE && !crc && !keys.windows.contains(remote.key) =>
+                {
                     extent.visit();
                     borrow = Some(InPlace::External(extent.clone(), at..at + len));
                 }

@@ -121,6 +121,14 @@ impl MemoryWindows {
         is_allowed
     }
 
+    /// Takes back a bind whose WQE has been flushed, unless a later one has replaced it.
+    pub fn revoke(&mut self, MwBind { window, rkey, .. }: MwBind) {
+        let bound = self.all.get(&(window >> KEY_BITS)).and_then(|window| window.bound);
+        if bound.is_some_and(|(_, bind)| bind.rkey == with_low_bits(window, rkey)) {
+            self.unbind(window);
+        }
+    }
+
     fn unbind(&mut self, key: u32) {
         let bound = self.all.get_mut(&(key >> KEY_BITS)).and_then(|window| window.bound.take());
         if let Some((_, MwBind { region, .. })) = bound

@@ -74,7 +74,8 @@ impl Objects {
     /// Completes the local WQEs whose turn it is. Behind a failure they count as flushed.
     #[cold]
     pub fn complete_local(&mut self, qp: Qp, is_flushed: bool) {
-        while let Some(LocalWqe { completion, signalled }) = self.local_wqes.pop_due(qp) {
+        while let Some(LocalWqe { completion, signalled, bind }) = self.local_wqes.pop_due(qp) {
+            bind.filter(|_| is_flushed).into_iter().for_each(|it| self.keys.windows.revoke(it));
             if let Some(pair) = self.qps.get(qp).filter(|pair| !pair.is_resetting)
                 && (signalled || is_flushed)
             {

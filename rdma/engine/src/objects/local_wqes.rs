@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::{Completion, Qp};
+use crate::{Completion, MwBind, Qp};
 
 /// A WQE that has been executed.
 pub(crate) struct LocalWqe {
     pub completion: Completion,
     pub signalled: bool,
+    pub bind: Option<MwBind>,
 }
 
 #[derive(Default)]

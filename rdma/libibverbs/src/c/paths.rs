@@ -14,21 +14,38 @@ use crate::sysfs;
 type Call = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -> isize;
 
 macro_rules! redirect {
-    ($(argument $index:literal of $($name:ident)+;)+) => {$($(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize) -> isize {
-            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-            // SAFETY: the contract covers the arguments.
-            unsafe { forward(&NEXT, concat!(stringify!($name), "\0"), [a, b, c, d, e], $index) }
+    ($(argument $index:literal of $($name:ident)+;)+) => {
+        #[expect(non_upper_case_globals, reason = "each is named after its function")]
+        mod next {
+            $($(pub static $name: super::Next = super::Next::new(concat!(stringify!($name), "\0"));)+)+
         }
-    )+)+};
+
+        /// `dlsym` takes the loader's lock and clears `dlerror`, which the calls themselves must not.
+        extern "C" fn find_all() {
+            $($(next::$name.get();)+)+
+            // SAFETY: it takes no arguments. It forgets the calls that this C library lacks.
+            unsafe { libc::dlerror() };
+        }
+
+        $($(
+            #[unsafe(no_mangle)]
+            unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize) -> isize {
+                // SAFETY: the contract covers the arguments.
+                unsafe { forward(&next::$name, [a, b, c, d, e], $index) }
+            }
+        )+)+
+    };
 }
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = find_all;
 
 redirect! {
     argument 0 of
         open open64 __open_2 __open64_2 fopen fopen64 opendir scandir scandir64 stat stat64 lstat
         lstat64 access eaccess euidaccess readlink __readlink_chk realpath __realpath_chk
-        canonicalize_file_name getxattr lgetxattr listxattr llistxattr;
+        canonicalize_file_name chdir getxattr lgetxattr listxattr llistxattr;
     argument 1 of
         openat openat64 __openat_2 __openat64_2 fstatat fstatat64 statx faccessat readlinkat
         __xstat __xstat64 __lxstat __lxstat64;
@@ -36,24 +53,42 @@ redirect! {
         __fxstatat __fxstatat64;
 }
 
-/// Calls the next definition of `name`, which ends in a NUL. A thread may be cancelled in it, so
-/// nothing here needs dropping.
-unsafe fn forward(
-    next: &AtomicPtr<c_void>,
-    name: &str,
-    mut arguments: [usize; 5],
-    path: usize,
-) -> isize {
-    let mut moved = [0_u8; 512];
-    // SAFETY: the contract covers the path. What `dlsym` finds is the function that was called.
-    unsafe {
-        if next.load(Relaxed).is_null() {
-            next.store(find_next(name), Relaxed);
+/// The definition of a function that ours hides.
+pub struct Next {
+    /// It ends in a NUL.
+    name: &'static str,
+    found: AtomicPtr<c_void>,
+}
+
+impl Next {
+    const fn new(name: &'static str) -> Self {
+        Self { name, found: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    /// Other libraries' constructors may call before ours has run.
+    fn get(&self) -> Option<Call> {
+        let (name, mut found) = (self.name.as_ptr().cast(), self.found.load(Relaxed));
+        // SAFETY: the strings end in a NUL, and the function that is found has the name's arguments.
+        unsafe {
+            // Before glibc 2.36, `dlsym` finds the old `realpath`, which does not allocate.
+            if found.is_null() && self.name == "realpath\0" {
+                found = libc::dlvsym(libc::RTLD_NEXT, name, c"GLIBC_2.3".as_ptr());
+            }
+            if found.is_null() {
+                found = libc::dlsym(libc::RTLD_NEXT, name);
+            }
+            self.found.store(found, Relaxed);
+            std::mem::transmute::<*mut c_void, Option<Call>>(found)
         }
-        let Some(call) = std::mem::transmute::<*mut c_void, Option<Call>>(next.load(Relaxed))
-        else {
-            return minus_one_or_zero(Err(Errno::NOSYS)) as isize;
-        };
+    }
+}
+
+/// A thread may be cancelled in the call, so nothing here needs dropping.
+unsafe fn forward(next: &Next, mut arguments: [usize; 5], path: usize) -> isize {
+    let Some(call) = next.get() else { return minus_one_or_zero(Err(Errno::NOSYS)) as isize };
+    let mut moved = [0_u8; 512];
+    // SAFETY: the contract covers the arguments.
+    unsafe {
         let given = from_token::<c_char>(arguments[path]);
         if !given.is_null()
             && let given = CStr::from_ptr(given).to_bytes()
@@ -64,17 +99,6 @@ unsafe fn forward(
         }
         let [a, b, c, d, e] = arguments;
         call(a, b, c, d, e)
-    }
-}
-
-unsafe fn find_next(name: &str) -> *mut c_void {
-    // SAFETY: both strings end in a NUL.
-    unsafe {
-        // Before glibc 2.36, `dlsym` finds the old `realpath`, which does not allocate.
-        let newer = (name == "realpath\0")
-            .then(|| libc::dlvsym(libc::RTLD_NEXT, name.as_ptr().cast(), c"GLIBC_2.3".as_ptr()));
-        let found = newer.filter(|found| !found.is_null());
-        found.unwrap_or_else(|| libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()))
     }
 }
 

@@ -65,7 +65,8 @@ pub struct Args {
 
 /// Executes the program in place of this process, unless it has to be watched.
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let mut command = prepare(args)?;
+    let libraries = libraries::unpack(args.library.as_deref())?;
+    let mut command = prepare(args, &libraries)?;
     let cannot_run = |error| {
         Failure::new(format!(
             "cannot run `{}` ({error}): check its name, and that it is installed",
@@ -73,13 +74,13 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
         ))
     };
     if args.expect_use {
-        usage::watch(command, cannot_run)
+        usage::watch(command, &libraries[0], cannot_run)
     } else {
         Err(cannot_run(command.exec()))
     }
 }
 
-fn prepare(args: &Args) -> Result<Command, Failure> {
+fn prepare(args: &Args, libraries: &[PathBuf]) -> Result<Command, Failure> {
     let named = args.device.clone().or_else(|| env::var("ENARA_DEVICE").ok());
     let device = named.filter(|device| !device.trim().is_empty()).unwrap_or_else(|| "udp".into());
     if let kind @ ("auto" | "verbs") = &*kind(&device) {
@@ -104,16 +105,20 @@ fn prepare(args: &Args) -> Result<Command, Failure> {
 
     // Existing preloads stay in front, because a sanitizer's runtime must be first.
     let mut preload = env::var_os("LD_PRELOAD").unwrap_or_default();
-    for library in libraries::unpack(args.library.as_deref())? {
+    for library in libraries {
         preload.push(if preload.is_empty() { "" } else { ":" });
         preload.push(library);
     }
+    // AddressSanitizer refuses to start behind another library, though ours replaces no allocator.
+    let mut sanitizer = OsString::from("verify_asan_link_order=0:");
+    sanitizer.extend(env::var_os("ASAN_OPTIONS"));
     let variables =
         VARIABLES.iter().chain(VARIABLES_ON_TCP.iter().filter(|_| kind(&device) == "tcp"));
     let mut command = Command::new(&args.command[0]);
     command
         .args(&args.command[1..])
         .envs(variables.filter(|(name, _)| env::var_os(name).is_none()).copied())
+        .env("ASAN_OPTIONS", sanitizer)
         .env("LD_PRELOAD", preload)
         .env("ENARA_DEVICE", settings.join(","));
     if args.no_iommu || defaults.allow_no_iommu {

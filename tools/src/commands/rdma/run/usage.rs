@@ -1,12 +1,15 @@
 //! `--expect-use`: waits for the program, to see whether it used the device.
 
-use std::io::Read;
+use std::fs::{self, File, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitCode, ExitStatus};
 
 use nix::libc::SI_KERNEL;
 use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use tempfile::NamedTempFile;
@@ -17,16 +20,22 @@ use crate::failure::Failure;
 /// that first carries a packet.
 const VARIABLE: &str = "ENARA_USAGE";
 
-/// Returns the program's exit status, unless that is a success without the device.
+/// Returns the program's exit status, unless that is a success without the device. The record is
+/// kept beside `library`.
 pub fn watch(
     mut command: Command,
+    library: &Path,
     cannot_run: impl FnOnce(std::io::Error) -> Failure,
 ) -> Result<ExitCode, Failure> {
-    let mut record = NamedTempFile::new()?;
-    let signals = SignalsInfo::new([SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let mut record = NamedTempFile::new_in(library.with_file_name(""))?;
+    record.as_file().set_permissions(Permissions::from_mode(0o622))?; // It may drop its privileges.
+    let signals = SignalsInfo::new(forwarded().chain([SIGCHLD]))?;
     let status = wait(command.env(VARIABLE, record.path()).spawn().map_err(cannot_run)?, signals)?;
     let mut marks = Vec::new();
     record.read_to_end(&mut marks)?;
+    if let Some(outer) = std::env::var_os(VARIABLE) {
+        let _ = File::options().append(true).open(outer).and_then(|mut it| it.write_all(&marks));
+    }
     if !status.success() || marks.contains(&b'u') {
         let code = status.code().or(status.signal().map(|signal| 128 + signal));
         return Ok(ExitCode::from(code.unwrap_or(1) as u8));
@@ -41,6 +50,15 @@ pub fn watch(
             "`{name}` opened the RDMA device, and sent nothing by it: it chose another transport, so tell it to use verbs"
         )
     }))
+}
+
+/// A signal that is ignored stays so, for the program to inherit.
+fn forwarded() -> impl Iterator<Item = i32> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let all = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter();
+    all.filter(move |signal| ignored & (1 << (signal - 1)) == 0)
 }
 
 /// Passes signals on. The terminal's have reached the program already.
