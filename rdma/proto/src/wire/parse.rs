@@ -39,7 +39,7 @@ pub fn parse_frame(frame: &mut [u8]) -> Result<RxPacket<'_>, Invalid> {
     if checked.difference == 0 { checked.parse() } else { Err(Invalid::BadIcrc) }
 }
 
-/// Whether a frame is RoCE behind a [priority tag](Marks::priority_tag).
+/// Whether a frame is RoCE behind a [priority tag](super::Marks::priority_tag).
 #[inline]
 pub fn is_priority_tagged(frame: &[u8]) -> bool {
     matches!(frame.get(12..16), Some(&[0x81, 0x00, control, 0]) if control & 0x0f == 0)
