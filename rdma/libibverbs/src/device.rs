@@ -57,6 +57,7 @@ const RATES: [Rate; 5] = [
 pub struct Settings {
     pub device: String,
     pub is_iwarp: bool,
+    pub is_port: bool,
     /// There is at least one.
     addresses: Vec<IpAddr>,
     /// Whether the kernel picks the address for each peer, from any of the machine's.
@@ -86,7 +87,8 @@ impl Settings {
                 machine[1..].iter().filter(|ip| !ip.is_loopback()).take(MAX_GIDS - USUAL_GIDS),
             );
         }
-        Ok(Self { device, is_iwarp: kind == "tcp", addresses, is_routed })
+        let is_port = !matches!(&*kind, "udp" | "tcp");
+        Ok(Self { device, is_iwarp: kind == "tcp", is_port, addresses, is_routed })
     }
 
     /// A locally administered EUI-64 that is made of the first address, in network order.

@@ -188,9 +188,13 @@ extern "C" fn after_fork_in_child() {
     }
 }
 
-/// The kernel would disconnect the peers of a program that exits.
+/// The kernel would disconnect the peers of a program that exits. A port is closed too, so that its
+/// device stops before its memory goes.
 extern "C" fn disconnect_at_exit() {
     if let Some(mut adapter) = Runtime::get().lock_within(EXIT_TIMEOUT) {
-        let _ = catch_unwind(AssertUnwindSafe(|| adapter.as_mut().map(Adapter::hang_up)));
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            adapter.iter_mut().for_each(Adapter::hang_up);
+            adapter.take_if(|adapter| adapter.device.settings.is_port);
+        }));
     }
 }

@@ -65,7 +65,7 @@ def test_the_tests_pass(packages: Sequence[str]) -> None:
 @pytest.mark.full
 def test_the_verbs_library_and_its_stubs(lab: Lab) -> None:
     """qemu-user cannot start a second program, so the command starts one of the host's."""
-    cargo("build", "--package=enara-cli")
+    cargo("build", "--package=enara-cli", "--package=enara-verbs")
     enara = BUILD / parts.AARCH64 / "debug/enara"
     preloads = lab.host.run(f"{tool('run')} {enara} rdma run printenv LD_PRELOAD").stdout.strip()
     headers = lab.folder / "include"
@@ -74,7 +74,9 @@ def test_the_verbs_library_and_its_stubs(lab: Lab) -> None:
         (headers / name).symlink_to(parts.rdma_core() / "root/usr/include" / name)
     for name in ("dlvsym", "windows"):
         source, program = Path(parts.__file__).with_name(f"{name}.c"), lab.folder / name
-        call(tool("gcc"), f"-I{headers}", source, preloads.split(":")[0], "-o", program)
+        call(
+            tool("gcc"), f"-I{headers}", source, enara.with_name("libenara_verbs.so"), "-o", program
+        )
         lab.host.run(f"{tool('run')} -E LD_PRELOAD={preloads} {program}")
 
 

@@ -85,5 +85,6 @@ fn ask(from: Option<IpAddr>, to: IpAddr) -> io::Result<FirstHop> {
     let socket = UdpSocket::bind((from.unwrap_or(any), 0))?;
     socket.connect((to, PORT))?;
     let mtu = if to.is_ipv4() { sockopt::ip_mtu(&socket) } else { sockopt::ipv6_mtu(&socket) };
-    Ok(FirstHop { source: socket.local_addr()?.ip(), mtu: mtu? as usize })
+    // qemu-user lacks the option, which leaves the link's MTU as the bound.
+    Ok(FirstHop { source: socket.local_addr()?.ip(), mtu: mtu.unwrap_or(u32::MAX) as usize })
 }
