@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use enara_rdma::{Failure, Operation, QpOptions, Refusal, RemoteRegion, Request, Service};
-use enara_rdma_proto::wire::{Kind, Syndrome};
+use enara_rdma_proto::wire::{Header, Kind, Syndrome};
 
 use crate::net::{CLIENT, Fate, MS, SERVER, Setup, connected, contents, pattern};
 
@@ -20,6 +20,21 @@ fn a_duplicate_at_the_psn_wrap_is_acknowledged_as_itself_and_delivered_once() {
         [0xff_ffff; 2]
     );
     assert_eq!(net.nodes[SERVER].events.len(), 1);
+}
+
+#[test]
+fn a_message_that_is_sent_again_is_acknowledged_only_at_its_end() {
+    let (mut net, near, far) = connected(&QpOptions::new());
+    net.offer(far, 10_000);
+    net.send(near, &pattern(10_000, 1));
+    net.done(CLIENT);
+    let packets: Vec<_> = net.seen(Kind::Send).iter().map(|it| (it.route, it.header)).collect();
+    let before = net.seen(Kind::Ack).len();
+    for (route, header) in packets {
+        net.forge(SERVER, &route, &Header { ack_request: false, ..header }, &[0; 8]);
+        net.run_for(MS);
+        assert_eq!(net.seen(Kind::Ack).len() - before, usize::from(header.opcode.last));
+    }
 }
 
 #[test]

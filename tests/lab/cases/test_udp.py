@@ -14,7 +14,7 @@ from lab.cache import UnavailableError
 from lab.preload import End, talk, two_hosts
 from lab.rxe import UNPRIVILEGED
 from lab.session import binaries
-from lab.shell import Job, Shell
+from lab.shell import Job, Shell, wait_until
 
 SERVER, CLIENT = "192.0.2.1", "192.0.2.2"
 
@@ -152,8 +152,10 @@ def test_gro_cannot_join_the_messages_that_end_a_killed_processs_connections(lab
     victim.wait_for("#bytes")
     capture = Capture(lab, server)
     victim.stop(SIGKILL, check=False)
-    client.run(f"enara rdma lat -d udp --to {CLIENT} --count 1")
     where = f"ip.src == {CLIENT} && udp.srcport == 4791 && infiniband.mad.attributeid == 0x15"
+    # dumpcap writes in blocks, and loses the last if it is stopped.
+    reading = f"{parts.tshark()}/bin/tshark -r {capture.file} -Y '{where}' | wc -l"
+    wait_until(lambda: int(server.run(reading).stdout) >= 8, "the DREQs")
     limits = [frame[0] for frame in capture.dissect("ip.ttl", where=where)]
     assert len(set(limits)) == len(limits) >= 8
 

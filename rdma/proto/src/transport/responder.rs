@@ -213,6 +213,8 @@ impl Responder {
                     None => return,
                 }
             }
+            // rxe on Linux 7.3 stops for good if a message is acknowledged while it is sending that again.
+            _ if !header.ack_request && !header.opcode.last => return,
             _ => {
                 self.pending.ack_due = Some(now);
                 return;
