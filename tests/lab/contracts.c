@@ -1,5 +1,7 @@
 /* What the manuals promise and no stock program checks. Its queue pairs talk to each other. */
 #include "contracts.h"
+#include <semaphore.h>
+#include <signal.h>
 
 static void a_write_lands_with_nobody_polling_and_its_last_byte_last(void)
 {
@@ -327,10 +329,63 @@ static void the_progress_thread_sleeps_when_idle(void)
 	} while (after.ru_nvcsw > before.ru_nvcsw + 1 || after.ru_utime.tv_usec > 10000);
 }
 
+static sem_t stopped, resumed;
+
+/* The thread has faulted in the middle of a post, and so holds that queue's lock. */
+static void wait_in_the_call(int number, siginfo_t *fault, void *unused)
+{
+	sem_post(&stopped), sem_wait(&resumed);
+	mprotect(fault->si_addr, 1, PROT_READ);
+}
+
+static void *post_from_a_closed_page(void *end)
+{
+	struct ibv_sge from = { (uintptr_t)mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 8 };
+	CHECK(!post(end, 1, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE | IBV_SEND_SIGNALED, from, (struct end *)end + 1));
+	return NULL;
+}
+
+static void a_call_on_one_queue_does_not_hold_up_another(void)
+{
+	struct end held[2], client, server;
+	pthread_t thread;
+	pair(held, held + 1, NULL), pair(&client, &server, NULL);
+	sem_init(&stopped, 0, 0), sem_init(&resumed, 0, 0);
+	sigaction(SIGSEGV, &(struct sigaction){ .sa_sigaction = wait_in_the_call, .sa_flags = SA_SIGINFO | SA_RESETHAND }, NULL);
+	CHECK(ibv_poll_cq(held->cq, 1, &(struct ibv_wc){}) == 0);
+	CHECK(!pthread_create(&thread, NULL, post_from_a_closed_page, held) && !sem_wait(&stopped));
+	offer(&server, 2);
+	CHECK(!ibv_req_notify_cq(server.cq, 0));
+	CHECK(!post(&client, 3, IBV_WR_SEND, IBV_SEND_SIGNALED, piece(&client, 0, 8), &server));
+	CHECK(ends_as(&client, 3, IBV_WC_SUCCESS) && ends_as(&server, 2, IBV_WC_SUCCESS));
+	CHECK(!sem_post(&resumed) && !pthread_join(thread, NULL) && ends_as(held, 1, IBV_WC_SUCCESS));
+}
+
+/* The two completion queues are in different shards by then, and the second is armed. */
+static void a_queue_pair_may_join_any_two_completion_queues(void)
+{
+	struct end one, other, joined = make(NULL), server = make(NULL);
+	pair(&one, &other, NULL);
+	struct ibv_qp_init_attr wanted = { .send_cq = other.cq, .recv_cq = one.cq, .cap = { 16, 16, 2, 2 },
+					   .qp_type = IBV_QPT_RC };
+	CHECK(!ibv_req_notify_cq(other.cq, 0) && (joined.qp = ibv_create_qp(pd, &wanted)));
+	joined.cq = other.cq;
+	aim(&joined, &server, 1, 0), aim(&server, &joined, 0, 1);
+	CHECK(!post(&joined, 1, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, piece(&joined, 0, 8), &server));
+	CHECK(readable(other.channel->fd, TIMEOUT_MS) && ends_as(&joined, 1, IBV_WC_SUCCESS));
+	offer(&other, 2);
+	CHECK(!post(&one, 3, IBV_WR_SEND, 0, piece(&one, 0, 8), &other) && ends_as(&other, 2, IBV_WC_SUCCESS));
+	CHECK(!ibv_destroy_qp(other.qp) && ibv_destroy_cq(other.cq) == EBUSY);
+	CHECK(!ibv_destroy_qp(joined.qp) && !ibv_destroy_cq(other.cq));
+}
+
 int main(void)
 {
 	CHECK((context = ibv_open_device(ibv_get_device_list(NULL)[0])) && (pd = ibv_alloc_pd(context)));
 	if (context->device->transport_type != IBV_TRANSPORT_IWARP) {
+		if (sysconf(_SC_NPROCESSORS_ONLN) > 1)
+			RUN(a_call_on_one_queue_does_not_hold_up_another);
+		RUN(a_queue_pair_may_join_any_two_completion_queues);
 		RUN(a_write_lands_with_nobody_polling_and_its_last_byte_last);
 		RUN(a_write_lands_while_the_program_works_through_a_backlog);
 		RUN(only_a_solicited_message_wakes_a_queue_armed_for_one);

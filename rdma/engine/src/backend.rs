@@ -1,5 +1,6 @@
 //! The interface of a back end: software RoCE, iWARP or a card. `now` is the time since some fixed start.
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -60,6 +61,21 @@ pub(crate) trait Backend: AsFd + Send {
 
     /// With no `data` the client is declined, and not rejected by the program.
     fn reject(&mut self, incoming: &Incoming, data: Option<&[u8]>);
+
+    /// Removes a request that is still waiting, and returns what [`Backend::take_over`] needs.
+    fn hand_over(&mut self, _now: Duration, _: &Incoming) -> Option<Box<dyn Any>> {
+        None
+    }
+
+    /// Returns the request's new [link](Incoming::link).
+    fn take_over(
+        &mut self,
+        _now: Duration,
+        _: Box<dyn Any>,
+        _: &mut Objects,
+    ) -> Result<(u32, u64), Error> {
+        Err(closed())
+    }
 
     fn create(&mut self, _: &QpContext, _: &mut Objects) -> Result<(), Error> {
         Err(no_manual_setup())

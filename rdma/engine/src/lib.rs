@@ -59,7 +59,7 @@ pub use enara::{Error, ErrorKind};
 pub use enara_rdma_proto::Failure;
 #[doc(inline)]
 pub use enara_rdma_proto::wire::Service;
-pub use engine::{Engine, LocalWr, SendWr};
+pub use engine::{Engine, Handover, LocalWr, SendWr};
 pub use event::{Completion, Event, Incoming, Opcode, Operation, WorkCompletion};
 pub use ids::{CompletionQueue, Domain, Qp, ReceiveQueue, RequestId};
 pub use memory::{

@@ -21,7 +21,8 @@ const TICK: Duration = Duration::from_millis(1);
 const GRACE: u8 = 64;
 
 /// How long the thread keeps polling after it had to serve a peer's access to the program's own
-/// memory. A program that waits for those spins on memory, however often it polls in between.
+/// memory. A program that waits for those spins on memory, however often it polls in between. An access
+/// that comes while the program waits in a poll does not prolong this, as the poll would have served it.
 const STAY_ACTIVE: Duration = Duration::from_millis(20);
 
 /// A front whose lock is held.
@@ -51,6 +52,8 @@ pub struct Progress {
     /// Whether the program has polled, and has made any call, since the thread last looked.
     polled: AtomicBool,
     called: AtomicBool,
+    /// Whether its latest poll was empty.
+    is_waiting: AtomicBool,
     grace: AtomicU8,
     stopped: AtomicBool,
     doorbell: EventFd,
@@ -63,6 +66,7 @@ impl Progress {
             state: AtomicU8::new(State::Waiting as u8),
             polled: AtomicBool::new(false),
             called: AtomicBool::new(false),
+            is_waiting: AtomicBool::new(false),
             grace: AtomicU8::new(0),
             stopped: AtomicBool::new(false),
             doorbell: EventFd::new()?,
@@ -83,7 +87,10 @@ impl Progress {
             if !front.drive() {
                 return;
             } else if front.engine().remote_accesses() != accesses {
-                active_until = Instant::now() + STAY_ACTIVE;
+                let now = Instant::now();
+                if now >= active_until || !self.is_waiting.load(Relaxed) {
+                    active_until = now + STAY_ACTIVE;
+                }
             }
             if front.engine().arm_device().unwrap_or(true) {
                 // The lock is still held, so that no call goes unnoticed.
@@ -105,6 +112,7 @@ impl Progress {
     /// The program has polled the device itself.
     #[inline]
     pub fn on_poll(&self, was_empty: bool) {
+        self.is_waiting.store(was_empty, Relaxed);
         match self.grace.load(Relaxed) {
             0 => self.polled.store(true, Relaxed),
             left => self.grace.store(left - u8::from(was_empty), Relaxed),

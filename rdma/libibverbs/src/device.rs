@@ -129,12 +129,15 @@ impl Device {
     /// Opens the engine. It waits until `handover` for another process to give the device up.
     pub fn open(handover: Instant) -> Result<(Self, Engine)> {
         let settings = Settings::read()?;
+        let engine = when_free(handover, || Self::open_engine(&settings)).map_err(explain)?;
+        Ok((Self { settings, capabilities: engine.capabilities().clone() }, engine))
+    }
+
+    pub fn open_engine(settings: &Settings) -> std::result::Result<Engine, Error> {
         let policy = if settings.is_iwarp { Policy::Tcp } else { Policy::RequireRdma };
         let config = enara_rdma_engine::apply_environment(Config::new().policy(policy));
-        let mut engine = when_free(handover, || Engine::open(&settings.device, config.clone()))
-            .map_err(explain)?;
-        engine.publish(UCX_FLUSH_RKEY, &[0; 8]).map_err(explain)?;
-        Ok((Self { settings, capabilities: engine.capabilities().clone() }, engine))
+        let mut engine = Engine::open(&settings.device, config)?;
+        engine.publish(UCX_FLUSH_RKEY, &[0; 8]).map(|()| engine)
     }
 
     pub fn attributes(&self) -> ibv_device_attr {

@@ -3,9 +3,10 @@
 //! | Module | Job |
 //! |---|---|
 //! | `c` | The exported functions. They turn pointers into handles, and results into C's conventions |
-//! | `runtime` | The process's one adapter: its lock, its progress thread, `fork` and `exit` |
+//! | `polling` | Polls and arms a CQ across its shards |
+//! | `runtime` | The process's one adapter: its locks, its progress threads, `fork` and `exit` |
 //! | `sysfs`, `usage` | The files that show the device to the program, and its use to `enara rdma run` |
-//! | `adapter` | All the state: the engine, its objects by handle, event channels, rdma_cm's identifiers |
+//! | `adapter` | All the state: the shards, each with an engine and its queues, and the memory, event channels, rdma_cm's identifiers |
 //! | `device`, `qp_attr`, `convert` | Stateless: the device's attributes, `ibv_modify_qp`'s rules, WRs and WCs |
 //! | `rsocket` | Stream sockets, as a client of the exported functions |
 
@@ -13,6 +14,8 @@ mod adapter;
 mod c;
 mod convert;
 mod device;
+mod lock;
+mod polling;
 mod qp_attr;
 mod rsocket;
 mod runtime;

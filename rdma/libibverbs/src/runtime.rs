@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Mutex, MutexGuard, Once, TryLockError};
+use std::sync::{MutexGuard, Once};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -16,7 +16,8 @@ use enara_rdma_engine::{Engine, Served};
 use rustix::io::Errno;
 
 use crate::Result;
-use crate::adapter::{Adapter, Handle};
+use crate::adapter::{Adapter, Handle, MAX_SHARDS, Shard, Shards, Slot};
+use crate::lock::Lock;
 
 /// How long `exit` and `fork` wait for another thread's call to end.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,18 +41,60 @@ static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
 
 #[derive(Default)]
 struct Runtime {
-    /// Held while waiting for the adapter, so that a thread that spins cannot keep others out.
-    turnstile: Mutex<()>,
-    adapter: Mutex<Option<Adapter>>,
+    adapter: Lock<Option<Adapter>>,
+    slots: [Slot; MAX_SHARDS],
 }
 
 /// Runs `call` on the adapter, if it is open.
-#[inline]
 pub fn with<T>(call: impl FnOnce(&mut Adapter) -> Result<T>) -> Result<T> {
-    let mut guard = Runtime::get().lock()?;
+    let mut guard = Runtime::get().adapter.lock()?;
     let adapter = guard.as_mut().ok_or(Errno::NODEV)?;
-    adapter.progress.on_call();
-    call(adapter)
+    let outcome = call(adapter);
+    adapter.end_call();
+    outcome
+}
+
+/// Runs `call` on a shard. It takes the adapter's lock only for connection events and timers, or to
+/// wait for a call that has taken the shard.
+#[inline]
+pub fn with_shard<T>(index: usize, call: impl FnOnce(&mut Shard) -> Result<T>) -> Result<T> {
+    let mut slot = Runtime::get().slots[index].lock()?;
+    let Some(shard) = slot.as_deref_mut().filter(|shard| !shard.needs_adapter()) else {
+        drop(slot);
+        return with(|adapter| {
+            adapter.serve(index);
+            let outcome = call(adapter.shards.get(index));
+            adapter.serve(index);
+            outcome
+        });
+    };
+    shard.progress.on_call();
+    let outcome = call(shard);
+    if shard.needs_adapter() {
+        drop(slot);
+        serve(index);
+    }
+    outcome
+}
+
+/// As [`with_shard`], unless another thread has the shard.
+pub fn try_with_shard<T>(index: usize, call: impl FnOnce(&mut Shard) -> T) -> Option<T> {
+    let mut slot = Runtime::get().slots[index].try_lock()?;
+    let shard = slot.as_deref_mut()?;
+    let outcome = call(shard);
+    if shard.needs_adapter() {
+        drop(slot);
+        serve(index);
+    }
+    Some(outcome)
+}
+
+#[cold]
+fn serve(index: usize) {
+    let _ = with(|adapter| {
+        adapter.serve(index);
+        Ok(())
+    });
 }
 
 /// As [`with`], but waits while `call` says that an event of the object is yet to be acknowledged.
@@ -67,22 +110,24 @@ pub fn once_acknowledged<T>(mut call: impl FnMut(&mut Adapter) -> Result<T>) -> 
 /// As [`with`], but opens the adapter if need be.
 pub fn open<T>(call: impl FnOnce(&mut Adapter) -> Result<T>) -> Result<T> {
     let runtime = Runtime::get();
-    let mut guard = runtime.lock()?;
+    let mut guard = runtime.adapter.lock()?;
     let adapter = match &mut *guard {
         Some(adapter) => adapter,
         empty => {
-            let adapter =
-                Adapter::open(if IS_FORKED.load(Acquire) { HANDOVER } else { Duration::ZERO })?;
-            runtime.start_progress(&adapter).map_err(|_| Errno::AGAIN)?;
-            empty.insert(adapter)
+            let timeout = if IS_FORKED.load(Acquire) { HANDOVER } else { Duration::ZERO };
+            empty.insert(Adapter::open(Shards::new(&runtime.slots, start_progress), timeout)?)
         }
     };
-    call(adapter)
+    let outcome = call(adapter);
+    adapter.end_call();
+    outcome
 }
 
 /// Closes a context, and with the last one gives the device up for another process to use.
 pub fn close(context: Handle) -> Result<()> {
-    Runtime::get().lock()?.take_if(|adapter| adapter.close_context(context));
+    let mut guard = Runtime::get().adapter.lock()?;
+    guard.take_if(|adapter| adapter.close_context(context));
+    guard.iter_mut().for_each(Adapter::end_call);
     Ok(())
 }
 
@@ -110,91 +155,107 @@ impl Runtime {
         Self::get()
     }
 
-    /// After a panic every call fails, as the adapter may be in any state.
-    #[inline]
-    fn lock(&self) -> Result<Guard<'_>> {
-        let _turn = self.turnstile.lock();
-        self.adapter.lock().map_err(|_| Errno::IO)
-    }
-
-    /// A signal handler may call `exit` or `fork` in the middle of one of our calls, so those cannot
-    /// wait for the lock without end.
-    fn lock_within(&self, timeout: Duration) -> Option<Guard<'_>> {
-        let (start, mut turn) = (Instant::now(), None);
-        while start.elapsed() < timeout {
-            turn = turn.or_else(|| self.turnstile.try_lock().ok());
-            match self.adapter.try_lock() {
-                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(100)),
-                locked => return locked.ok(),
-            }
+    /// Locks the adapter with all its shards, unless that takes longer than `timeout`.
+    fn lock_all(&self, timeout: Duration) -> Option<Guard<'_>> {
+        let deadline = Instant::now() + timeout;
+        let mut guard = self.adapter.lock_until(deadline)?;
+        if let Some(adapter) = guard.as_mut()
+            && !adapter.shards.take_all_until(deadline)
+        {
+            adapter.shards.put_back();
+            return None;
         }
-        None
+        Some(guard)
     }
 
-    /// The thread takes no signals: they are meant to interrupt the program's own.
-    fn start_progress(&'static self, adapter: &Adapter) -> std::io::Result<()> {
-        let (progress, device) =
-            (adapter.progress.clone(), adapter.engine.as_fd().try_clone_to_owned()?);
-        enara_rdma_engine::spawn_without_signals("enara-verbs", move || {
-            progress
-                .run(device.as_fd(), || self.lock().ok().filter(|guard| guard.is_some()).map(Open));
-        })
-        .map(drop)
-    }
-}
-
-/// The lock of an adapter that is open.
-struct Open(Guard<'static>);
-
-impl Open {
-    fn adapter(&mut self) -> &mut Adapter {
-        self.0.as_mut().expect("the adapter is open")
+    /// Locks a slot once its shard is in it, unless that is closed.
+    fn wait_for(&self, index: usize) -> Option<MutexGuard<'_, Option<Box<Shard>>>> {
+        loop {
+            let slot = self.slots[index].lock().ok()?;
+            if slot.is_some() {
+                return Some(slot);
+            }
+            drop(slot);
+            self.adapter.lock().ok()?.as_ref().filter(|adapter| index < adapter.shards.len())?;
+        }
     }
 }
 
-impl Served for Open {
+/// The thread takes no signals: they are meant to interrupt the program's own.
+fn start_progress(index: usize, shard: &Shard) -> std::io::Result<()> {
+    let (progress, device) = (shard.progress.clone(), shard.engine.as_fd().try_clone_to_owned()?);
+    let lock = move || Some(Locked { index, slot: Some(Runtime::get().wait_for(index)?) });
+    let run = move || progress.run(device.as_fd(), lock);
+    enara_rdma_engine::spawn_without_signals("enara-verbs", run).map(drop)
+}
+
+/// A shard that its progress thread has locked.
+struct Locked {
+    index: usize,
+    slot: Option<MutexGuard<'static, Option<Box<Shard>>>>,
+}
+
+impl Locked {
+    fn shard(&mut self) -> &mut Shard {
+        self.slot.as_mut().and_then(|slot| slot.as_deref_mut()).expect("the shard is open")
+    }
+}
+
+impl Served for Locked {
     fn engine(&mut self) -> &mut Engine {
-        &mut self.adapter().engine
+        &mut self.shard().engine
     }
 
     fn drive(&mut self) -> bool {
-        self.adapter().drive();
-        !self.adapter().is_lost
+        self.shard().drive();
+        if self.shard().needs_adapter() {
+            self.slot = None;
+            serve(self.index);
+            self.slot = Runtime::get().wait_for(self.index);
+        }
+        self.slot.is_some() && !self.shard().is_lost
     }
 }
 
-/// Holds the adapter's lock, so that the child finds its sockets.
+/// Holds the adapter and its shards, so that the child finds their sockets.
 extern "C" fn before_fork() {
     // SAFETY: a runtime is never freed.
     let runtime = unsafe { CURRENT.load(Acquire).as_ref() };
-    let guard = runtime.and_then(|runtime| runtime.lock_within(FORK_TIMEOUT));
+    let guard = runtime.and_then(|runtime| runtime.lock_all(FORK_TIMEOUT));
     FORKING.set(guard.map(ManuallyDrop::new));
 }
 
 extern "C" fn after_fork_in_parent() {
-    drop(FORKING.take().map(ManuallyDrop::into_inner));
+    if let Some(mut guard) = FORKING.take().map(ManuallyDrop::into_inner)
+        && let Some(adapter) = guard.as_mut()
+    {
+        adapter.shards.put_back();
+    }
 }
 
 /// The child must not answer its parent's peers, nor disconnect them, nor keep its parent's
 /// addresses and connections open. What it inherited is unknown to any adapter that it opens itself.
 extern "C" fn after_fork_in_child() {
     CURRENT.store(ptr::null_mut(), Release);
-    if let Some(guard) = FORKING.take()
-        && let Some(adapter) = guard.as_ref()
+    if let Some(mut guard) = FORKING.take()
+        && let Some(adapter) = guard.as_mut()
     {
         IS_FORKED.store(true, Release);
-        // SAFETY: the adapter stays locked and unreachable, so nothing uses or closes them again.
-        adapter.engine.sockets(|socket| unsafe { rustix::io::close(socket.as_raw_fd()) });
+        for (_, shard) in adapter.shards.taken() {
+            // SAFETY: the adapter stays locked and unreachable, so nothing uses or closes them again.
+            shard.engine.sockets(|socket| unsafe { rustix::io::close(socket.as_raw_fd()) });
+        }
     }
 }
 
 /// The kernel would disconnect the peers of a program that exits. A port is closed too, so that its
 /// device stops before its memory goes.
 extern "C" fn disconnect_at_exit() {
-    if let Some(mut adapter) = Runtime::get().lock_within(EXIT_TIMEOUT) {
+    if let Some(mut adapter) = Runtime::get().lock_all(EXIT_TIMEOUT) {
         let _ = catch_unwind(AssertUnwindSafe(|| {
             adapter.iter_mut().for_each(Adapter::hang_up);
             adapter.take_if(|adapter| adapter.device.settings.is_port);
+            adapter.iter_mut().for_each(Adapter::end_call);
         }));
     }
 }

@@ -176,7 +176,7 @@ fn linuxs_connection_messages_are_understood() {
     assert_eq!(first.qp, offer.qp);
     assert_eq!(first.psn, offer.psn);
     let now = Duration::ZERO;
-    let agreed = cm::Connection::incoming(now, 1, &rping[0]).accept(
+    let agreed = cm::Connection::incoming(now, 1, rping[0].sender_id, rping[0].transaction).accept(
         now,
         request,
         *offer,

@@ -66,6 +66,18 @@ impl Engine {
         Ok(self.objects.keys.register_keyed(&mut self.objects.random, extent, attributes, key))
     }
 
+    /// Gives a new engine the keyed regions of `other`, under the same keys, and shares its windows.
+    ///
+    /// # Safety
+    /// The promise for each region holds until it is deregistered from this engine too.
+    pub unsafe fn copy_regions(&mut self, other: &Self) {
+        for (key, memory, attributes) in other.objects.keys.keyed() {
+            // SAFETY: the caller makes the same promise.
+            let _ = unsafe { self.register_memory(memory, attributes, Some(key)) };
+        }
+        self.share_windows(other);
+    }
+
     /// Lets the peers of every domain read `bytes` from address 0, under `key` if that is free.
     pub fn publish(&mut self, key: u32, bytes: &'static [u8]) -> Result<(), Error> {
         // SAFETY: the bytes last for ever, and the key allows no write.
@@ -99,7 +111,8 @@ impl Engine {
 
     /// Withdraws the windows and keyed regions of every domain that matches.
     pub fn deregister_domains(&mut self, matches: impl Fn(Domain) -> bool) {
-        for key in self.objects.keys.windows.in_domains(&matches) {
+        let windows = self.objects.keys.windows.lock().map(|it| it.in_domains(&matches));
+        for key in windows.unwrap_or_default() {
             self.deallocate_window(key);
         }
         for key in self.objects.keys.in_domains(matches) {

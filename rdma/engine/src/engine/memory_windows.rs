@@ -28,8 +28,13 @@ impl Engine {
 
     /// `ibv_dealloc_mw`. Returns whether the window existed.
     pub fn deallocate_window(&mut self, key: u32) -> bool {
-        let domain = self.objects.keys.windows.remove(key);
+        let domain = self.objects.keys.windows.lock().and_then(|mut it| it.remove(key));
         domain.inspect(|&domain| self.objects.users.release(domain.into())).is_some()
+    }
+
+    /// Makes the windows of `other`, which has the same regions, this engine's too.
+    pub fn share_windows(&mut self, other: &Self) {
+        self.objects.keys.windows = other.objects.keys.windows.clone();
     }
 
     /// Whether a keyed region has windows bound to it, and so must stay as it is.
@@ -60,7 +65,8 @@ impl Engine {
         let (opcode, is_done, failure) = match wr {
             LocalWr::Bind(bind) => (Opcode::Bind, keys.bind(domain, qp, bind), Failure::BadBind),
             LocalWr::Invalidate(key) => {
-                let is_done = keys.windows.invalidate(domain, None, key);
+                let is_done =
+                    keys.windows.lock().is_some_and(|mut it| it.invalidate(domain, None, key));
                 (Opcode::LocalInvalidate, is_done, Failure::DeviceRefused)
             }
         };

@@ -20,6 +20,7 @@ use enara_rdma_proto::transport::RequesterStats;
 
 pub use self::memory_windows::LocalWr;
 pub use self::post::SendWr;
+pub use self::rdma_cm::Handover;
 use crate::clock::Clock;
 use crate::memory::Pool;
 use crate::neighbours::Neighbours;

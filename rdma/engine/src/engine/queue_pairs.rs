@@ -53,11 +53,6 @@ impl Engine {
         qp.number
     }
 
-    /// The queue pair that has this number.
-    pub fn find_qp(&self, number: u32) -> Option<Qp> {
-        self.objects.qps.by_number.get(&number).copied()
-    }
-
     /// The state of a queue pair, unless it is destroyed.
     #[inline]
     pub fn qp_status(&self, qp: Qp) -> Option<QpStatus> {

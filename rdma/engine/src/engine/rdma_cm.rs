@@ -1,13 +1,20 @@
 //! The calls that only librdmacm makes.
 
+use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 
 use enara_rdma_proto::cm::{SidrReply, SidrRequest};
 use enara_rdma_proto::wire::Marks;
 
 use super::Engine;
-use crate::backend::{canonical, padded};
+use crate::backend::{canonical, closed, padded};
 use crate::{Binding, CmAnswer, Error, ErrorKind, Incoming, Qp};
+
+/// A connection request on its way from one engine to another.
+pub struct Handover {
+    incoming: Incoming,
+    state: Box<dyn Any>,
+}
 
 /// # rdma_cm
 impl Engine {
@@ -28,6 +35,21 @@ impl Engine {
             Some(roce) => roce.refuse(&incoming),
             None => self.router.reject(&incoming, None),
         }
+    }
+
+    /// Gives a request up, for another engine on the same address to [take over](Engine::take_over).
+    pub fn hand_over(&mut self, incoming: Incoming) -> Result<Handover, Error> {
+        let now = self.clock.now();
+        let backend = self.router.by_transport(incoming.transport).ok_or_else(closed)?;
+        let state = backend.hand_over(now, &incoming).ok_or_else(|| incoming.expired())?;
+        Ok(Handover { incoming, state })
+    }
+
+    /// Makes another engine's request one that this engine can accept.
+    pub fn take_over(&mut self, Handover { incoming, state }: Handover) -> Result<Incoming, Error> {
+        let backend = self.router.by_transport(incoming.transport).ok_or_else(closed)?;
+        let link = backend.take_over(self.clock.now(), state, &mut self.objects)?;
+        Ok(Incoming { link, ..incoming })
     }
 
     /// Looks for the next hop to `to`, and says whether it has answered. Call it until it has, or

@@ -94,6 +94,15 @@ impl AcceptQueue {
         Some((client.stream, client.request?))
     }
 
+    /// Undoes another queue's [`AcceptQueue::take`], and returns the client's id here.
+    pub fn insert(&mut self, now: Duration, stream: Stream, request: MpaFrame) -> u64 {
+        let (id, bytes, request) = (serial(), Vec::new(), Some(request));
+        let client =
+            Client { stream, interest: Interest::NONE, listener: 0, since: now, bytes, request };
+        self.clients.insert(id, client);
+        id
+    }
+
     /// Serves the socket with this id, if it is one of ours.
     pub fn handle(&mut self, now: Duration, id: u64, poller: &mut Poller, objects: &mut Objects) {
         let Some(listener) = self.listeners.iter().position(|listener| listener.id == id) else {

@@ -1,5 +1,6 @@
 //! All the sockets of an endpoint, and the loop that polls them.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,7 +16,7 @@ use super::exit::{LINGER_POLL, MAX_LINGER};
 use super::linger::Lingering;
 use super::link::Link;
 use super::socket::{Stream, explain};
-use crate::backend::Backend;
+use crate::backend::{Backend, closed};
 use crate::config::MpaOptions;
 use crate::ids::serial;
 use crate::objects::{ConnectRequest, QpContext, SendWqe};
@@ -319,6 +320,20 @@ impl Backend for Iwarp {
         {
             accept_queue::reject(&stream, &request, data);
         }
+    }
+
+    fn hand_over(&mut self, _: Duration, incoming: &Incoming) -> Option<Box<dyn Any>> {
+        Some(Box::new(self.accept_queue.take(incoming, &mut self.poller)?))
+    }
+
+    fn take_over(
+        &mut self,
+        now: Duration,
+        state: Box<dyn Any>,
+        _: &mut Objects,
+    ) -> Result<(u32, u64), Error> {
+        let (stream, request) = *state.downcast().map_err(|_| closed())?;
+        Ok((0, self.accept_queue.insert(now, stream, request)))
     }
 
     fn modify(&mut self, context: &QpContext) {

@@ -43,6 +43,10 @@ impl Extent {
         Self { memory, withdrawn: AtomicBool::new(false), accesses, failure: None }
     }
 
+    pub fn memory(&self) -> NonNull<[u8]> {
+        self.memory
+    }
+
     pub fn len(&self) -> usize {
         self.memory.len()
     }

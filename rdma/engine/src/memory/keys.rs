@@ -11,7 +11,7 @@ use enara_rdma_proto::wire::Remote;
 use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
-use super::memory_windows::{MemoryWindows, MwBind, MwType};
+use super::memory_windows::{MemoryWindows, MwBind, MwType, SharedWindows};
 use super::region::Grant;
 use super::window::Window;
 use super::words::Words;
@@ -141,7 +141,7 @@ impl Entry {
 pub(crate) struct Keys {
     /// We or a card choose the keys, so a fast hash is safe.
     entries: FxHashMap<u32, Entry>,
-    pub windows: MemoryWindows,
+    pub windows: SharedWindows,
     dropped: (Sender<u32>, Receiver<u32>),
     /// The packets by which peers have reached external memory.
     pub accesses: Arc<AtomicU64>,
@@ -213,6 +213,16 @@ impl Keys {
         let entry = Entry::external(Arc::new(extent), domain, iova, rights);
         self.entries.insert(key, Entry { local_write: Some(local_write), mw_bind, ..entry });
         key
+    }
+
+    /// Each keyed region, with its key.
+    pub fn keyed(&self) -> impl Iterator<Item = (u32, NonNull<[u8]>, MrAttributes)> {
+        self.entries.iter().filter_map(|(&key, entry)| {
+            let &Entry { domain, address: iova, rights, local_write, mw_bind, .. } = entry;
+            let attributes =
+                MrAttributes { domain, iova, rights, local_write: local_write?, mw_bind };
+            Some((key, entry.keyed()?.memory(), attributes))
+        })
     }
 
     /// Lets every peer read `extent` from address 0.
@@ -333,7 +343,7 @@ impl Keys {
         remote: Remote,
         needed: Rights,
     ) -> Option<(&Memory, usize)> {
-        let bind = self.windows.get(by.domain, by.qp, remote.key)?;
+        let bind = *self.windows.lock()?.get(by.domain, by.qp, remote.key)?;
         let region = self.entries.get(&bind.region).filter(|_| bind.rights.contains(needed))?;
         let offset =
             remote.address.checked_sub(if bind.is_zero_based { 0 } else { bind.address })?;
@@ -363,7 +373,7 @@ impl Keys {
                 && end.is_some_and(|end| end <= region.len)
         };
         (bind.len == 0 || self.entries.get(&bind.region).is_some_and(fits))
-            && self.windows.bind(domain, qp, bind)
+            && self.windows.lock().is_some_and(|mut windows| windows.bind(domain, qp, bind))
     }
 
     /// Takes every right from a key, if the peer may. The key stays reserved until its handle goes.
@@ -372,7 +382,9 @@ impl Keys {
             .entries
             .get_mut(&key)
             .filter(|entry| entry.domain == domain && entry.rights.contains(Rights::INVALIDATE));
-        let Some(entry) = entry else { return self.windows.invalidate(domain, Some(qp), key) };
+        let Some(entry) = entry else {
+            return self.windows.lock().is_some_and(|mut it| it.invalidate(domain, Some(qp), key));
+        };
         entry.rights = Rights::empty();
         if let Some(device) = &entry.device {
             device.invalidate();

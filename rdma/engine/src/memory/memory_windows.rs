@@ -1,5 +1,8 @@
 //! Memory windows (IBTA 10.6.7): rkeys for parts of keyed regions, which WQEs bind and invalidate.
 
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use enara_base::lock;
 use rustc_hash::FxHashMap;
 
 use super::Rights;
@@ -44,6 +47,32 @@ struct Mw {
     bound: Option<(Qp, MwBind)>,
 }
 
+/// The windows of the engines that have the same regions. There is no table, and so no lock, until
+/// the first window is allocated.
+#[derive(Clone, Default)]
+pub(crate) struct SharedWindows(Option<Arc<Mutex<MemoryWindows>>>);
+
+impl SharedWindows {
+    #[inline]
+    pub fn lock(&self) -> Option<MutexGuard<'_, MemoryWindows>> {
+        self.0.as_deref().map(lock)
+    }
+
+    pub fn insert(&mut self, key: u32, domain: Domain, kind: MwType) {
+        let window = Mw { domain, kind, bound: None };
+        lock(self.0.get_or_insert_default()).all.insert(key >> KEY_BITS, window);
+    }
+
+    #[inline]
+    pub fn contains(&self, key: u32) -> bool {
+        self.lock().is_some_and(|windows| windows.all.contains_key(&(key >> KEY_BITS)))
+    }
+
+    pub fn are_on(&self, region: u32) -> bool {
+        self.lock().is_some_and(|windows| windows.counts.contains_key(&region))
+    }
+}
+
 /// By index.
 #[derive(Default)]
 pub(crate) struct MemoryWindows {
@@ -58,20 +87,8 @@ impl MemoryWindows {
         (0..1 << KEY_BITS).map(move |low| with_low_bits(key, low))
     }
 
-    pub fn contains(&self, key: u32) -> bool {
-        self.all.contains_key(&(key >> KEY_BITS))
-    }
-
-    pub fn are_on(&self, region: u32) -> bool {
-        self.counts.contains_key(&region)
-    }
-
     pub fn in_domains(&self, matches: impl Fn(Domain) -> bool) -> Vec<u32> {
         self.all.iter().filter(|it| matches(it.1.domain)).map(|it| it.0 << KEY_BITS).collect()
-    }
-
-    pub fn insert(&mut self, key: u32, domain: Domain, kind: MwType) {
-        self.all.insert(key >> KEY_BITS, Mw { domain, kind, bound: None });
     }
 
     pub fn remove(&mut self, key: u32) -> Option<Domain> {

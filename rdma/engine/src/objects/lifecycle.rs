@@ -75,7 +75,11 @@ impl Objects {
     #[cold]
     pub fn complete_local(&mut self, qp: Qp, is_flushed: bool) {
         while let Some(LocalWqe { completion, signalled, bind }) = self.local_wqes.pop_due(qp) {
-            bind.filter(|_| is_flushed).into_iter().for_each(|it| self.keys.windows.revoke(it));
+            if let Some(bind) = bind.filter(|_| is_flushed)
+                && let Some(mut windows) = self.keys.windows.lock()
+            {
+                windows.revoke(bind);
+            }
             if let Some(pair) = self.qps.get(qp).filter(|pair| !pair.is_resetting)
                 && (signalled || is_flushed)
             {

@@ -1,5 +1,6 @@
 //! Software RoCE as a back end.
 
+use std::any::Any;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -14,7 +15,7 @@ use enara_rdma_proto::wire::{Marks, PathMtu, Psn};
 use rand_chacha::rand_core::Rng;
 use rustc_hash::FxHashMap;
 
-use super::cm::{Listeners, Manager};
+use super::cm::{Listeners, Manager, Received};
 use super::mtu::Mtus;
 use super::pair::Pair;
 use super::peer::Peer;
@@ -365,6 +366,21 @@ impl Backend for Roce {
             let reason = if data.is_some() { Reason::Program } else { Reason::NoResources };
             self.table.manager.reject(incoming.link.0, reason, padded(data.unwrap_or_default()));
         }
+    }
+
+    fn hand_over(&mut self, now: Duration, incoming: &Incoming) -> Option<Box<dyn Any>> {
+        Some(Box::new(self.table.manager.hand_over(now, incoming)?))
+    }
+
+    fn take_over(
+        &mut self,
+        now: Duration,
+        state: Box<dyn Any>,
+        objects: &mut Objects,
+    ) -> Result<(u32, u64), Error> {
+        let request: Received = *state.downcast().map_err(|_| closed())?;
+        self.receive_on(request.route.to)?;
+        Ok(self.table.manager.hold(now, &request, &mut objects.random))
     }
 
     fn create(&mut self, context: &QpContext, objects: &mut Objects) -> Result<(), Error> {

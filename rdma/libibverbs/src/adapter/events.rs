@@ -1,15 +1,15 @@
-//! Polling the engine, and passing its events to the program's channels.
+//! Passing the engines' events to the program's channels.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
 use enara_rdma_abi::*;
-use enara_rdma_engine::{CompletionQueue, Event, Failure, QpState};
+use enara_rdma_engine::{CompletionQueue, Error, Event, Failure, QpState};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-use super::{Adapter, Channel, Handle, Id, Notice, Source, Token};
+use super::{Adapter, Channel, Handle, Id, Notice, Shard, Source, Token};
 use crate::{Result, require, warn};
 
 impl Adapter {
@@ -66,73 +66,86 @@ impl Adapter {
         Ok(Source { context, channel: self.channels.get(channel)?.clone(), owner: 0, token })
     }
 
-    /// Receives a burst, sends one, and handles the connection events that follow.
-    #[inline]
-    pub fn drive(&mut self) {
-        self.doorbells = 0;
-        self.usage.update(&self.engine);
-        self.expire_lingering();
-        if !self.resolutions.is_empty() {
-            self.poll_resolutions();
-        }
+    /// Handles what the shard with this index [needs](Shard::needs_adapter).
+    pub fn serve(&mut self, index: usize) {
+        let shard = self.shards.get(index);
+        let (are_due, loss) = (std::mem::take(&mut shard.timers_are_due), shard.loss.take());
         self.dispatch_events();
-        let polled = self.engine.poll(CompletionQueue::default());
-        if !self.sidr_requests.is_empty() {
+        if are_due {
+            self.expire_lingering();
+            self.poll_resolutions();
             self.poll_sidr();
         }
-        match polled {
-            Ok(Some(event)) => self.dispatch(event),
-            Err(error) if !self.is_lost => self.on_device_lost(&error),
-            _ => return,
+        if let Some(error) = loss.filter(|_| !self.is_lost) {
+            self.on_device_lost(&error);
         }
+    }
+
+    /// Ends a call, and returns the shards that it took.
+    pub fn end_call(&mut self) {
         self.dispatch_events();
+        let has_timers = !self.linger.is_empty()
+            || !self.resolutions.is_empty()
+            || !self.sidr_requests.is_empty();
+        if std::mem::replace(&mut self.has_timers, has_timers) != has_timers {
+            self.shards.first().has_timers = has_timers;
+        }
+        self.shards.put_back();
     }
 
     /// Sends what is posted and disconnects. The program is exiting, and is told nothing.
     pub fn hang_up(&mut self) {
         self.flush();
-        self.ids.values().filter_map(Id::connection).for_each(|qp| self.engine.destroy_qp(qp));
+        for (qp, handle) in self.ids.values().filter_map(Id::connection) {
+            self.shards.of(handle).engine.destroy_qp(qp);
+        }
         self.flush();
-        self.usage.update(&self.engine);
-        self.engine.linger();
+        self.shards.all().for_each(|shard| shard.record_usage());
+        if self.device.settings.is_iwarp {
+            self.shards.linger();
+        }
     }
 
-    /// Sends a burst. A lost device shows at the next [`Adapter::drive`].
-    #[inline]
+    /// Sends a burst from each shard that this call has used.
     pub(super) fn flush(&mut self) {
-        let _ = self.engine.flush();
+        self.shards.taken().for_each(|(_, shard)| shard.flush());
         self.dispatch_events();
     }
 
-    /// Completions go to the program's CQs, so the default one has only connection events.
-    #[inline]
-    fn dispatch_events(&mut self) {
-        while let Some(event) = self.engine.next_event(CompletionQueue::default()) {
-            self.dispatch(event);
+    pub(super) fn dispatch_events(&mut self) {
+        let next = |(index, shard): (usize, &mut Shard)| {
+            Some((index, shard.engine.next_event(CompletionQueue::default())?))
+        };
+        while let Some((index, event)) = { self.shards.taken().find_map(next) } {
+            self.dispatch(index, event);
         }
     }
 
     /// A queue pair's user data is its handle, or its identifier's if the program gave that none.
-    fn dispatch(&mut self, event: Event) {
+    fn dispatch(&mut self, index: usize, event: Event) {
         let qp = match event {
             Event::Connected { qp, .. } | Event::Closed { qp, .. } => qp,
             Event::Incoming(incoming) => return self.on_incoming(incoming),
             _ => return,
         };
-        let Some(status) = self.engine.qp_status(qp) else { return };
+        let shard = self.shards.get(index);
+        let Some(status) = shard.engine.qp_status(qp) else { return };
         let handle = status.user_data;
-        let id = self.qps.get(handle).map_or(handle, |pair| pair.id);
-        let answer = self.engine.cm_answer(qp);
+        let id = shard.qps.get(handle).map_or(handle, |pair| pair.id);
+        let answer = shard.engine.cm_answer(qp);
         match event {
-            Event::Connected { data, .. } => self.on_connected(id, qp, answer.param, data),
+            Event::Connected { data, .. } => {
+                let local = shard.engine.connection(qp).map(|it| it.local);
+                self.on_connected(id, local, answer.param, data);
+            }
             Event::Closed { reason, data, .. } => {
                 if id == handle {
-                    self.engine.destroy_qp(qp);
+                    shard.engine.destroy_qp(qp);
                 }
                 if reason == Some(Failure::NoListener) && self.will_retry(id) {
                     return;
                 } else if reason.is_some() && status.state == QpState::Init {
-                    self.engine.close(qp);
+                    self.shards.get(index).engine.close(qp);
                 }
                 self.on_qp_closed(handle, reason);
                 self.on_disconnected(id, reason, answer.reject_reason, data);
@@ -142,7 +155,7 @@ impl Adapter {
     }
 
     #[cold]
-    fn on_device_lost(&mut self, error: &enara_rdma_engine::Error) {
+    fn on_device_lost(&mut self, error: &Error) {
         self.is_lost = true;
         warn(error);
         for context in self.channels.values().filter(|it| it.context.is_none()) {

@@ -1,23 +1,24 @@
-//! The library's state: the engine, and its objects by C handle. The other files here act on it.
+//! The library's state. The other files here act on it.
+//!
+//! Queues are divided among [shards](Shard), each with an engine and a lock of its own. All else is
+//! under the adapter's lock, and a call that holds that [takes](Shards) the shards that it needs.
 
 mod channel;
 mod cm;
 mod cq;
 mod events;
-
-mod post;
+mod memory;
 mod qp;
+mod shard;
+mod shards;
 mod table;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::Waker;
+use std::sync::atomic::AtomicU16;
 use std::time::{Duration, Instant};
 
-use enara_rdma_abi::{ibv_qp_attr, ibv_srq_attr};
-use enara_rdma_engine::{
-    Binding, CompletionQueue, Domain, Engine, Incoming, Progress, Qp, ReceiveQueue, Service,
-};
+use enara_rdma_engine::{Binding, Domain, Incoming};
 use enara_rdma_proto::cm::PortSpace;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
@@ -26,22 +27,21 @@ use self::channel::{Channel, Source};
 pub use self::channel::{Ends, Notice};
 use self::cm::id::Id;
 pub use self::cm::id::Parameters;
+pub use self::shard::Shard;
+pub use self::shards::{Shards, Slot};
 use self::table::Table;
-pub use self::table::{Handle, Token};
+pub use self::table::{Handle, MAX_SHARDS, Token, members, shard_of};
 use crate::device::Device;
-use crate::usage::Usage;
 use crate::{Result, require};
 
 pub struct Adapter {
-    pub progress: Arc<Progress>,
     pub device: Device,
     /// The PD that librdmacm gives identifiers, once it has needed one.
     pub default_domain: Option<Token>,
-    pub engine: Engine,
-    pub is_lost: bool,
-    usage: Usage,
-    /// The doorbells since the last [`Adapter::drive`].
-    doorbells: u32,
+    pub shards: Shards,
+    is_lost: bool,
+    /// What the first shard was last told of the timers below.
+    has_timers: bool,
     /// Completion channels, rdma_cm's channels, and contexts, each of which is its asynchronous events.
     channels: Table<Arc<Channel>>,
     /// For any object: the events that the program has taken and not yet acknowledged.
@@ -49,8 +49,7 @@ pub struct Adapter {
     /// Each with its context.
     domains: Table<(Handle, Domain)>,
     cqs: Table<Cq>,
-    srqs: Table<Srq>,
-    qps: Table<QueuePair>,
+    qp_numbers: FxHashMap<u32, Handle>,
     ids: Table<Id>,
     /// The identifiers that are bound to each port.
     ports: FxHashMap<(PortSpace, u16), Vec<Handle>>,
@@ -64,27 +63,9 @@ pub struct Adapter {
 
 struct Cq {
     source: Source,
-    queue: CompletionQueue,
-    /// Its completion channel, and what raises an event there.
-    notifies: Option<(Source, Waker)>,
-}
-
-struct QueuePair {
-    source: Source,
-    qp: Qp,
-    service: Service,
-    signals_all: bool,
-    has_srq: bool,
-    /// Its state and limits, and all that the program has set.
-    attributes: ibv_qp_attr,
-    /// The identifier that last connected it, or 0.
-    id: Handle,
-}
-
-struct Srq {
-    source: Source,
-    queue: ReceiveQueue,
-    attributes: ibv_srq_attr,
+    channel: Option<Source>,
+    /// The shards that have had a queue pair of it.
+    shards: Arc<AtomicU16>,
 }
 
 /// An identifier's search for its next hop.
@@ -112,23 +93,21 @@ struct Linger {
 }
 
 impl Adapter {
-    pub fn open(timeout: Duration) -> Result<Self> {
+    pub fn open(mut shards: Shards, timeout: Duration) -> Result<Self> {
         let handover = Instant::now() + timeout;
         let (device, engine) = Device::open(handover)?;
+        shards.add(engine)?;
         Ok(Self {
-            progress: Arc::new(Progress::new().map_err(|error| crate::errno(error.into()))?),
             device,
             default_domain: None,
-            engine,
+            shards,
             is_lost: false,
-            usage: Usage::on_open(),
-            doorbells: 0,
+            has_timers: false,
             channels: Table::default(),
             unacknowledged: FxHashMap::default(),
             domains: Table::default(),
             cqs: Table::default(),
-            srqs: Table::default(),
-            qps: Table::default(),
+            qp_numbers: FxHashMap::default(),
             ids: Table::default(),
             ports: FxHashMap::default(),
             resolutions: Vec::new(),
@@ -148,29 +127,36 @@ impl Adapter {
     }
 
     pub fn destroy_domain(&mut self, handle: Handle) -> Result<()> {
-        require(!self.engine.is_in_use(self.domains.get(handle)?.1), Errno::BUSY)?;
+        let domain = self.domains.get(handle)?.1;
+        require(!self.shards.all().any(|shard| shard.engine.is_in_use(domain)), Errno::BUSY)?;
         self.domains.remove(handle).map(drop)
     }
 
     /// Destroys whatever the program left in a context. Returns whether it was the last one.
     pub fn close_context(&mut self, context: Handle) -> bool {
-        for qp in self.qps.select(|it| it.source.context == context) {
-            self.remove_qp(qp);
+        for index in 0..self.shards.len() {
+            for qp in self.shards.get(index).qps.select(|it| it.source.context == context) {
+                self.remove_qp(qp);
+            }
+            for srq in self.shards.get(index).srqs.select(|it| it.source.context == context) {
+                self.remove_srq(srq);
+            }
         }
-        let Self { engine, srqs, cqs, domains, .. } = self;
-        srqs.extract(|it| it.source.context == context).for_each(|it| engine.destroy_srq(it.queue));
-        cqs.extract(|it| it.source.context == context).for_each(|it| engine.destroy_cq(it.queue));
-        let domains: FxHashSet<_> = domains.extract(|it| it.0 == context).map(|it| it.1).collect();
-        self.engine.deregister_domains(|domain| domains.contains(&domain));
+        for cq in self.cqs.select(|it| it.source.context == context) {
+            self.remove_cq(cq);
+        }
+        let domains: FxHashSet<_> =
+            self.domains.extract(|it| it.0 == context).map(|it| it.1).collect();
+        self.shards.take_all();
+        for shard in self.shards.all() {
+            shard.engine.deregister_domains(|domain| domains.contains(&domain));
+        }
         self.channels.extract(|it| it.context == Some(context)).for_each(drop);
-        self.channels.remove(context).is_ok()
-            && self.channels.values().all(|it| it.context.is_some())
-    }
-}
-
-impl Drop for Adapter {
-    fn drop(&mut self) {
-        self.usage.update(&self.engine);
-        self.progress.stop();
+        let is_last = self.channels.remove(context).is_ok()
+            && self.channels.values().all(|it| it.context.is_some());
+        if is_last && self.device.settings.is_iwarp {
+            self.shards.linger();
+        }
+        is_last
     }
 }

@@ -1,5 +1,6 @@
 //! Queue pairs and shared receive queues.
 
+use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 
 use enara_rdma_abi::*;
@@ -7,7 +8,8 @@ use enara_rdma_engine::{Engine, Failure, Qp, QpInit, QpOptions, QpState, Service
 use rustix::io::Errno;
 
 use super::channel::Source;
-use super::{Adapter, Handle, QueuePair, Srq, Token};
+use super::shard::{QueuePair, Shard, Srq};
+use super::{Adapter, Handle, Shards, Token, shard_of};
 use crate::convert::qp_event;
 use crate::device::{MAX_DEPTH, MAX_PIECES};
 use crate::qp_attr::{self, MANAGED};
@@ -25,19 +27,34 @@ impl Adapter {
         let service = qp_attr::service(wanted.qp_type, &self.device)?;
         let cap = qp_attr::grant(wanted.cap, srq.is_some())?;
         let (context, domain) = *self.domains.get(domain)?;
-        let cqs = Some((self.cqs.get(send_cq)?.queue, self.cqs.get(recv_cq)?.queue));
+        let source = self.source(context, context, token)?;
+        let homes = [self.cqs.get(recv_cq)?.home(), self.cqs.get(send_cq)?.home()];
         let options = QpOptions::new().service(service).domain(domain);
         let options = options.send_depth(cap.max_send_wr.max(1) as usize);
         let options = match srq {
-            Some(srq) => options.receive_queue(self.srqs.get(srq)?.queue),
+            Some(srq) => options.receive_queue(self.shards.of(srq).srqs.get(srq)?.queue),
             None => options.receive_depth(cap.max_recv_wr.max(1) as usize),
         };
-        let source = self.source(context, context, token)?;
-        let handle = self.qps.insert(|owner| {
+        let home = srq.map(shard_of).or(homes[0]).or(homes[1]);
+        let index = home.unwrap_or_else(|| self.choose_shard());
+        self.extend_cq(send_cq, index)?;
+        self.extend_cq(recv_cq, index)?;
+        let Shard { engine, cqs, qps, .. } = self.shards.get(index);
+        let cqs = Some((cqs.get(send_cq)?.queue, cqs.get(recv_cq)?.queue));
+        let handle = qps.insert_in(index, |owner| {
             let init = QpInit { cqs, user_data: owner, persistent: true, verbs_datagrams: true };
+            // On TCP, another shard may have drawn the same number.
+            let qp = loop {
+                let qp = engine.create_qp(&options, init).map_err(errno)?;
+                if let Entry::Vacant(entry) = self.qp_numbers.entry(Engine::qp_number(qp)) {
+                    entry.insert(owner);
+                    break qp;
+                }
+                engine.destroy_qp(qp);
+            };
             Ok(QueuePair {
                 source: Source { owner, ..source },
-                qp: self.engine.create_qp(&options, init).map_err(errno)?,
+                qp,
                 service,
                 signals_all: wanted.sq_sig_all != 0,
                 has_srq: srq.is_some(),
@@ -45,70 +62,92 @@ impl Adapter {
                 id: 0,
             })
         })?;
-        Ok((handle, Engine::qp_number(self.qps.get(handle)?.qp), cap))
+        let number = Engine::qp_number(qps.get(handle)?.qp);
+        self.shards.loads[index] += 1;
+        Ok((handle, number, cap))
+    }
+
+    /// A port has one queue, and so one shard. Elsewhere the queues share one if no other can be opened.
+    fn choose_shard(&mut self) -> usize {
+        let (least, wants_another) = self.shards.least_loaded();
+        let opens = wants_another && !self.device.settings.is_port;
+        let index = if opens { self.open_shard().unwrap_or(least) } else { least };
+        Shards::remember_choice(index);
+        index
+    }
+
+    pub(super) fn qp(&mut self, handle: Handle) -> Result<&mut QueuePair> {
+        self.shards.of(handle).qps.get(handle)
     }
 
     /// Its attributes, and whether it signals every request.
     pub fn query_qp(&mut self, handle: Handle) -> Result<(ibv_qp_attr, bool)> {
-        let &mut QueuePair { attributes, signals_all, .. } = self.qps.get(handle)?;
+        self.serve(shard_of(handle));
+        let &mut QueuePair { attributes, signals_all, .. } = self.qp(handle)?;
         Ok((ibv_qp_attr { cur_qp_state: attributes.qp_state, ..attributes }, signals_all))
     }
 
     /// Returns the new state. On an error the state has not changed.
     pub fn modify_qp(&mut self, handle: Handle, given: &ibv_qp_attr, mask: c_int) -> Result<u32> {
-        let &mut QueuePair { qp, service, attributes: old, .. } = self.qps.get(handle)?;
+        let &mut QueuePair { qp, service, attributes: old, .. } = self.qp(handle)?;
         let new = qp_attr::modify(old, service, given, mask)?;
         if new.qp_state == IBV_QPS_ERR {
-            self.stop_qp(qp, Engine::close);
+            self.stop_qp((qp, handle), Engine::close);
             return Ok(IBV_QPS_ERR);
         } else if new.qp_state == IBV_QPS_RESET {
-            self.stop_qp(qp, Engine::reset_qp);
-            self.qps.get(handle)?.attributes = ibv_qp_attr { cap: old.cap, ..Default::default() };
+            self.stop_qp((qp, handle), Engine::reset_qp);
+            self.qp(handle)?.attributes = ibv_qp_attr { cap: old.cap, ..Default::default() };
             return Ok(IBV_QPS_RESET);
         }
         let source = self.device.address(new.ah_attr.grh.sgid_index.into());
         let (options, attributes) = qp_attr::for_engine(&new, source);
-        self.engine.modify_qp(qp, options, attributes);
+        let engine = &mut self.shards.of(handle).engine;
+        engine.modify_qp(qp, options, attributes);
         match (old.qp_state, new.qp_state) {
             _ if new.dest_qp_num == MANAGED => {}
             (IBV_QPS_INIT, IBV_QPS_RTR) if service == Service::Datagram => {
-                self.engine.activate(qp).map_err(explain)?
+                engine.activate(qp).map_err(explain)?
             }
             (IBV_QPS_INIT, IBV_QPS_RTR) => {
-                self.engine.establish(qp, qp_attr::peer(&self.device, &new)?).map_err(explain)?;
+                engine.establish(qp, qp_attr::peer(&self.device, &new)?).map_err(explain)?;
             }
-            (IBV_QPS_RTR, IBV_QPS_RTS) => self.engine.start_sending(qp, new.max_rd_atomic),
+            (IBV_QPS_RTR, IBV_QPS_RTS) => engine.start_sending(qp, new.max_rd_atomic),
             _ => {}
         }
-        self.qps.get(handle)?.attributes = new;
+        self.qp(handle)?.attributes = new;
         Ok(new.qp_state)
     }
 
     pub fn destroy_qp(&mut self, handle: Handle) -> Result<()> {
-        self.qps.get(handle)?;
+        self.qp(handle)?;
         self.check_acknowledged(handle).map(|()| self.remove_qp(handle))
     }
 
     pub(super) fn remove_qp(&mut self, handle: Handle) {
-        let Ok(&mut QueuePair { qp, id, .. }) = self.qps.get(handle) else { return };
+        let Ok(&mut QueuePair { qp, id, .. }) = self.qp(handle) else { return };
         self.report_disconnection(id);
         // The reset comes first, so that its identifier hears of the disconnection.
-        self.stop_qp(qp, Engine::reset_qp);
-        self.engine.destroy_qp(qp);
-        let _ = self.qps.remove(handle).map(|pair| pair.source.channel.withdraw(handle));
+        self.stop_qp((qp, handle), Engine::reset_qp);
+        let shard = self.shards.of(handle);
+        shard.engine.destroy_qp(qp);
+        let _ = shard.qps.remove(handle).map(|pair| pair.source.channel.withdraw(handle));
+        self.qp_numbers.remove(&Engine::qp_number(qp));
+        self.shards.loads[shard_of(handle)] -= 1;
     }
 
     /// What the program has posted leaves first, as it would have left a card.
-    pub(super) fn stop_qp(&mut self, qp: Qp, stop: fn(&mut Engine, Qp)) {
-        self.flush();
-        stop(&mut self.engine, qp);
+    pub(super) fn stop_qp(&mut self, (qp, handle): (Qp, Handle), stop: fn(&mut Engine, Qp)) {
+        self.shards.of(handle).flush();
+        self.dispatch_events();
+        stop(&mut self.shards.of(handle).engine, qp);
         self.flush();
     }
 
     /// Raises the asynchronous events of a queue pair that has entered the error state.
     pub(super) fn on_qp_closed(&mut self, handle: Handle, reason: Option<Failure>) {
-        if let Ok(QueuePair { source, qp, has_srq, attributes, .. }) = self.qps.get(handle)
-            && let Some(status) = self.engine.qp_status(*qp)
+        let shard = self.shards.of(handle);
+        if let Ok(QueuePair { source, qp, has_srq, attributes, .. }) = shard.qps.get(handle)
+            && let Some(status) = shard.engine.qp_status(*qp)
             && status.state == QpState::Error
             && attributes.qp_state != IBV_QPS_ERR
         {
@@ -127,32 +166,42 @@ impl Adapter {
         require(fits, Errno::INVAL)?;
         let attributes = ibv_srq_attr { max_sge: wanted.max_sge.max(1), ..wanted };
         let source = self.source(context, context, token)?;
-        let queue = self.engine.create_srq(domain, wanted.max_wr as usize).map_err(errno)?;
-        self.srqs.insert(|owner| Ok(Srq { source: Source { owner, ..source }, queue, attributes }))
+        let index = self.choose_shard();
+        let shard = self.shards.get(index);
+        let queue = shard.engine.create_srq(domain, wanted.max_wr as usize).map_err(errno)?;
+        let make = |owner| Ok(Srq { source: Source { owner, ..source }, queue, attributes });
+        shard.srqs.insert_in(index, make).inspect(|_| self.shards.loads[index] += 1)
     }
 
     pub fn query_srq(&mut self, handle: Handle) -> Result<ibv_srq_attr> {
-        let srq = self.srqs.get(handle)?;
-        Ok(ibv_srq_attr { srq_limit: self.engine.srq_limit(srq.queue) as u32, ..srq.attributes })
+        let shard = self.shards.of(handle);
+        let srq = shard.srqs.get(handle)?;
+        Ok(ibv_srq_attr { srq_limit: shard.engine.srq_limit(srq.queue) as u32, ..srq.attributes })
     }
 
     pub fn modify_srq(&mut self, handle: Handle, limit: u32, mask: c_int) -> Result<()> {
-        let srq = self.srqs.get(handle)?;
+        let shard = self.shards.of(handle);
+        let srq = shard.srqs.get(handle)?;
         require(mask & !IBV_SRQ_LIMIT == 0, Errno::OPNOTSUPP)?;
         if mask != 0 {
             require(limit <= srq.attributes.max_wr, Errno::INVAL)?;
             let waker = srq.source.waker(IBV_EVENT_SRQ_LIMIT_REACHED);
-            self.engine.arm_srq(srq.queue, limit as usize, waker);
+            shard.engine.arm_srq(srq.queue, limit as usize, waker);
         }
         Ok(())
     }
 
     pub fn destroy_srq(&mut self, handle: Handle) -> Result<()> {
-        require(!self.engine.is_in_use(self.srqs.get(handle)?.queue), Errno::BUSY)?;
-        self.check_acknowledged(handle)?;
-        let srq = self.srqs.remove(handle)?;
-        self.engine.destroy_srq(srq.queue);
+        let shard = self.shards.of(handle);
+        require(!shard.engine.is_in_use(shard.srqs.get(handle)?.queue), Errno::BUSY)?;
+        self.check_acknowledged(handle).map(|()| self.remove_srq(handle))
+    }
+
+    pub(super) fn remove_srq(&mut self, handle: Handle) {
+        let shard = self.shards.of(handle);
+        let Ok(srq) = shard.srqs.remove(handle) else { return };
+        shard.engine.destroy_srq(srq.queue);
         srq.source.channel.withdraw(handle);
-        Ok(())
+        self.shards.loads[shard_of(handle)] -= 1;
     }
 }

@@ -11,6 +11,24 @@ use crate::Result;
 /// adapter to the next, so a stale or inherited object matches nothing.
 pub type Handle = u32;
 
+/// The low bits of a queue pair's or SRQ's handle are the index of its shard.
+pub const MAX_SHARDS: usize = u16::BITS as usize;
+
+#[inline]
+pub fn shard_of(handle: Handle) -> usize {
+    handle as usize % MAX_SHARDS
+}
+
+/// The indexes in a set of shards.
+#[inline]
+pub fn members(mut set: u16) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let index = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        index
+    })
+}
+
 /// The address of an object's C struct, which events give back to the program.
 pub type Token = usize;
 
@@ -24,9 +42,22 @@ impl<T> Default for Table<T> {
 
 impl<T> Table<T> {
     pub fn insert(&mut self, make: impl FnOnce(Handle) -> Result<T>) -> Result<Handle> {
-        static NEXT: AtomicU32 = AtomicU32::new(1);
+        self.insert_in(0, make)
+    }
+
+    pub fn insert_as(&mut self, handle: Handle, object: T) {
+        self.0.insert(handle, object);
+    }
+
+    /// As [`Table::insert`], for the table of the shard with this index.
+    pub fn insert_in(
+        &mut self,
+        shard: usize,
+        make: impl FnOnce(Handle) -> Result<T>,
+    ) -> Result<Handle> {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
         loop {
-            let handle = NEXT.fetch_add(1, Ordering::Relaxed);
+            let handle = NEXT.fetch_add(MAX_SHARDS as u32, Ordering::Relaxed) | shard as u32;
             if handle != 0 && !self.0.contains_key(&handle) {
                 self.0.insert(handle, make(handle)?);
                 return Ok(handle);

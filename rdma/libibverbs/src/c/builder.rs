@@ -108,18 +108,18 @@ unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the contract covers `qp`, and this thread has started the batch.
     unsafe {
-        let outcome = call(|adapter| {
+        let outcome = call_on((*qp).qp_base.handle, |shard| {
             let (pair, batch) = ((*qp).qp_base.handle, &*batch(qp));
             batch.mistake.map_or(Ok(()), Err)?;
             for (ahead, work) in batch.requests().enumerate() {
-                let (qp, _) = adapter.validate(pair, &work)?;
+                let (qp, _) = shard.validate(pair, &work)?;
                 require(
-                    adapter.engine.send_queue_room(qp).is_none_or(|room| ahead < room),
+                    shard.engine.send_queue_room(qp).is_none_or(|room| ahead < room),
                     Errno::NOMEM,
                 )?;
             }
-            let outcome = batch.requests().try_for_each(|work| adapter.post_send(pair, &work));
-            adapter.ring_doorbell();
+            let outcome = batch.requests().try_for_each(|work| shard.post_send(pair, &work));
+            shard.ring_doorbell();
             outcome
         });
         abort(qp);

@@ -1,11 +1,14 @@
 //! Completion queues, plain and extended, and their channels.
 
 use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
 
 use enara_rdma_abi::*;
+use enara_rdma_engine::Notify;
 
 use super::*;
-use crate::require;
+use crate::{polling, require};
 
 pub(super) const VECTORS: u32 = 1;
 
@@ -30,6 +33,7 @@ struct Queue {
     c: ibv_cq_ex,
     /// The completion that an extended poll is at. `c.mutex` is held from its start to its end.
     current: ibv_wc,
+    shards: Arc<AtomicU16>,
 }
 
 #[unsafe(no_mangle)]
@@ -94,7 +98,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
                 && flags & !hints == 0
                 && wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) == 0;
             require(is_supported, Errno::OPNOTSUPP)?;
-            let handle = call(|adapter| {
+            let (handle, shards) = call(|adapter| {
                 adapter.create_cq(token, handle(context)?, cqe, handle(channel).ok())
             })?;
             let c = ibv_cq_ex {
@@ -118,7 +122,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
                 read_dlid_path_bits: reader!(dlid_path_bits -> u8),
                 ..Default::default()
             };
-            Ok(Queue { c, current: ibv_wc::default() })
+            Ok(Queue { c, current: ibv_wc::default(), shards })
         }))
     }
 }
@@ -141,7 +145,7 @@ pub(super) unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
 pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, into: *mut ibv_wc) -> c_int {
     // SAFETY: the contract covers `cq` and `into`.
     unsafe {
-        let count = call(|adapter| {
+        let count = shielded(|| {
             let into = match usize::try_from(room) {
                 Ok(room @ 1..) if !into.is_null() => {
                     std::slice::from_raw_parts_mut(into.cast(), room)
@@ -149,7 +153,7 @@ pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, into: *mut
                 Ok(0) => &mut [] as &mut [MaybeUninit<ibv_wc>],
                 _ => return Err(Errno::INVAL),
             };
-            adapter.poll(handle(cq)?, into)
+            polling::poll(handle(cq)?, &(*cq.cast::<Queue>()).shards, into)
         });
         count.map_or_else(|errno| -set_errno(errno), |count| count as c_int)
     }
@@ -192,8 +196,11 @@ unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
 }
 
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    let wanted = if solicited_only == 0 { Notify::Next } else { Notify::NextSolicited };
     // SAFETY: the contract covers `cq`.
-    unsafe { errno_or_zero(call(|adapter| adapter.arm_cq(handle(cq)?, solicited_only != 0))) }
+    unsafe {
+        errno_or_zero(shielded(|| polling::arm(handle(cq)?, &(*cq.cast::<Queue>()).shards, wanted)))
+    }
 }
 
 #[unsafe(no_mangle)]

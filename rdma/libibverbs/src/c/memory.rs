@@ -9,7 +9,7 @@ use rustix::mm::{Advice, madvise};
 
 use super::*;
 use crate::convert::rights;
-use crate::{errno, require};
+use crate::require;
 
 const REMOTE_CHANGES: u32 = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 /// Flags that ask for nothing that we would do differently.
@@ -134,7 +134,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
             let memory = region.memory()?;
             let key = call(|adapter| {
                 let attributes = region.attributes(adapter.domain(handle(pd)?)?);
-                adapter.engine.register_memory(memory, attributes, None).map_err(errno)
+                adapter.register(memory, attributes)
             })?;
             Ok(Region { c: ibv_mr { handle: key, lkey: key, rkey: key, ..c }, ..region })
         }))
@@ -261,7 +261,6 @@ unsafe extern "C" fn ibv_rereg_mr(
         minus_one_or_zero(call(|adapter| {
             require(flags != 0 && flags & !IBV_REREG_MR_FLAGS_SUPPORTED == 0, Errno::INVAL)?;
             let mut region = input(mr.cast::<Region>())?;
-            require(!adapter.engine.has_windows(region.c.handle), Errno::BUSY)?;
             if flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
                 region.c = ibv_mr { addr, length, ..region.c };
                 region.iova = addr.addr() as u64;
@@ -273,9 +272,8 @@ unsafe extern "C" fn ibv_rereg_mr(
                 region.access = access;
             }
             let attributes = region.attributes(adapter.domain(handle(region.c.pd)?)?);
-            let exists =
-                adapter.engine.reregister_memory(region.c.handle, region.memory()?, attributes);
-            require(exists, Errno::INVAL).and_then(|()| output(mr.cast(), region))
+            adapter.reregister(region.c.handle, region.memory()?, attributes)?;
+            output(mr.cast(), region)
         }))
     }
 }
@@ -284,9 +282,6 @@ unsafe extern "C" fn ibv_rereg_mr(
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the contract covers `mr`.
     unsafe {
-        errno_or_zero(destroy(mr.cast::<Region>(), |adapter| {
-            require(!adapter.engine.has_windows(input(mr)?.handle), Errno::BUSY)?;
-            require(adapter.engine.deregister_memory(input(mr)?.handle), Errno::INVAL)
-        }))
+        errno_or_zero(destroy(mr.cast::<Region>(), |adapter| adapter.deregister(input(mr)?.handle)))
     }
 }

@@ -41,7 +41,7 @@ use std::ptr;
 use enara_rdma_abi::{ibv_cq, ibv_pd, ibv_qp, ibv_srq};
 use rustix::io::Errno;
 
-use crate::adapter::{Adapter, Handle, Notice, Token};
+use crate::adapter::{Adapter, Handle, Notice, Shard, Token, shard_of};
 use crate::{Result, runtime};
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
@@ -68,6 +68,12 @@ fn shielded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 #[inline]
 fn call<T>(work: impl FnOnce(&mut Adapter) -> Result<T>) -> Result<T> {
     shielded(|| runtime::with(work))
+}
+
+/// A call that needs only the shard of a queue pair or SRQ.
+#[inline]
+fn call_on<T>(queue: Handle, work: impl FnOnce(&mut Shard) -> Result<T>) -> Result<T> {
+    shielded(|| runtime::with_shard(shard_of(queue), work))
 }
 
 /// Destroys an object once its events are acknowledged, and frees its struct.

@@ -16,17 +16,18 @@ pub(super) unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the contract covers `qp`, `next` and `bad`.
     unsafe {
-        let outcome = call(|adapter| {
-            let (pair, is_datagram) = (handle(qp)?, (*qp).qp_type == IBV_QPT_UD);
+        let pair = handle(qp).unwrap_or(0);
+        let outcome = call_on(pair, |shard| {
+            let is_datagram = handle(qp).map(|_| (*qp).qp_type == IBV_QPT_UD)?;
             let mut post_all = || {
                 while !next.is_null() {
-                    adapter.post_send(pair, &follow(next, is_datagram)?)?;
+                    shard.post_send(pair, &follow(next, is_datagram)?)?;
                     next = (*next).next;
                 }
                 Ok(())
             };
             let outcome = post_all();
-            adapter.ring_doorbell();
+            shard.ring_doorbell();
             outcome
         });
         errno_or_zero(outcome.inspect_err(|_| _ = output(bad, next)))
@@ -39,7 +40,7 @@ pub(super) unsafe extern "C" fn post_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the contract covers `qp`, `first` and `bad`.
-    unsafe { post_receives(qp, first, bad, Adapter::post_recv) }
+    unsafe { post_receives(qp, first, bad, Shard::post_recv) }
 }
 
 pub(super) unsafe extern "C" fn post_srq_recv(
@@ -48,7 +49,7 @@ pub(super) unsafe extern "C" fn post_srq_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the contract covers `srq`, `first` and `bad`.
-    unsafe { post_receives(srq, first, bad, Adapter::post_srq_recv) }
+    unsafe { post_receives(srq, first, bad, Shard::post_srq_recv) }
 }
 
 #[inline]
@@ -56,18 +57,14 @@ unsafe fn post_receives(
     queue: *mut impl Object,
     mut next: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
-    post: impl Fn(&mut Adapter, Handle, u64, &[ibv_sge]) -> Result<()>,
+    post: impl Fn(&mut Shard, Handle, u64, &[ibv_sge]) -> Result<()>,
 ) -> c_int {
     // SAFETY: the contract covers `queue`, `next` and `bad`.
     unsafe {
-        let outcome = call(|adapter| {
+        let queue = handle(queue).unwrap_or(0);
+        let outcome = call_on(queue, |shard| {
             while let Some(request) = next.as_ref() {
-                post(
-                    adapter,
-                    handle(queue)?,
-                    request.wr_id,
-                    array(request.sg_list, request.num_sge)?,
-                )?;
+                post(shard, queue, request.wr_id, array(request.sg_list, request.num_sge)?)?;
                 next = request.next;
             }
             Ok(())

@@ -14,7 +14,7 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, r#type: u32) -> *mut i
             require(matches!(r#type, IBV_MW_TYPE_1 | IBV_MW_TYPE_2), Errno::INVAL)?;
             let kind = if r#type == IBV_MW_TYPE_1 { MwType::Type1 } else { MwType::Type2 };
             let domain = adapter.domain(handle(pd)?)?;
-            let rkey = adapter.engine.allocate_window(domain, kind);
+            let rkey = adapter.allocate_window(domain, kind)?;
             create(|_| Ok(ibv_mw { context: (*pd).context, pd, rkey, handle: rkey, r#type }))
         }))
     }
@@ -22,11 +22,7 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, r#type: u32) -> *mut i
 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the contract covers `mw`.
-    unsafe {
-        errno_or_zero(destroy(mw, |adapter| {
-            require(adapter.engine.deallocate_window(input(mw)?.handle), Errno::INVAL)
-        }))
-    }
+    unsafe { errno_or_zero(destroy(mw, |adapter| adapter.deallocate_window(input(mw)?.handle))) }
 }
 
 /// For type 1. The window gets its next rkey at once.
@@ -37,14 +33,14 @@ pub(super) unsafe extern "C" fn bind_mw(
 ) -> c_int {
     // SAFETY: the contract covers `qp`, `mw` and `given`.
     unsafe {
-        errno_or_zero(call(|adapter| {
+        errno_or_zero(call_on(handle(qp).unwrap_or(0), |shard| {
             let ibv_mw_bind { wr_id, send_flags: flags, bind_info } = input(given)?;
             let old = input(mw)?.rkey;
             let rkey = (old & !0xff) | (old.wrapping_add(1) & 0xff);
             let bind = Some(MwBind { kind: MwType::Type1, ..binding(mw, rkey, bind_info)? });
             let request =
                 WorkRequest { wr_id, opcode: IBV_WR_BIND_MW, flags, bind, ..Default::default() };
-            adapter.post_send(handle(qp)?, &request)?;
+            shard.post_send(handle(qp)?, &request)?;
             (*mw).rkey = rkey;
             Ok(())
         }))

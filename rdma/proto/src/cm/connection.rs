@@ -166,13 +166,18 @@ impl Connection {
     }
 
     /// Holds a request while the program decides.
-    pub fn incoming(now: Duration, id: u32, request: &Message) -> Self {
+    pub fn incoming(now: Duration, id: u32, peer_id: u32, transaction: u64) -> Self {
         Self {
             state: State::Deciding,
             deadline: Some(now + DECISION_TIME),
             answers_probes: true,
-            ..Self::new(now, id, request.sender_id, request.transaction)
+            ..Self::new(now, id, peer_id, transaction)
         }
+    }
+
+    /// The transaction id of the exchange that is under way.
+    pub fn transaction(&self) -> u64 {
+        self.transaction
     }
 
     /// Accepts `request` with our queue pair, and returns what is thereby agreed.

@@ -7,7 +7,7 @@ use super::transport::Transport;
 use super::{ACK_DELAY, Host, Nanos, Report, nanos};
 use crate::Failure;
 use crate::transport::RequesterStats;
-use crate::wire::{Extra, Header, Kind, Opcode, OpcodeSet, RxPacket, Syndrome};
+use crate::wire::{Header, Kind, Opcode, OpcodeSet, RxPacket, Syndrome};
 
 /// The time of a poll.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +38,7 @@ impl<T> Transport<T> {
         host: &mut impl Host,
         place: impl FnOnce(&mut T, usize, &[u8]) -> bool,
     ) -> Option<bool> {
-        let (Opcode { kind, last, extra, .. }, now) = (header.opcode, poll_time.now);
+        let (Opcode { kind, last, .. }, now) = (header.opcode, poll_time.now);
         let (report, payload) = Report::split(header, payload)?;
         if header.opcode.set == OpcodeSet::Standard {
             return None;
@@ -59,7 +59,8 @@ impl<T> Transport<T> {
                 ahead.inspect(|_| self.sender.on_progress()) == Some(0) && !had_early
             }
             _ => {
-                if last && (kind == Kind::Send || extra == Extra::Immediate) {
+                // A program may watch its memory for a write, and reply to that too.
+                if last && matches!(kind, Kind::Send | Kind::Write) {
                     wanted_by = self.ack.on_message(now);
                 }
                 self.responder.on_request(header, payload, host)

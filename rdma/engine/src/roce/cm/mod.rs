@@ -42,6 +42,14 @@ pub(super) enum QpAction {
     Release,
 }
 
+/// A REQ, and how it came.
+pub(super) struct Received {
+    pub route: Route,
+    client_id: u32,
+    transaction: u64,
+    request: cm::Request,
+}
+
 struct Link {
     connection: Connection,
     serial: u64,
@@ -73,6 +81,8 @@ pub(super) struct Manager {
     by_client: HashMap<Client, u32>,
     backlog: Backlog,
     time_wait: TimeWait,
+    /// Requests that another engine has taken over. It answers them, so their copies are ignored.
+    handed_over: TimeWait,
     windows: RequestWindows,
     answers: VecDeque<(Route, Message)>,
     scheduler: Scheduler,
@@ -92,6 +102,7 @@ impl Manager {
             by_client: HashMap::new(),
             backlog: Backlog::default(),
             time_wait: TimeWait::default(),
+            handed_over: TimeWait::default(),
             windows: RequestWindows::default(),
             answers: VecDeque::with_capacity(STATELESS_ANSWERS),
             scheduler: Scheduler::default(),
@@ -155,6 +166,34 @@ impl Manager {
             .filter(|link| link.serial == serial && link.connection.is_deciding());
         link.and_then(|link| Some((link.incoming.as_ref()?.1, link.peer.marks)))
             .ok_or_else(|| incoming.expired())
+    }
+
+    /// Holds a request while the program decides, and returns its [link](Incoming::link).
+    pub fn hold(
+        &mut self,
+        now: Duration,
+        received: &Received,
+        random: &mut impl Rng,
+    ) -> (u32, u64) {
+        let &Received { route, client_id, transaction, ref request } = received;
+        let id = self.new_id(random);
+        self.by_client.insert((route.from, client_id), id);
+        let connection = Connection::incoming(now, id, client_id, transaction);
+        let peer = Peer::new(route.to, route.from, id, request.marks);
+        (id, self.insert(id, connection, peer, None, Some((request, client_id, route))))
+    }
+
+    /// Forgets a request that is [pending](Manager::pending), and tells its client nothing.
+    pub fn hand_over(&mut self, now: Duration, incoming: &Incoming) -> Option<Received> {
+        self.pending(incoming).ok()?;
+        let link = self.links.remove(&incoming.link.0)?;
+        let (client_id, route) = link.incoming?;
+        self.by_client.remove(&(route.from, client_id));
+        self.handed_over.insert(now, (route.from, client_id), None);
+        self.backlog.remove(link.peer.remote);
+        self.prune_timers();
+        let transaction = link.connection.transaction();
+        Some(Received { route, client_id, transaction, request: *link.request? })
     }
 
     /// Accepts a request that is [pending](Manager::pending).
@@ -386,6 +425,8 @@ impl Manager {
         let client = (route.from, message.sender_id);
         if (request.from.ip(), request.to.ip()) != (route.from, route.to) {
             objects.stats.wrong_source += 1;
+        } else if self.handed_over.answer(now, client).is_some() {
+            // The other engine repeats its REP by itself.
         } else if let Some(rejection) = self.time_wait.answer(now, client) {
             self.answer(route, message.answer(0, rejection));
         } else if !self.listeners.accepts(PortSpace::Tcp, request.to) {
@@ -397,20 +438,14 @@ impl Manager {
         } else if !self.backlog.has_room(route.from) {
             objects.stats.backlog_overflows += 1;
         } else {
-            let id = self.new_id(&mut objects.random);
-            self.by_client.insert(client, id);
-            let incoming = Some((request, message.sender_id, *route));
-            let serial = self.insert(
-                id,
-                Connection::incoming(now, id, message),
-                Peer::new(route.to, route.from, id, request.marks),
-                None,
-                incoming,
-            );
+            let (client_id, transaction) = (message.sender_id, message.transaction);
+            let received =
+                Received { route: *route, client_id, transaction, request: request.clone() };
+            let link = self.hold(now, &received, &mut objects.random);
             let cm::Request { from: peer, to: local, service, offer, data, .. } = *request;
             objects.incoming(Incoming {
                 transport: Transport::Roce,
-                link: (id, serial),
+                link,
                 peer,
                 local,
                 service,
@@ -480,6 +515,10 @@ impl Manager {
             udp.remove_connection(id);
         }
         self.actions.extend(link.pair.map(|pair| (pair, QpAction::Release)));
+        self.prune_timers();
+    }
+
+    fn prune_timers(&mut self) {
         let links = self.links.iter().map(|(&id, link)| (id, &link.schedule));
         self.scheduler.prune(links.chain(self.sidr.schedules()));
     }

@@ -1,9 +1,10 @@
 //! rdma_cm's events.
 
 use std::ffi::c_int;
+use std::net::SocketAddr;
 
 use enara_rdma_abi::*;
-use enara_rdma_engine::{ConnParam, Failure, Incoming, Qp, Service};
+use enara_rdma_engine::{ConnParam, Failure, Incoming, Service};
 use enara_rdma_proto::cm::PortSpace;
 
 use super::id::{Id, State};
@@ -105,12 +106,12 @@ impl Adapter {
     pub(in crate::adapter) fn on_connected(
         &mut self,
         handle: Handle,
-        qp: Qp,
+        local: Option<SocketAddr>,
         reply: ConnParam,
         data: Vec<u8>,
     ) {
         let Ok(id) = self.ids.get(handle) else { return };
-        id.ends.local = self.engine.connection(qp).map(|it| it.local).or(id.ends.local);
+        id.ends.local = local.or(id.ends.local);
         id.state = State::Connected;
         let mut notice = Notice { kind: RDMA_CM_EVENT_ESTABLISHED, data, ..Notice::default() };
         if let Some((client, _)) = id.attempt.take() {

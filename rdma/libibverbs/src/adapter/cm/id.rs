@@ -86,10 +86,10 @@ impl Id {
     }
 
     /// Its queue pair, while that has a connection or is making one.
-    pub fn connection(&self) -> Option<Qp> {
+    pub fn connection(&self) -> Option<(Qp, Handle)> {
         use State::{Accepting, Connected, Connecting, Responded};
         let is_live = matches!(self.state, Connecting | Responded | Accepting | Connected);
-        self.qp.filter(|_| is_live).map(|(qp, _)| qp)
+        self.qp.filter(|_| is_live)
     }
 
     pub fn is_on_device(&self) -> bool {

@@ -20,6 +20,11 @@ const POLL_WAIT: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 impl Linger {
+    pub(in crate::adapter) fn is_empty(&self) -> bool {
+        let Self { ports, requests, retries, disconnections, .. } = self;
+        ports.len() + requests.len() + retries.len() + disconnections.len() == 0
+    }
+
     pub(super) fn keep_open(&mut self, held: Binding) {
         self.ports.push((Instant::now() + LINGER, held.address.port(), Some(held)));
     }
@@ -35,7 +40,7 @@ impl Adapter {
             if held == binding {
                 is_open = true;
             } else {
-                self.engine.unbind(held);
+                self.shards.first().engine.unbind(held);
             }
         }
         is_open
@@ -48,7 +53,6 @@ impl Adapter {
         } else {
             self.refuse(request);
         }
-        self.progress.on_call();
     }
 
     pub(super) fn deliver_early_requests(&mut self, port: u16) {
@@ -69,14 +73,12 @@ impl Adapter {
         }
         id.state = State::RouteResolved;
         self.linger.retries.push((now + RETRY_PAUSE, handle));
-        self.progress.on_call();
         true
     }
 
     /// libfabric destroys a queue pair at `DISCONNECTED`, and so its last completions with it.
     pub(super) fn defer_disconnection(&mut self, id: Handle) {
         self.linger.disconnections.insert(id, Instant::now() + POLL_WAIT);
-        self.progress.on_call();
     }
 
     pub(in crate::adapter) fn report_disconnection(&mut self, id: Handle) {
@@ -86,21 +88,17 @@ impl Adapter {
     }
 
     pub(super) fn has_completions(&mut self, id: Handle) -> bool {
-        self.ids.get(id).ok().and_then(|id| id.qp).is_some_and(|it| self.engine.has_unpolled(it.0))
+        let qp = self.ids.get(id).ok().and_then(|id| id.qp);
+        qp.is_some_and(|(qp, handle)| self.shards.of(handle).engine.has_unpolled(qp))
     }
 
-    #[inline]
     pub(in crate::adapter) fn expire_lingering(&mut self) {
-        let Linger { ports, requests, retries, disconnections, .. } = &mut self.linger;
-        if ports.len() + requests.len() + retries.len() + disconnections.len() == 0 {
-            return;
-        }
-        self.progress.on_call(); // The progress thread must come back to it.
+        let Linger { ports, requests, retries, .. } = &mut self.linger;
         let now = Instant::now();
         ports
             .extract_if(.., |it| it.0 <= now)
             .filter_map(|it| it.2)
-            .for_each(|it| self.engine.unbind(it));
+            .for_each(|it| self.shards.first().engine.unbind(it));
         let requests: Vec<_> = requests.extract_if(.., |it| it.0 <= now).collect();
         for (_, id) in retries.extract_if(.., |it| it.0 <= now).collect::<Vec<_>>() {
             if let Ok(Some(given)) =

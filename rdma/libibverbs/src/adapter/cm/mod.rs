@@ -23,7 +23,7 @@ use rustix::io::Errno;
 
 use self::id::{Id, Parameters, State};
 use super::channel::Source;
-use super::{Adapter, Handle, Token};
+use super::{Adapter, Handle, Shard, Shards, Token, shard_of};
 use crate::qp_attr::{FOR_EVER, Terms};
 use crate::{Result, errno, explain, qp_attr, require};
 
@@ -61,7 +61,7 @@ impl Adapter {
     /// `rdma_init_qp_attr`: the attributes and mask that move a queue pair to `state`.
     pub fn managed_attributes(&mut self, id: Handle, state: u32) -> Result<(ibv_qp_attr, c_int)> {
         let id = self.ids.get(id)?;
-        let pair = id.qp.and_then(|(_, handle)| self.qps.get(handle).ok());
+        let pair = id.qp.and_then(|(_, handle)| self.shards.of(handle).qps.get(handle).ok());
         let service = match id.space {
             PortSpace::Tcp => pair.map_or(Service::Reliable, |pair| pair.service),
             PortSpace::Udp => Service::Datagram,
@@ -88,8 +88,8 @@ impl Adapter {
         let (source_port, is_ephemeral) = id.port.unwrap_or_default();
         let cm = CmOptions { param, source_port, holds_rtu: parameters.own.is_none() };
         let mut attempt = |cm, fail: fn(_) -> Errno| {
-            self.start(handle, parameters.own, cm, State::Connecting, |engine, _, qp| {
-                engine.connect(qp, to, &parameters.data).map_err(fail)
+            self.start(handle, parameters.own, cm, State::Connecting, |shards, _, (qp, owner)| {
+                shards.of(owner).engine.connect(qp, to, &parameters.data).map_err(fail)
             })
         };
         // A socket may have the port that we chose, and then the kernel chooses.
@@ -110,17 +110,25 @@ impl Adapter {
         id.terms.responder_resources = param.responder_resources;
         id.terms.initiator_depth = param.initiator_depth;
         let cm = CmOptions { param, ..CmOptions::default() };
-        self.start(handle, parameters.own, cm, State::Accepting, |engine, id, qp| {
+        self.start(handle, parameters.own, cm, State::Accepting, |shards, id, (qp, owner)| {
             let request = id.request.take().ok_or(Errno::INVAL)?;
             id.state = State::Ended;
-            engine.accept(qp, request, &parameters.data).map_err(errno)
+            if shard_of(owner) == 0 {
+                return shards.first().engine.accept(qp, request, &parameters.data).map_err(errno);
+            }
+            let request = shards.first().engine.hand_over(request).map_err(errno)?;
+            let engine = &mut shards.of(owner).engine;
+            engine
+                .take_over(request)
+                .and_then(|it| engine.accept(qp, it, &parameters.data))
+                .map_err(errno)
         })
     }
 
     /// The C struct and state of an identifier's queue pair.
     pub fn qp_of(&mut self, id: Handle) -> Result<(Token, u32)> {
         let (_, handle) = self.ids.get(id)?.qp.ok_or(Errno::INVAL)?;
-        self.qps.get(handle).map(|pair| (pair.source.token, pair.attributes.qp_state))
+        self.qp(handle).map(|pair| (pair.source.token, pair.attributes.qp_state))
     }
 
     pub fn reject(&mut self, handle: Handle, data: &[u8]) -> Result<()> {
@@ -129,7 +137,9 @@ impl Adapter {
         require(data.len() <= most, Errno::INVAL)?;
         match (id.state, id.connection(), id.request.take()) {
             (State::Connected, ..) => return self.disconnect(handle),
-            (State::Responded, Some(qp), _) => self.engine.reject_reply(qp, data),
+            (State::Responded, Some((qp, owner)), _) => {
+                self.shards.of(owner).engine.reject_reply(qp, data)
+            }
             (.., Some(request)) => self.reject_request(request, data),
             _ => return Err(Errno::INVAL),
         }
@@ -141,7 +151,7 @@ impl Adapter {
     fn reject_request(&mut self, request: Incoming, data: &[u8]) {
         match request.service() {
             Service::Datagram => self.decline_sidr_req(request, SidrReply::REJECTED, data),
-            _ => _ = self.engine.reject(request, data),
+            _ => _ = self.shards.first().engine.reject(request, data),
         }
     }
 
@@ -149,18 +159,18 @@ impl Adapter {
     fn refuse(&mut self, request: Incoming) {
         match request.service() {
             Service::Datagram => self.decline_sidr_req(request, SidrReply::UNSUPPORTED, b""),
-            _ => self.engine.refuse(request),
+            _ => self.shards.first().engine.refuse(request),
         }
     }
 
     /// iWARP has no RTU to hold, so there the connection is up already.
     pub fn establish(&mut self, id: Handle) -> Result<()> {
         let id = self.ids.get(id)?;
-        let (State::Responded, Some(qp)) = (id.state, id.connection()) else {
+        let (State::Responded, Some((qp, owner))) = (id.state, id.connection()) else {
             return require(matches!(id.state, State::Connected | State::Ended), Errno::INVAL);
         };
         id.state = State::Connected;
-        self.engine.confirm(qp);
+        self.shards.of(owner).engine.confirm(qp);
         self.flush();
         Ok(())
     }
@@ -170,13 +180,13 @@ impl Adapter {
         let id = self.ids.get(id)?;
         require(id.connection().is_some() || id.state == State::Ended, Errno::INVAL)?;
         // After the peer's DREQ, this is what moves the queue pair to the error state.
-        if let Some((qp, _)) = id.qp
-            && let Some(status) = self.engine.qp_status(qp)
+        if let Some((qp, owner)) = id.qp
+            && let Some(status) = self.shards.of(owner).engine.qp_status(qp)
             && (id.connection().is_some()
                 || status.state == QpState::Disconnected
                 || id.space == PortSpace::Udp)
         {
-            self.stop_qp(qp, Engine::close);
+            self.stop_qp((qp, owner), Engine::close);
         }
         Ok(())
     }
@@ -192,7 +202,7 @@ impl Adapter {
             (_, Some(request), _) => self.reject_request(request, b""),
             (.., State::Asking(request)) => {
                 self.sidr_requests.remove(&request);
-                self.engine.cancel_sidr_req(request);
+                self.shards.first().engine.cancel_sidr_req(request);
             }
             _ => {}
         }
@@ -206,22 +216,22 @@ impl Adapter {
         own: Option<Handle>,
         mut cm: CmOptions,
         state: State,
-        step: impl FnOnce(&mut Engine, &mut Id, Qp) -> Result<()>,
+        step: impl FnOnce(&mut Shards, &mut Id, (Qp, Handle)) -> Result<()>,
     ) -> Result<()> {
-        let named = self.engine.find_qp(cm.param.qp_num).and_then(|qp| self.engine.qp_status(qp));
+        let named = self.qp_numbers.get(&cm.param.qp_num).copied();
         // UCX names a UD queue pair only to have a number that is unique.
-        let named = named
-            .map(|status| status.user_data)
-            .filter(|&it| self.qps.get(it).is_ok_and(|pair| pair.service != Service::Datagram));
+        let named =
+            named.filter(|&it| self.qp(it).is_ok_and(|pair| pair.service != Service::Datagram));
         let owner = own.or(named).unwrap_or(0);
         let id = self.ids.get(handle)?;
+        let Shard { engine, qps, progress, .. } = self.shards.of(owner);
         let (qp, access) = if owner == 0 {
             let init = QpInit { user_data: handle, persistent: true, ..QpInit::default() };
             let options = QpOptions::new().send_depth(1).receive_depth(1);
-            (self.engine.create_qp(&options, init).map_err(errno)?, Rights::empty())
+            (engine.create_qp(&options, init).map_err(errno)?, Rights::empty())
         } else {
-            let pair = self.qps.get(owner)?;
-            let is_new = self.engine.qp_status(pair.qp).is_some_and(|it| it.state == QpState::Init);
+            let pair = qps.get(owner)?;
+            let is_new = engine.qp_status(pair.qp).is_some_and(|it| it.state == QpState::Init);
             require(is_new && pair.service != Service::Datagram, Errno::INVAL)?;
             pair.id = handle;
             cm.param.qp_num = 0;
@@ -230,8 +240,9 @@ impl Adapter {
         };
         let options = qp_attr::for_connection(id.terms.timeout, cm.param.rnr_retry_count);
         let attributes = QpAttributes { access, source: id.from, cm: Some(cm) };
-        self.engine.modify_qp(qp, options.traffic_class(id.traffic_class), attributes);
-        let outcome = step(&mut self.engine, id, qp);
+        engine.modify_qp(qp, options.traffic_class(id.traffic_class), attributes);
+        progress.on_arm();
+        let outcome = step(&mut self.shards, id, (qp, owner));
         if outcome.is_ok() {
             id.state = state;
             id.qp = Some((qp, owner));
@@ -239,9 +250,8 @@ impl Adapter {
                 self.make_ready(handle, own);
             }
         } else if owner == 0 {
-            self.engine.destroy_qp(qp);
+            self.shards.first().engine.destroy_qp(qp);
         }
-        self.progress.on_arm();
         self.flush();
         outcome
     }

@@ -104,7 +104,7 @@ impl Adapter {
     /// Stops the engine's listening for an identifier.
     pub(super) fn release_port(&mut self, id: Handle) {
         if let Some(held) = self.ids.get(id).ok().and_then(|id| id.held.take()) {
-            self.engine.unbind(held);
+            self.shards.first().engine.unbind(held);
         }
     }
 
@@ -170,7 +170,7 @@ impl Adapter {
         }
         self.release_port(id);
         if !self.reopen_port(binding) {
-            when_free(deadline, || self.engine.bind(binding)).map_err(|error| {
+            when_free(deadline, || self.shards.first().engine.bind(binding)).map_err(|error| {
                 match error.kind() {
                     ErrorKind::NotFound => Errno::ADDRNOTAVAIL,
                     ErrorKind::InUse if self.is_any_port_free(binding) => Errno::ADDRINUSE,
@@ -184,8 +184,10 @@ impl Adapter {
     /// If not, another user has the whole address, which an errno cannot say.
     fn is_any_port_free(&mut self, mut binding: Binding) -> bool {
         binding.address.set_port(0);
-        let bound = self.engine.bind(binding);
-        bound.map(|address| self.engine.unbind(Binding { address, ..binding })).is_ok()
+        let bound = self.shards.first().engine.bind(binding);
+        bound
+            .map(|address| self.shards.first().engine.unbind(Binding { address, ..binding }))
+            .is_ok()
     }
 }
 

@@ -47,13 +47,13 @@ impl Adapter {
         let peer = if is_us { SocketAddr::new(ours, to.port()) } else { to };
         let (local, now) = (SocketAddr::new(ours, bound.port()), Instant::now());
         let timeout = timeout.max(LEAST_TIMEOUT);
-        if self.engine.resolve(ours, peer).map_err(|_| Errno::NETUNREACH)? {
+        if self.shards.first().engine.resolve(ours, peer).map_err(|_| Errno::NETUNREACH)? {
             self.on_resolved(handle, local, peer);
         } else {
             id.state = State::Resolving;
             let due = now + FIRST_PAUSE;
             self.resolutions.push(Resolution { id: handle, local, peer, since: now, due, timeout });
-            self.progress.on_arm();
+            self.shards.first().progress.on_arm();
             self.flush();
         }
         Ok(())
@@ -68,13 +68,11 @@ impl Adapter {
     }
 
     /// Looks again for the next hops that are due.
-    #[cold]
     pub(in crate::adapter) fn poll_resolutions(&mut self) {
-        self.progress.on_call(); // The progress thread must come back to it.
         let now = Instant::now();
         for resolution in self.resolutions.extract_if(.., |it| it.due <= now).collect::<Vec<_>>() {
             let Resolution { id, local, peer, since, timeout, .. } = resolution;
-            let status = match self.engine.resolve(local.ip(), peer) {
+            let status = match self.shards.first().engine.resolve(local.ip(), peer) {
                 Ok(true) => {
                     self.on_resolved(id, local, peer);
                     continue;
@@ -87,7 +85,7 @@ impl Adapter {
                 Ok(false) => libc::ETIMEDOUT,
                 Err(_) => libc::ENETUNREACH,
             };
-            self.engine.stop_resolving(peer.ip());
+            self.shards.first().engine.stop_resolving(peer.ip());
             let _ = self.ids.get(id).map(|id| id.state = State::Bound);
             self.notify(id, RDMA_CM_EVENT_ADDR_ERROR, -status, Vec::new());
         }

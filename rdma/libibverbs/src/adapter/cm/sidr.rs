@@ -27,12 +27,13 @@ impl Adapter {
         let from = id.ends.local.ok_or(Errno::INVAL)?;
         let request = SidrRequest { from, to, data: padded(&parameters.data)? };
         let marks = Marks { traffic_class: id.traffic_class, priority: 0 };
-        let request = self.engine.send_sidr_req(request, marks).map_err(explain)?;
+        let request = self.shards.first().engine.send_sidr_req(request, marks).map_err(explain)?;
         id.attempt.get_or_insert_with(|| (parameters.clone(), Instant::now() + LINGER));
         id.state = State::Asking(request);
-        id.qp = parameters.own.and_then(|own| Some((self.qps.get(own).ok()?.qp, own)));
+        id.qp =
+            parameters.own.and_then(|own| Some((self.shards.of(own).qps.get(own).ok()?.qp, own)));
         self.sidr_requests.insert(request, handle);
-        self.progress.on_arm();
+        self.shards.first().progress.on_arm();
         self.flush();
         Ok(())
     }
@@ -43,7 +44,8 @@ impl Adapter {
         handle: Handle,
         parameters: &Parameters,
     ) -> Result<()> {
-        let own = parameters.own.and_then(|own| Some((self.qps.get(own).ok()?.qp, own)));
+        let own =
+            parameters.own.and_then(|own| Some((self.shards.of(own).qps.get(own).ok()?.qp, own)));
         let named = parameters.param.map(|param| param.qp_num & MAX_24_BITS);
         let qp = own.map(|(qp, _)| Engine::qp_number(qp)).or(named).ok_or(Errno::INVAL)?;
         let (id, data) = (self.ids.get(handle)?, padded(&parameters.data)?);
@@ -52,7 +54,7 @@ impl Adapter {
             SidrReply { qp, queue_key: RDMA_UDP_QKEY, data, ..reply(&request, SidrReply::VALID) };
         id.state = State::Ended;
         id.qp = own;
-        self.engine.send_sidr_rep(request, reply);
+        self.shards.first().engine.send_sidr_rep(request, reply);
         self.flush();
         Ok(())
     }
@@ -60,12 +62,11 @@ impl Adapter {
     /// `data` fits.
     pub(super) fn decline_sidr_req(&mut self, request: Incoming, status: u8, data: &[u8]) {
         let reply = SidrReply { data: padded(data).unwrap_or([0; _]), ..reply(&request, status) };
-        self.engine.send_sidr_rep(request, reply);
+        self.shards.first().engine.send_sidr_rep(request, reply);
     }
 
-    #[cold]
     pub(in crate::adapter) fn poll_sidr(&mut self) {
-        while let Some((request, reply)) = self.engine.next_sidr_outcome() {
+        while let Some((request, reply)) = self.shards.first().engine.next_sidr_outcome() {
             if let Some(id) = self.sidr_requests.remove(&request) {
                 self.on_sidr_outcome(id, reply);
             }

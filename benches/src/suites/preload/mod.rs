@@ -30,6 +30,10 @@ const DEPTH: usize = 64;
 
 /// How much worse perftest's sends may be, in percent.
 const GATE: f64 = 25.0;
+const WRITE_LATENCY_GATE: f64 = 1.3;
+
+const THREADS: &str = "threads";
+const THREADS_FLOOR: f64 = 1.7;
 
 /// perftest's server does not say when it listens, so a client may have to try again.
 const START: Duration = Duration::from_millis(50);
@@ -77,10 +81,33 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
         match (case.op, 100.0 * values[0] / values[1]) {
             ("send", share) if case.is_latency() => report.gate(&what, share, 100.0 + GATE),
             ("send", share) => report.floor(&what, share, 100.0 - GATE),
+            (_, share) if case.is_latency() => {
+                report.gate(&what, share, 100.0 * WRITE_LATENCY_GATE)
+            }
             _ => {}
         }
     }
+    if arguments.filter.as_ref().is_none_or(|filter| THREADS.contains(filter)) {
+        threads(arguments.rounds, &mut report)?;
+    }
     Ok(report)
+}
+
+fn threads(rounds: usize, report: &mut Report) -> Result<()> {
+    let mut samples = [Vec::new(), Vec::new()];
+    for turn in 0..2 * rounds {
+        let count = (turn % 2 + 1).to_string();
+        let line = ["rdma", "run", "--", "verbs-threads", &count];
+        let output = Command::new("enara").args(line).output().context("cannot run enara")?;
+        let rate = String::from_utf8_lossy(&output.stdout).trim().parse();
+        samples[turn % 2].push(rate.with_context(|| format!("it printed no rate: {output:?}"))?);
+    }
+    let [one, two] = samples.map(median);
+    report.add(
+        [("one", one), ("two", two)].map(|(it, rate)| Figure::new(THREADS, it, "ops_per_s", rate)),
+    );
+    report.floor("the work of two threads over that of one", two / one, THREADS_FLOOR);
+    Ok(())
 }
 
 impl Case {

@@ -4,14 +4,14 @@ use enara_rdma_abi::{IBV_QPS_ERR, IBV_QPS_RESET, IBV_QPS_RTS, ibv_sge};
 use enara_rdma_engine::{Qp, Refusal, SendWr};
 use rustix::io::Errno;
 
-use super::{Adapter, Handle};
+use super::{Handle, Shard};
 use crate::convert::WorkRequest;
 use crate::{Result, require};
 
-/// This many doorbells in a row each send at once.
+/// This many doorbells in a row each send at once. After a longer run, only the first does.
 const PROMPT_DOORBELLS: u32 = 4;
 
-impl Adapter {
+impl Shard {
     /// Checks that `request` suits the queue pair, and translates it.
     #[inline]
     pub fn validate<'a>(
@@ -25,7 +25,7 @@ impl Adapter {
         require(pair.attributes.cap.max_send_wr > 0, Errno::NOMEM).map(|()| (pair.qp, wr))
     }
 
-    /// Queues a request. Call [`Adapter::ring_doorbell`] after the last.
+    /// Queues a request. Call [`Shard::ring_doorbell`] after the last.
     #[inline]
     pub fn post_send(&mut self, handle: Handle, request: &WorkRequest<'_>) -> Result<()> {
         let (qp, wr) = self.validate(handle, request)?;
@@ -48,7 +48,14 @@ impl Adapter {
 
     #[inline]
     pub(super) fn holds_posts(&self) -> bool {
-        self.doorbells > PROMPT_DOORBELLS
+        self.doorbells > if self.is_streaming { 1 } else { PROMPT_DOORBELLS }
+    }
+
+    #[inline]
+    pub(super) fn reset_doorbells(&mut self) {
+        if let run @ 1.. = std::mem::take(&mut self.doorbells) {
+            self.is_streaming = run > PROMPT_DOORBELLS;
+        }
     }
 
     #[inline]
