@@ -1,6 +1,6 @@
 //! Counts instructions, by running this same command again under callgrind.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::hint::black_box;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -64,10 +64,14 @@ fn write_profile() {
     black_box("a body, so that the call is kept");
 }
 
-fn run_again(profile: &Path) -> Result<String> {
-    // Unlike `env::args`, this includes any loader that started us.
+/// This process's command line. Unlike `env::args`, it includes any loader that started us.
+pub fn command_line() -> Result<Vec<OsString>> {
     let command = fs::read("/proc/self/cmdline")?;
     let words = command.strip_suffix(&[0]).unwrap_or(&command).split(|&byte| byte == 0);
+    Ok(words.map(|word| OsStr::from_bytes(word).into()).collect())
+}
+
+fn run_again(profile: &Path) -> Result<String> {
     let output = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", "--fair-sched=yes", "--dump-instr=yes"])
         .args([
@@ -75,7 +79,7 @@ fn run_again(profile: &Path) -> Result<String> {
             "--dump-after=enara_benches::callgrind::write_profile",
         ])
         .arg(format!("--callgrind-out-file={}", profile.display()))
-        .args(words.map(OsStr::from_bytes))
+        .args(command_line()?)
         .env(COUNTING, "")
         .stderr(Stdio::inherit())
         .output()

@@ -9,6 +9,7 @@ mod chart;
 mod cpu;
 mod dpdk;
 mod ends;
+mod floor;
 mod frames;
 mod namespaces;
 mod ours;
@@ -83,7 +84,7 @@ enum Suite {
 fn run(arguments: Arguments) -> anyhow::Result<()> {
     let report: Report = match arguments.suite {
         Suite::Driver => suites::driver::run(),
-        Suite::Dpdk(own) => suites::dpdk::run(&own, arguments.json),
+        Suite::Dpdk(own) => suites::dpdk::run(&own),
         Suite::Aarch64(own) => suites::aarch64::run(&own),
         Suite::Emulated => suites::aarch64::emulated(),
         Suite::Udp => suites::udp::run(),

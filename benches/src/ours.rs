@@ -1,10 +1,10 @@
 //! enara's side: the loops that a program would write, on the public API.
 
 use anyhow::{Context, Result};
-use enara::{Batch, Config, Error, Flow, Port, Queue};
+use enara::{Batch, Config, Error, Flow, Packet, Port, Queue};
 
-use crate::case::{Case, Work};
-use crate::frames::{self, Expected, HEAD, NUMBER};
+use crate::case::{Case, Extra, IMIX, Work};
+use crate::frames::{self, Expected, HEAD, HEADERS, NUMBER};
 use crate::testbed::{self, Driver, Job, RING, Testbed};
 use crate::trial::Trial;
 
@@ -65,18 +65,25 @@ impl Driver for Ours {
 
     fn run(&mut self, job: &Job) -> usize {
         let (queue, batch) = self.parts(job);
-        let moved = match job.case.work {
-            Work::Tx => transmit::<false>(queue, batch, job),
-            Work::Rx => receive(queue, batch, job, |_| ()),
-            Work::Forward => forward(queue, batch, job),
+        let moved = match (job.case.work, job.case.extra) {
+            (Work::Tx, Extra::Checksums) if job.case.len == IMIX => {
+                transmit_mix::<true>(queue, batch, job)
+            }
+            (Work::Tx, _) if job.case.len == IMIX => transmit_mix::<false>(queue, batch, job),
+            (Work::Tx, Extra::Checksums) => transmit::<true>(queue, batch, job),
+            (Work::Tx, _) => transmit::<false>(queue, batch, job),
+            (Work::Rx, Extra::Nothing) => receive(queue, batch, job, |_| true),
+            (Work::Rx, Extra::Checksums) => receive(queue, batch, job, Packet::checksum_verified),
+            (Work::Rx, Extra::Read) => receive(queue, batch, job, is_for_us),
+            (Work::Forward, Extra::Checksums) => forward::<true>(queue, batch, job),
+            (Work::Forward, _) => forward::<false>(queue, batch, job),
         };
         moved.unwrap_or(0)
     }
 
     fn inspect(&mut self, job: &Job, expected: &mut Expected) -> usize {
         let (queue, batch) = self.parts(job);
-        let see = |batch: &mut Batch| batch.iter().for_each(|packet| _ = expected.check(packet));
-        receive(queue, batch, job, see).unwrap_or(0)
+        receive(queue, batch, job, |packet| expected.check(packet)).unwrap_or(0)
     }
 }
 
@@ -86,14 +93,43 @@ pub fn transmit<const CHECKSUMS: bool>(
     batch: &mut Batch,
     job: &Job,
 ) -> Result<usize, Error> {
-    let (len, mut number, mut sent) = (HEAD.max(job.case.len.into()), job.first_number, 0);
+    let len = HEAD.max(job.case.len.into());
+    transmit_with::<CHECKSUMS>(queue, batch, job, || (&job.head, len))
+}
+
+#[inline(never)]
+fn transmit_mix<const CHECKSUMS: bool>(
+    queue: &mut Queue,
+    batch: &mut Batch,
+    job: &Job,
+) -> Result<usize, Error> {
+    let mut next = 0;
+    transmit_with::<CHECKSUMS>(queue, batch, job, || {
+        if next >= job.mix.len() {
+            next = 0;
+        }
+        let template = &job.mix[next];
+        next += 1;
+        (&template.head, template.len.into())
+    })
+}
+
+#[inline(always)]
+fn transmit_with<'a, const CHECKSUMS: bool>(
+    queue: &mut Queue,
+    batch: &mut Batch,
+    job: &Job,
+    mut next_frame: impl FnMut() -> (&'a [u8; HEAD], usize),
+) -> Result<usize, Error> {
+    let (mut number, mut sent) = (job.first_number, 0);
     for _ in 0..job.calls {
         queue.alloc_batch(batch, job.case.burst.into());
         for packet in &mut *batch {
+            let (template, len) = next_frame();
             if let Ok(frame) = packet.append_stale(len)
                 && let Some(head) = frame.first_chunk_mut::<HEAD>()
             {
-                *head = job.head;
+                *head = *template;
                 head[NUMBER..].copy_from_slice(&number.to_ne_bytes());
                 number += 1;
             }
@@ -106,30 +142,48 @@ pub fn transmit<const CHECKSUMS: bool>(
     Ok(sent)
 }
 
+/// Returns how many packets `accept` accepted.
 #[inline(never)]
 fn receive(
     queue: &mut Queue,
     batch: &mut Batch,
     job: &Job,
-    mut handle: impl FnMut(&mut Batch),
+    mut accept: impl FnMut(&Packet) -> bool,
 ) -> Result<usize, Error> {
-    let mut received = 0;
+    let mut accepted = 0;
     for _ in 0..job.calls {
-        received += queue.recv(batch)?;
-        handle(batch);
+        queue.recv(batch)?;
+        accepted += batch.iter().filter(|packet| accept(packet)).count();
         queue.recycle(batch);
     }
-    Ok(received)
+    Ok(accepted)
+}
+
+/// Whether the frame is UDP over IPv4, to our port.
+#[inline(always)]
+fn is_for_us(packet: &Packet) -> bool {
+    packet.first_chunk::<HEADERS>().is_some_and(|headers| {
+        headers[12..14] == [8, 0]
+            && headers[23] == 17
+            && headers[36..38] == frames::LOCAL_PORT.to_be_bytes()
+    })
 }
 
 #[inline(never)]
-pub fn forward(queue: &mut Queue, batch: &mut Batch, job: &Job) -> Result<usize, Error> {
+pub fn forward<const CHECKSUMS: bool>(
+    queue: &mut Queue,
+    batch: &mut Batch,
+    job: &Job,
+) -> Result<usize, Error> {
     let mut sent = 0;
     for _ in 0..job.calls {
         queue.recv(batch)?;
         for packet in &mut *batch {
             if let ([to, from, ..], _) = packet.as_chunks_mut::<6>() {
                 std::mem::swap(to, from);
+            }
+            if CHECKSUMS {
+                packet.request_checksums();
             }
         }
         sent += queue.send(batch)?.count();

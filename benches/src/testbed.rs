@@ -7,8 +7,8 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use enara_model::{Builder, Model, Profile, Wire};
 
-use crate::case::{Case, Work};
-use crate::frames::{Expected, FrameCheck, Frames, HEAD};
+use crate::case::{Case, Extra, MIX, Work};
+use crate::frames::{Expected, FrameCheck, Frames, HEAD, Template};
 use crate::trial::{Meter, Mode, Trial};
 
 /// The depth of every ring.
@@ -19,6 +19,27 @@ pub const ROUND: usize = 128;
 /// A `nitro-v4` whose doorbells are plain memory, so that it works only when it is stepped.
 pub fn model() -> Builder {
     Model::builder().profile(Profile::nitro_v4()).wire(Wire::Bench).mapped_doorbells()
+}
+
+/// The settings that a port is opened with, by both drivers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Shape {
+    /// An MTU of 1,500, and 256-byte LLQ entries.
+    Standard,
+    /// An MTU of 9,001, with buffers that hold a whole frame.
+    Jumbo,
+    /// 128-byte LLQ entries.
+    Llq128,
+}
+
+impl Shape {
+    pub fn mtu(self) -> usize {
+        if self == Self::Jumbo { 9001 } else { 1500 }
+    }
+
+    pub fn entry_bytes(self) -> usize {
+        if self == Self::Llq128 { 128 } else { 256 }
+    }
 }
 
 /// Steps the model, and checks that no rule was violated.
@@ -38,13 +59,16 @@ pub struct Job {
     pub calls: u32,
     pub first_number: u32,
     pub queue: u32,
+    /// Where lengths are mixed, the frames to send in turn in place of `head`.
+    pub mix: [Template; MIX.len()],
 }
 
 impl Job {
     /// `packets` of `frames` on the first queue.
-    pub fn new(frames: &Frames, case: Case, packets: usize, first_number: u32) -> Result<Self> {
+    pub fn new(frames: &Frames, case: Case, packets: usize, first_number: u32) -> Self {
         let calls = packets as u32 / u32::from(case.burst);
-        Ok(Self { head: frames.head()?, case, calls, first_number, queue: 0 })
+        let mix = std::array::from_fn(|at| frames.template(first_number + at as u32));
+        Self { head: frames.template(0).head, case, calls, first_number, queue: 0, mix }
     }
 }
 
@@ -113,8 +137,12 @@ impl Testbed {
         let first_number = (self.rounds * ROUND) as u32;
         let numbers = first_number..first_number + ROUND as u32;
         self.rounds += 1;
-        let mut frames = Frames::new(case.len.into(), self.peer_ports[queue])?;
-        let job = Job { queue: queue as u32, ..Job::new(&frames, case, ROUND, first_number)? };
+        let mut frames = Frames::new(case.len, self.peer_ports[queue])?;
+        let checksums = case.extra == Extra::Checksums;
+        if checksums {
+            frames = frames.without_checksums();
+        }
+        let job = Job { queue: queue as u32, ..Job::new(&frames, case, ROUND, first_number) };
 
         if case.work != Work::Tx {
             numbers.clone().for_each(|number| self.model.deliver(frames.numbered(number)));
@@ -132,7 +160,7 @@ impl Testbed {
         ensure!(moved == ROUND, "{moved} packets of {ROUND} were moved");
         self.expected_tx = match (case.work, self.driver.frame_check()) {
             (Work::Tx, Some(frame_check)) => Expected::new(frame_check, numbers),
-            (Work::Tx, None) => Expected::head_of(frames, numbers),
+            (Work::Tx, None) => Expected::head_of(frames, checksums, numbers),
             (Work::Rx, _) => Expected::nothing(),
             (Work::Forward, _) => Expected::whole(frames.with_macs_swapped(), numbers),
         };

@@ -16,7 +16,7 @@ use libloading::os::unix::Library;
 
 use crate::cpu;
 use crate::frames::Expected;
-use crate::testbed::{self, Driver, Job, RING, ROUND, Testbed};
+use crate::testbed::{self, Driver, Job, RING, ROUND, Shape, Testbed};
 
 pub const NAME: &str = "dpdk";
 
@@ -31,6 +31,8 @@ struct Setup<'a> {
     core: u32,
     ring: u32,
     round: u32,
+    mtu: u32,
+    entry_bytes: u32,
 }
 
 type CheckFn = unsafe extern "C" fn(&mut Expected, *const u8, usize);
@@ -41,7 +43,7 @@ struct Dpdk {
 }
 
 /// Starts DPDK, which a process can do only once. It pins this thread, so open other ports first.
-pub fn testbed() -> Result<Testbed> {
+pub fn testbed(shape: Shape) -> Result<Testbed> {
     let model = testbed::model().level(Level::Required).build()?;
     let folder = tempfile::tempdir()?;
     let (bar0, bar2) = model.with_device(|device| (device.bar0().clone(), device.bar2().cloned()));
@@ -57,6 +59,8 @@ pub fn testbed() -> Result<Testbed> {
         core: *cpu::CORES.first().context("there is no core to run on")? as u32,
         ring: RING as u32,
         round: ROUND as u32,
+        mtu: shape.mtu() as u32,
+        entry_bytes: shape.entry_bytes() as u32,
     };
     // SAFETY: the types are those in the harness, and `setup` outlives the call that reads it.
     let driver = unsafe {
@@ -69,16 +73,15 @@ pub fn testbed() -> Result<Testbed> {
     };
     // DPDK's own threads may touch the BARs for as long as the process lives.
     std::mem::forget(model.clone());
-    check_rings(&model)?;
+    check_rings(&model, shape)?;
     Ok(Testbed::new(model, driver))
 }
 
-/// DPDK picks its own LLQ entry size and may shrink a ring, which would spoil the comparison.
-fn check_rings(model: &Model) -> Result<()> {
-    const ENTRY_BYTES: usize = 256;
+/// DPDK may pick another LLQ entry size or shrink a ring, which would spoil the comparison.
+fn check_rings(model: &Model, shape: Shape) -> Result<()> {
     let rings = model.with_device(|device| [device.tx_queues(), device.rx_queues()].concat());
     let shapes: Vec<_> = rings.iter().map(|it| (it.depth.into(), it.llq_entry_bytes)).collect();
-    let ours = [(RING, Some(ENTRY_BYTES)), (RING, None)];
+    let ours = [(RING, Some(shape.entry_bytes())), (RING, None)];
     ensure!(shapes == ours, "DPDK's depths and entry sizes are {shapes:?}, and ours {ours:?}");
     Ok(())
 }

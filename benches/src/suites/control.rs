@@ -79,8 +79,8 @@ fn pause(change: impl Fn(&Port, usize) -> Result<(), enara::Error>) -> Result<f6
     let model = model()?;
     let port = Port::open_model(&model.clone().into(), Config::new())?;
     let (mut queue, mut batch) = (port.take_queue(0)?, Batch::new());
-    let frames = Frames::new(LONE.len.into(), 1024)?;
-    let job = Job::new(&frames, LONE, 1, 0)?;
+    let frames = Frames::new(LONE.len, 1024)?;
+    let job = Job::new(&frames, LONE, 1, 0);
     let samples = (0..PAUSES).map(|turn| {
         let start = Instant::now();
         change(&port, turn)?;
@@ -89,7 +89,7 @@ fn pause(change: impl Fn(&Port, usize) -> Result<(), enara::Error>) -> Result<f6
         let micros = start.elapsed().as_secs_f64() * 1e6;
         ensure!(sent == 1, "the queue did not resume");
         testbed::step(&model)?;
-        Expected::head_of(frames.clone(), 0..1).sent_by(&model)?;
+        Expected::head_of(frames.clone(), false, 0..1).sent_by(&model)?;
         port.tick(); // The watchdog frees the old rings.
         Ok(micros)
     });

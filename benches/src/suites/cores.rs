@@ -79,7 +79,7 @@ fn poll(mut queue: Queue, model: &Model, barrier: &SpinBarrier) -> Result<Sample
     const BOTH: usize = 2;
     let own = queue.index();
     cpu::pin(own)?;
-    let job = Job::new(&Frames::new(TX.len.into(), 1024)?, TX, ROUND, 0)?;
+    let job = Job::new(&Frames::new(TX.len, 1024)?, TX, ROUND, 0);
     let (mut batch, mut samples) = (Batch::new(), Samples::default());
     // Both threads draw the same random turns. A fixed order would give each kind of turn a
     // different cache state.

@@ -25,14 +25,14 @@ pub fn run() -> Result<Report> {
         .into_iter()
         .flat_map(|len| [(len, Mode::Warm, "warm"), (len, Mode::Cold, "cold")])
     {
-        let mut frames = Frames::new(len.into(), 1024)?;
-        let job = Job::new(&frames, Case::new(Work::Forward, len, 1), 1, 0)?;
+        let mut frames = Frames::new(len, 1024)?;
+        let job = Job::new(&frames, Case::new(Work::Forward, len, 1), 1, 0);
         let mut samples = Vec::new();
         for number in 0..SAMPLES {
             model.deliver(frames.numbered(number));
             testbed::step(&model)?;
             let mut meter = Meter::new(mode);
-            let echo = &mut || ours::forward(&mut queue, &mut batch, &job).unwrap_or(0);
+            let echo = &mut || ours::forward::<false>(&mut queue, &mut batch, &job).unwrap_or(0);
             ensure!(
                 meter.measure(|| model.written_in_last_step(), echo) == 1,
                 "no frame was echoed"

@@ -4,12 +4,11 @@ use anyhow::Result;
 use enara::net::{Host, UdpTemplate};
 use enara::{Batch, Error, Port, Queue};
 use enara_generator::{FCS, Generator, Stamp};
-use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 
 use crate::case::{Case, Work};
-use crate::frames::{Expected, FrameCheck, HEAD, HEADERS, LOCAL, LOCAL_PORT, NUMBER, PEER};
+use crate::frames::{self, Expected, FrameCheck, HEAD, HEADERS, LOCAL, LOCAL_PORT, NUMBER, PEER};
 use crate::report::Report;
-use crate::testbed::{self, Driver, Job, Testbed};
+use crate::testbed::{self, Driver, Job, Shape, Testbed};
 use crate::trial::{Mode, Trial};
 use crate::{callgrind, dpdk, ours, timing};
 
@@ -73,7 +72,7 @@ pub fn run() -> Result<Report> {
 /// Building and sending pktgen's frames, against DPDK's bare transmit.
 pub fn pktgen() -> Result<Report> {
     let mut trials = Layer::Pktgen.trials([TX])?;
-    trials.extend(dpdk::testbed()?.trials(dpdk::NAME, [TX]));
+    trials.extend(dpdk::testbed(Shape::Standard)?.trials(dpdk::NAME, [TX]));
     let mut report = Report::default();
     report.add(timing::ticks(&mut trials, &[Mode::Warm, Mode::Cold], timing::TURNS)?);
     Ok(report)
@@ -162,14 +161,7 @@ impl Program {
     }
 }
 
-/// The payload of a frame that has the right size and valid checksums, according to etherparse.
+/// The payload of a frame that has the right size and valid checksums.
 fn valid_payload(frame: &[u8]) -> Option<&[u8]> {
-    let packet = SlicedPacket::from_ethernet(frame).ok()?;
-    let (NetSlice::Ipv4(ip), TransportSlice::Udp(udp)) = (packet.net?, packet.transport?) else {
-        return None;
-    };
-    let header = ip.header().to_header();
-    let is_valid = header.header_checksum == header.calc_header_checksum()
-        && udp.to_header().calc_checksum_ipv4(&header, udp.payload()) == Ok(udp.checksum());
-    (is_valid && frame.len() == HEAD).then(|| udp.payload())
+    frames::valid_payload(frame).filter(|_| frame.len() == HEAD)
 }
