@@ -1,6 +1,6 @@
 //! Checksums both ways, by the device or in software, against etherparse's.
 
-use enara::{Config, Flow, TxMode, checksum};
+use enara::{Batch, Config, Fencing, Flow, TxMode, checksum};
 use enara_defs::feature::TxOffloads;
 use enara_model::{Profile, Quirks};
 use enara_tests::frames::{self, Shape};
@@ -67,6 +67,60 @@ fn requested_checksums_are_right_whoever_computes_them() {
             assert_eq!(rig.transmit(unasked), Ok(spoiled));
         }
     }
+}
+
+/// The fast paths take runs of like packets, so these bursts change kind at random places.
+#[test]
+fn bursts_of_any_mixture_get_the_checksums_that_they_ask_for() {
+    for_each_seed(scaled(2, 50), |seed| {
+        let mut rng = Rng::with_seed(seed);
+        let narrow = Config::new().tx_mode(TxMode::Llq128);
+        let others = [narrow, Config::new().fencing(Fencing::PerEntry)];
+        for mut rig in senders().chain(others.map(|config| Rig::new(Profile::nitro_v4(), config))) {
+            for _ in 0..40 {
+                let (mut batch, mut expected) =
+                    (Batch::with_capacity(rng.usize(1..70)), Vec::new());
+                while batch.room() > 0 {
+                    let (flow, asks, stays) =
+                        (flows()[rng.usize(..8) % 6 % 4], rng.u8(..4) > 0, rng.bool());
+                    let len =
+                        *rng.choice(&[0, 60, 64, 65, 96, 97, 128, 129, 224, 225, 1514]).unwrap();
+                    for _ in 0..rng.usize(1..40).min(batch.room()) {
+                        let len = if rng.u8(..16) == 0 { rng.usize(..300) } else { len };
+                        let frame =
+                            with_random_header(Shape::default().sized(flow, len), stays, &mut rng);
+                        let spoiled = frames::without_checksums(&frame);
+                        let mut packet = rig.packet(&spoiled);
+                        if asks {
+                            packet.request_checksums();
+                        }
+                        batch.push(packet).unwrap();
+                        expected.push(if asks { frame } else { spoiled });
+                    }
+                }
+                assert_eq!(rig.queues[0].send(&mut batch).unwrap().refusal(), None);
+                assert_eq!(rig.wire(), expected);
+            }
+        }
+    });
+}
+
+/// Changes the fields of an IPv4 header that its checksum covers. Now and then that comes to zero.
+fn with_random_header(mut frame: Vec<u8>, dont_fragment: bool, rng: &mut Rng) -> Vec<u8> {
+    if frame[12] == 0x08 {
+        let extreme = rng.choice([None, None, Some(0), Some(0xff)]).unwrap();
+        for at in [15, 18, 19, 22].into_iter().chain(26..34) {
+            frame[at] = extreme.unwrap_or_else(|| rng.u8(..));
+        }
+        frame[20] = if dont_fragment { 0x40 } else { 0 };
+        if rng.u8(..8) == 0 {
+            frame[18..20].fill(0);
+            checksum::fill(&mut frame);
+            frame.copy_within(24..26, 18);
+        }
+        checksum::fill(&mut frame);
+    }
+    frame
 }
 
 #[test]

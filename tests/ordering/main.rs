@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use enara::{Config, Fencing, Moderation, TxMode};
+use enara::{Config, Fencing, Moderation, Packet, TxMode};
 use enara_hal::trace::{self, Access};
 use enara_model::{Profile, Quirks, ordering};
 use enara_tests::{Rig, frames, model};
@@ -16,6 +16,13 @@ fn life(profile: Profile, config: Config) -> Vec<Access> {
         for _ in 0..12 {
             rig.assert_echoes();
             rig.queues[0].arm().unwrap();
+            for (flow, len) in [(frames::flow(1), 60), (frames::tcp(frames::flow(2)), 500)] {
+                let frame = frames::of(flow, len);
+                let mut batch = rig.batch(&vec![frames::without_checksums(&frame); 3]);
+                batch.iter_mut().for_each(Packet::request_checksums);
+                rig.queues[0].send(&mut batch).unwrap();
+                assert_eq!(rig.wire(), vec![frame; 3]);
+            }
             let frame = frames::numbered(1, 1500);
             let mut chain = rig.chain(frame.chunks(100));
             assert_eq!(rig.transmit_chain(&mut chain), Ok(vec![frame]));

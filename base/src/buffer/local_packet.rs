@@ -3,22 +3,49 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use super::{Buffer, DmaRange, Packet, PacketFlags, PacketInternals};
+use super::{Buffer, DmaRange, MIN_ROOM, NEAR, Packet, PacketFlags, PacketInternals};
 
 /// The packets that a fast path accepts.
 #[derive(Clone, Copy)]
-pub struct PacketFilter {
-    /// A packet with any of these flags is rejected.
-    pub unwanted: PacketFlags,
-    /// The shortest frame.
-    pub min_len: u16,
-    /// The longest.
-    pub max_len: u16,
+pub enum PacketFilter {
+    /// Those of any length in a range.
+    Between {
+        /// A packet with any of these flags is rejected.
+        unwanted: PacketFlags,
+        /// So is one that lacks any of these.
+        wanted: PacketFlags,
+        /// The shortest frame and the longest.
+        lens: [u16; 2],
+    },
+    /// Those with just these flags and this length. All that depends on it is then constant in a loop.
+    Exactly(PacketFlags, u16),
 }
 
 impl PacketFilter {
-    pub(super) const ANY: Self =
-        Self { unwanted: PacketFlags::empty(), min_len: 0, max_len: u16::MAX };
+    pub(super) const ANY: Self = Self::Between {
+        unwanted: PacketFlags::empty(),
+        wanted: PacketFlags::empty(),
+        lens: [0, u16::MAX],
+    };
+
+    /// The length of a packet that passes, and that has not moved.
+    #[inline(always)]
+    fn check(self, packet: &Packet) -> Option<usize> {
+        let above_len =
+            |flags: PacketFlags| usize::from((flags - PacketFlags::MOVED).bits()) << u16::BITS;
+        match self {
+            Self::Exactly(flags, len) => {
+                let word = packet.len_unless(PacketFlags::from_bits_retain(u16::MAX));
+                (word == above_len(flags) | usize::from(len)).then_some(len.into())
+            }
+            Self::Between { unwanted, wanted, lens: [min, max] } => {
+                let len = packet
+                    .len_unless(unwanted | wanted | PacketFlags::MOVED)
+                    .wrapping_sub(above_len(wanted));
+                (len >= min.into() && len <= max.into()).then_some(len)
+            }
+        }
+    }
 }
 
 /// A packet from the queue's own pool that has not [moved](PacketFlags::MOVED). The device can access it,
@@ -38,11 +65,7 @@ impl<'a> LocalPacket<'a> {
         dma_range: DmaRange<'a>,
         filter: PacketFilter,
     ) -> Option<Self> {
-        let (min_len, max_len) = (usize::from(filter.min_len), usize::from(filter.max_len));
-        let len = packet.len_unless(filter.unwanted | PacketFlags::MOVED);
-        if len < min_len || len > max_len {
-            return None;
-        }
+        let len = filter.check(packet)?;
         let data = packet.data();
         dma_range.covers(data.addr().get()).then_some(Self { packet, data, len, dma_range })
     }
@@ -57,6 +80,14 @@ impl<'a> LocalPacket<'a> {
     #[inline(always)]
     pub fn data(&self) -> NonNull<u8> {
         self.data
+    }
+
+    /// The first `N` bytes from [`LocalPacket::data`] on, which may be more than the frame.
+    #[inline(always)]
+    pub fn start<const N: usize>(&mut self) -> &mut [u8; N] {
+        const { assert!(NEAR + N <= MIN_ROOM) }
+        // SAFETY: the bytes are in the packet's own buffer, and pool pages are always initialised.
+        unsafe { self.data.cast().as_mut() }
     }
 
     /// The bus address of the first byte.

@@ -4,6 +4,8 @@ use std::ptr::NonNull;
 
 use zerocopy::FromZeros;
 
+use super::checksum::Ipv4Class;
+use super::size::{BLOCK, SHORT_FRAME};
 use crate::trace::{self, Access};
 
 /// A SIMD instruction set that is known to be present, and its operations on one block.
@@ -44,6 +46,24 @@ pub trait Lanes: Copy {
         unsafe { from.cast::<Self::Block>().read_unaligned() }
     }
 
+    /// The first two blocks of a frame.
+    #[inline(always)]
+    fn load_start(self, start: &[u8; SHORT_FRAME]) -> [Self::Block; 2] {
+        // SAFETY: `start` is two blocks long.
+        unsafe { [self.load(start.as_ptr()), self.load(start.as_ptr().add(BLOCK))] }
+    }
+
+    /// The same with their checksum fields filled in, if the frame of `len` bytes is of `class`.
+    #[inline(always)]
+    fn load_seeded(
+        self,
+        class: &Ipv4Class,
+        start: &mut [u8; SHORT_FRAME],
+        len: usize,
+    ) -> Option<[Self::Block; 2]> {
+        class.seed(start, len).map(|()| self.load_start(start))
+    }
+
     /// Stores in ascending order. The compiler neither merges, splits nor reorders these.
     ///
     /// # Safety
@@ -72,7 +92,7 @@ mod x86 {
     use std::arch::x86_64::{__m128i, __m256i, _mm_and_si128, _mm256_and_si256};
     use std::ptr::NonNull;
 
-    use super::{Baseline, Lanes, record};
+    use super::{Baseline, Ipv4Class, Lanes, SHORT_FRAME, record};
 
     /// The first is usually the same for a whole run, and so waits in a vector. The second is
     /// stored from the registers that it was composed in.
@@ -127,7 +147,8 @@ mod x86 {
             }
             let present = is_x86_feature_detected!("avx2")
                 && is_x86_feature_detected!("bmi1")
-                && is_x86_feature_detected!("bmi2");
+                && is_x86_feature_detected!("bmi2")
+                && is_x86_feature_detected!("movbe");
             present.then_some(Self(()))
         }
     }
@@ -142,7 +163,7 @@ mod x86 {
             work: impl FnOnce(Self, A, B, C, D) -> R,
         ) -> R {
             #[inline(never)]
-            #[target_feature(enable = "avx2,bmi1,bmi2")]
+            #[target_feature(enable = "avx2,bmi1,bmi2,movbe")]
             fn enabled<A, B, C, D, R>(
                 lanes: Avx2,
                 a: A,
@@ -161,6 +182,17 @@ mod x86 {
         fn and(self, left: __m256i, right: __m256i) -> __m256i {
             // SAFETY: only `detect` makes an `Avx2`.
             unsafe { _mm256_and_si256(left, right) }
+        }
+
+        #[inline(always)]
+        fn load_seeded(
+            self,
+            class: &Ipv4Class,
+            start: &mut [u8; SHORT_FRAME],
+            len: usize,
+        ) -> Option<[__m256i; 2]> {
+            // SAFETY: only `detect` makes an `Avx2`.
+            unsafe { class.vectors.seeded(start, len) }
         }
 
         #[inline(always)]

@@ -3,25 +3,23 @@
 //! An entry is built in registers and stored whole, in ascending 32-byte blocks, so that the CPU's
 //! write-combining buffers are flushed as full cache lines. The window is never read.
 
+mod checksum;
 mod lanes;
+mod size;
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::ptr::NonNull;
 
-use enara_base::{LocalPacket, MIN_ROOM, NEAR, SharedMemory};
+pub use checksum::{IPV4_HEADER, Ipv4Class, PLAIN_IPV4};
+use enara_base::{CACHE_LINE, LocalPacket, MIN_ROOM, NEAR, SharedMemory};
 #[cfg(target_arch = "x86_64")]
 pub use lanes::Avx2;
 pub use lanes::{Baseline, Lanes};
+pub use size::{BLOCK, MAX_ENTRY, PUSHED_HEADER, SHORT_FRAME};
 use zerocopy::FromZeros;
 
-/// The bytes in one store.
-pub const BLOCK: usize = 32;
-
-/// A frame up to this long is copied with the fewest loads.
-pub const SHORT_FRAME: usize = 2 * BLOCK;
-
-/// The largest entry.
-pub const MAX_ENTRY: usize = 256;
+const TWO_LINES: usize = 2 * CACHE_LINE;
 
 /// Any window on this is a run of ones, then zeros: the mask for a frame of some length.
 static TAIL_MASKS: [[u8; MAX_ENTRY]; 2] = [[0xff; MAX_ENTRY], [0; MAX_ENTRY]];
@@ -73,42 +71,65 @@ impl<const N: usize> Slot<N> {
     /// The bytes of a frame that fit behind the first block.
     pub const INLINE: usize = N - BLOCK;
 
-    /// Stores two descriptors, then as much of the frame as fits, then zeros.
+    /// Stores two descriptors, then the whole frame, then zeros. `start` is the frame's first blocks,
+    /// of which it is known to fill `filled` bytes.
     #[inline(always)]
-    pub fn write<L: Lanes>(&self, lanes: L, descriptors: [[u64; 2]; 2], packet: &LocalPacket<'_>) {
-        const { assert!(N.is_multiple_of(BLOCK) && N > 2 * BLOCK && N <= MAX_ENTRY) }
-        const { assert!(NEAR + N <= MIN_ROOM) }
-        let (data, len) = (packet.data(), packet.len());
-        // SAFETY: the first block of an aligned slot.
-        unsafe { lanes::store_descriptors(self.start(), descriptors) };
-        // SAFETY: a packet that has not moved has `N` bytes of its own buffer to read.
-        unsafe {
-            match len {
-                ..=SHORT_FRAME => self.copy(lanes, data, SHORT_FRAME, Some(len)),
-                _ if len < Self::INLINE => self.copy(lanes, data, Self::INLINE, Some(len)),
-                _ => self.copy(lanes, data, Self::INLINE, None),
-            }
+    pub fn write_whole<L: Lanes>(
+        &self,
+        lanes: L,
+        descriptors: [[u64; 2]; 2],
+        start: [L::Block; 2],
+        filled: usize,
+        packet: &LocalPacket<'_>,
+    ) {
+        // No cache line beyond the frame's is read, but for the last of the longest frames.
+        match packet.len() {
+            ..=SHORT_FRAME => self.write(lanes, descriptors, start, packet, filled..SHORT_FRAME),
+            ..=TWO_LINES => self.write(lanes, descriptors, start, packet, SHORT_FRAME..TWO_LINES),
+            _ => self.write(lanes, descriptors, start, packet, TWO_LINES..Self::INLINE),
         }
     }
 
-    /// Fills the slot behind its first block with `span` bytes from `data`, zeroing
-    /// those from `len` on, and then with zeros. All but `len` is constant, so the loop unrolls.
-    ///
-    /// # Safety
-    /// `span` bytes at `data` are readable, and `len` is within them.
+    /// As [`Slot::write_whole`], with only the first [`PUSHED_HEADER`] bytes of a longer frame.
     #[inline(always)]
-    unsafe fn copy<L: Lanes>(&self, lanes: L, data: NonNull<u8>, span: usize, len: Option<usize>) {
+    pub fn write_header<L: Lanes>(
+        &self,
+        lanes: L,
+        descriptors: [[u64; 2]; 2],
+        start: [L::Block; 2],
+        packet: &LocalPacket<'_>,
+    ) {
+        self.write(lanes, descriptors, start, packet, PUSHED_HEADER..PUSHED_HEADER);
+    }
+
+    /// Copies the frame up to `masked.end`. In `masked`, bytes past its length are zeroed. The range
+    /// is constant, so the loop unrolls.
+    #[inline(always)]
+    fn write<L: Lanes>(
+        &self,
+        lanes: L,
+        descriptors: [[u64; 2]; 2],
+        start: [L::Block; 2],
+        packet: &LocalPacket<'_>,
+        masked: Range<usize>,
+    ) {
+        const { assert!(N.is_multiple_of(BLOCK) && N > PUSHED_HEADER && N <= MAX_ENTRY) }
+        const { assert!(NEAR + N <= MIN_ROOM) }
+        let len = packet.len().min(MAX_ENTRY);
+        // SAFETY: the first block of an aligned slot.
+        unsafe { lanes::store_descriptors(self.start(), descriptors) };
         for at in (0..Self::INLINE / BLOCK).map(|block| block * BLOCK) {
-            // SAFETY: the frame is read below `span`, the masks within their table, and the store
-            // is to an aligned block of the slot.
+            // SAFETY: a packet that has not moved has `N` bytes of its own buffer to read, the masks
+            // are read within their table, and the store is to an aligned block of the slot.
             unsafe {
-                let mut block = L::Block::new_zeroed();
-                if at < span {
-                    block = lanes.load(data.add(at).as_ptr());
-                    if let Some(len) = len {
-                        let masks = TAIL_MASKS.as_ptr().cast::<u8>();
-                        block = lanes.and(block, lanes.load(masks.add(MAX_ENTRY + at).sub(len)));
-                    }
+                let mut block = match start.get(at / BLOCK) {
+                    Some(&block) => block,
+                    None if at < masked.end => lanes.load(packet.data().add(at).as_ptr()),
+                    None => L::Block::new_zeroed(),
+                };
+                if masked.contains(&at) {
+                    let masks = TAIL_MASKS.as_ptr().cast::<u8>();
+                    block = lanes.and(block, lanes.load(masks.add(MAX_ENTRY + at).sub(len)));
                 }
                 lanes.store(self.start().add(BLOCK + at), block);
             }

@@ -80,9 +80,9 @@ impl RxRing {
         let word = ahead.load_phase::<u64, STATUS>();
         if word as u32 & PHASE == self.head.phase(self.config.depth) {
             let (len, id) = ((word >> (8 * LEN)) as u16, (word >> (8 * ID)) as u16);
-            // Of a longer frame, as much as goes inline if it is sent on.
+            // Of a longer frame, as much as usually goes inline if it is sent on.
             if len > 64 {
-                self.dma_buffers.prefetch(id, 4)
+                self.dma_buffers.prefetch(id, 2)
             } else {
                 self.dma_buffers.prefetch(id, 1)
             }

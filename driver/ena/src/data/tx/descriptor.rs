@@ -47,8 +47,9 @@ pub(super) fn leading(
     inline: usize,
     offload: Offload,
 ) -> Descriptor {
-    let work = offload.work | u32::from(id) << tx_offload::ID_LOW.shift;
-    [low | u64::from(tx::COMPLETION) | u64::from(work) << 32, high | (inline as u64) << 56]
+    let (work, id) =
+        (u64::from(offload.work) << 32, u64::from(id) << (32 + tx_offload::ID_LOW.shift));
+    [low | u64::from(tx::COMPLETION) | work | id, high | (inline as u64) << 56]
 }
 
 /// Adds bits of [`tx`].

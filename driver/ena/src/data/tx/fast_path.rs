@@ -5,15 +5,16 @@
 
 use enara_base::frame::ETHERNET_HEADER;
 use enara_base::{
-    Batch, CACHE_LINE, Cache, Fencing, PacketFilter, PacketFlags, QueueCounters, prefetch_lines,
+    Batch, CACHE_LINE, Cache, Fencing, PacketFilter, PacketFlags, PacketInternals, QueueCounters,
+    prefetch_lines,
 };
 use enara_hal::barrier;
 #[cfg(target_arch = "x86_64")]
 use enara_hal::llq::Avx2;
-use enara_hal::llq::{BLOCK, Baseline, Lanes, SHORT_FRAME};
+use enara_hal::llq::{BLOCK, Baseline, Lanes, PUSHED_HEADER, SHORT_FRAME, Slot};
 
 use super::in_flight::InFlight;
-use super::llq_entry::Writer;
+use super::llq_entry::{Checksums, Writer};
 use super::request_table::RequestTable;
 use super::ring::{FastPath, SqTail};
 use super::{LlqConfig, Submissions, TxConfig, TxRing, offload};
@@ -21,10 +22,13 @@ use crate::data::position::Position;
 
 /// The packets that an instance of the loop accepts. The fewer kinds, the more stays in registers.
 type FastPathKind = u8;
+/// Short frames that ask for nothing. The other kinds add to it.
 const SHORT: FastPathKind = 0;
 const ANY_LENGTH: FastPathKind = 1;
-/// Any length, with checksums if asked for, and a fence per entry if the ring has that.
-const OFFLOADING: FastPathKind = 2;
+/// Every packet asks for checksums, and is of the first one's class. Short ones have its length too.
+const CHECKSUMS: FastPathKind = 2;
+/// Each packet may ask for checksums, and the ring may want a fence for each entry.
+const MIXED: FastPathKind = 4;
 
 impl FastPath {
     const IDLE: Self = Self::Baseline(|_, _, _, _, _| false);
@@ -83,38 +87,62 @@ fn compiled<L: Lanes, const N: usize, const META: bool, const GENERAL: bool>(
     counters: &QueueCounters,
 ) -> bool {
     macro_rules! outlined {
-        ($push:ident, $kind:ident, $lanes:expr, $arguments:expr) => {
+        ($push:ident, $kind:expr, $lanes:expr, $arguments:expr) => {
             $lanes.run(
                 $arguments,
                 #[inline(always)]
                 |lanes, ring: &mut TxRing, batch, cache, counters| {
-                    ring.$push::<L, N, META, $kind>(lanes, batch, cache, counters).is_some()
+                    ring.$push::<L, N, META, { $kind }>(lanes, batch, cache, counters).is_some()
                 },
             )
         };
     }
     if GENERAL {
-        return outlined!(push, OFFLOADING, lanes, (ring, batch, cache, counters));
+        return outlined!(push, MIXED | ANY_LENGTH, lanes, (ring, batch, cache, counters));
     }
     lanes.run(
         (ring, batch, cache, counters),
         #[inline(always)]
         |lanes, ring, batch, cache, counters| {
             if let [packet] = &batch[..] {
-                if packet.len() > SHORT_FRAME {
-                    return outlined!(
+                return match (packet.flags().contains(PacketFlags::FILL_CHECKSUMS), packet.len()) {
+                    (false, ..=SHORT_FRAME) => ring
+                        .push_single::<L, N, META, SHORT>(lanes, batch, cache, counters)
+                        .is_some(),
+                    (false, _) => {
+                        outlined!(push_single, ANY_LENGTH, lanes, (ring, batch, cache, counters))
+                    }
+                    (true, _) => outlined!(
                         push_single,
-                        ANY_LENGTH,
+                        CHECKSUMS | ANY_LENGTH,
                         lanes,
                         (ring, batch, cache, counters)
-                    );
-                }
-                ring.push_single::<L, N, META, SHORT>(lanes, batch, cache, counters).is_some()
-            } else if batch.first().is_some_and(|first| first.len() <= SHORT_FRAME) {
-                outlined!(push, SHORT, lanes, (ring, batch, cache, counters))
-            } else {
-                outlined!(push, ANY_LENGTH, lanes, (ring, batch, cache, counters))
+                    ),
+                };
             }
+            lanes.run(
+                (ring, batch, cache, counters),
+                #[inline(always)]
+                |lanes, ring, batch, cache, counters| {
+                    macro_rules! push {
+                        ($kind:expr) => {
+                            outlined!(
+                                push,
+                                $kind,
+                                lanes,
+                                (&mut *ring, &mut *batch, &mut *cache, counters)
+                            )
+                        };
+                    }
+                    let Some(first) = batch.first() else { return false };
+                    let is_short = first.len() <= SHORT_FRAME;
+                    if first.flags().contains(PacketFlags::FILL_CHECKSUMS) {
+                        is_short && push!(CHECKSUMS) || push!(CHECKSUMS | ANY_LENGTH)
+                    } else {
+                        is_short && push!(SHORT) || push!(ANY_LENGTH)
+                    }
+                },
+            )
         },
     )
 }
@@ -139,16 +167,13 @@ impl TxRing {
         let RequestTable { requests, dma_buffers, with_buffers, .. } = &mut in_flight.table;
         let slots = window.slots::<N>().get(index..index + limit)?;
         let requests = requests.get(place..place + limit)?;
-        if KIND == ANY_LENGTH {
-            // Only a frame's first line is likely to be in the cache. The rest can come together.
-            for packet in batch.iter().take(limit) {
-                prefetch_lines(packet.as_ptr(), 1..N / CACHE_LINE);
-            }
+        let (filter, checksums) = accepted::<KIND>(config, batch)?;
+        if KIND & ANY_LENGTH != 0 {
+            prefetch_inline::<N>(batch);
         }
-        let fence_each =
-            KIND == OFFLOADING && config.llq.is_some_and(|llq| llq.fencing == Fencing::PerEntry);
-        let offloads = KIND == OFFLOADING && config.offloads.contains(offload::PLAIN);
-        let mut writer = Writer { lanes, phase: budget.phase, offloads, with_buffers };
+        let is_mixed = KIND & MIXED != 0;
+        let fence_each = is_mixed && config.llq.is_some_and(|llq| llq.fencing == Fencing::PerEntry);
+        let mut writer = Writer { lanes, phase: budget.phase, with_buffers };
         let (mut ring_before, mut bytes) = (sq.budget(), 0);
         let entries = slots.iter().zip(requests).zip(0..limit).map(
             #[inline(always)]
@@ -163,7 +188,7 @@ impl TxRing {
         let count = cache.consume(
             batch,
             entries,
-            filter::<KIND>(config, offloads),
+            filter,
             dma_buffers,
             #[inline(always)]
             |packet, (slot, request)| {
@@ -171,11 +196,21 @@ impl TxRing {
                     barrier::write_combined();
                 }
                 let len = packet.len();
-                let disposition = writer.write::<N, META>(slot, request.id(), packet)?;
+                let disposition =
+                    if is_mixed && packet.flags().contains(PacketFlags::FILL_CHECKSUMS) {
+                        let own =
+                            Checksums::like(&packet).filter(|it| len >= it.class.min_len.into())?;
+                        writer.write::<N, META>(slot, request.id(), packet, Some(&own))?
+                    } else {
+                        writer.write::<N, META>(slot, request.id(), packet, checksums.as_ref())?
+                    };
                 bytes += len;
                 Some(disposition)
             },
         );
+        if let PacketFilter::Exactly(_, len) = filter {
+            bytes = count * usize::from(len); // So that the loop need not add them up.
+        }
         record_sent(sq, &mut in_flight.sent, counters, count, bytes);
         budget.len -= count;
         batch.is_empty().then(|| sq.ring(counters))
@@ -201,24 +236,25 @@ impl TxRing {
         let id = in_flight.table.requests.get(in_flight.sent.index(config.depth))?.id();
         let InFlight { table: RequestTable { dma_buffers, with_buffers, .. }, sent, .. } =
             in_flight;
-        let mut writer = Writer { lanes, phase: budget.phase, offloads: false, with_buffers };
+        let (filter, checksums) = accepted::<KIND>(config, batch)?;
+        let mut writer = Writer { lanes, phase: budget.phase, with_buffers };
         cache.consume_single(
             batch,
-            filter::<KIND>(config, false),
+            filter,
             dma_buffers,
             #[inline(always)]
             |packet| {
                 let len = packet.len();
-                let disposition = writer.write::<N, META>(slot, id, packet)?;
+                let disposition = writer.write::<N, META>(slot, id, packet, checksums.as_ref())?;
                 record_sent(sq, sent, counters, 1, len);
                 budget.len = left;
                 Some(disposition)
             },
         )?;
         sq.ring_at(sq.tail, counters);
-        if KIND == ANY_LENGTH {
+        if KIND & ANY_LENGTH != 0 {
             // With this buffer lent, the next packet is built in one that is probably not cached.
-            cache.prefetch_next(N / CACHE_LINE);
+            cache.prefetch_next(PUSHED_HEADER.div_ceil(CACHE_LINE));
         }
         Some(())
     }
@@ -238,14 +274,44 @@ fn record_sent(
     counters.tx_bytes.add(bytes);
 }
 
+/// The packets that a loop takes, and the checksums that all of them ask for.
 #[inline(always)]
-fn filter<const KIND: FastPathKind>(config: &TxConfig, offloads: bool) -> PacketFilter {
-    PacketFilter {
-        unwanted: if offloads { PacketFlags::empty() } else { PacketFlags::FILL_CHECKSUMS },
+fn accepted<const KIND: FastPathKind>(
+    config: &TxConfig,
+    batch: &Batch,
+) -> Option<(PacketFilter, Option<Checksums>)> {
+    // No MTU is so small as to forbid a short frame.
+    let max_len = if KIND & ANY_LENGTH == 0 { SHORT_FRAME } else { config.max_frame } as u16;
+    let is_offered = config.offloads.contains(offload::PLAIN);
+    let (none, asking) = (PacketFlags::empty(), PacketFlags::FILL_CHECKSUMS);
+    if KIND & CHECKSUMS == 0 {
+        let unwanted = if KIND & MIXED != 0 && is_offered { none } else { asking };
         // A shorter frame may end inside a VLAN tag, which the general path checks.
-        min_len: ETHERNET_HEADER as u16 + 4,
-        // No MTU is so small as to forbid a short frame.
-        max_len: if KIND == SHORT { SHORT_FRAME } else { config.max_frame } as u16,
+        let lens = [ETHERNET_HEADER as u16 + 4, max_len];
+        return Some((PacketFilter::Between { unwanted, wanted: none, lens }, None));
+    }
+    let first = batch.first()?;
+    let checksums = Checksums::like(first).filter(|_| is_offered)?;
+    let min_len = checksums.class.min_len;
+    let filter = match KIND & ANY_LENGTH {
+        0 => PacketFilter::Exactly(
+            first.flags() | asking,
+            (first.len() as u16).max(min_len).min(max_len),
+        ),
+        _ => PacketFilter::Between { unwanted: none, wanted: asking, lens: [min_len, max_len] },
+    };
+    Some((filter, Some(checksums)))
+}
+
+/// Only a frame's first line is likely to be in the cache. The others that go inline can come
+/// together. The first frame's length stands for all.
+#[inline(always)]
+fn prefetch_inline<const N: usize>(batch: &Batch) {
+    let is_long_and_whole = |len| (2 * CACHE_LINE + 1..=Slot::<N>::INLINE).contains(&len);
+    if batch.first().is_some_and(|first| is_long_and_whole(first.len())) {
+        batch.iter().for_each(|packet| prefetch_lines(packet.as_ptr(), 1..N / CACHE_LINE));
+    } else {
+        batch.iter().for_each(|packet| prefetch_lines(packet.as_ptr(), 1..2));
     }
 }
 

@@ -1,9 +1,9 @@
 //! Writes LLQ entries: a packet's descriptors, then the first bytes of its frame.
 
-use enara_base::{Disposition, Fencing, LocalPacket, PacketFlags};
+use enara_base::{Disposition, Fencing, LocalPacket};
 use enara_defs::io::tx;
 use enara_hal::barrier;
-use enara_hal::llq::{Lanes, MAX_ENTRY, Slot, Window};
+use enara_hal::llq::{BLOCK, Ipv4Class, Lanes, MAX_ENTRY, PUSHED_HEADER, Slot, Window};
 use zerocopy::IntoBytes;
 
 use super::descriptor::{self, Descriptor, Offload};
@@ -13,31 +13,54 @@ use super::{LlqConfig, offload};
 pub(super) struct Writer<'a, L> {
     pub lanes: L,
     pub phase: u32,
-    /// Whether packets may ask for checksums.
-    pub offloads: bool,
     pub with_buffers: &'a mut usize,
 }
 
+/// A request for the checksums of a class of packets.
+#[derive(Clone, Copy)]
+pub(super) struct Checksums {
+    /// A copy, so that a loop can keep it in registers.
+    pub class: Ipv4Class,
+    offload: Offload,
+}
+
+impl Checksums {
+    /// For packets like `frame`.
+    #[inline(always)]
+    pub fn like(frame: &[u8]) -> Option<Self> {
+        let class = Ipv4Class::candidate(frame)?;
+        Some(Self { class: *class, offload: offload::plain(class) })
+    }
+}
+
 impl<L: Lanes> Writer<'_, L> {
-    /// Writes the packet's entry to `slot`, unless it needs the general path.
+    /// Writes the packet's entry to `slot`, unless it needs the general path or is not of the class
+    /// of `checksums`. It must be no shorter than that class allows.
     #[inline(always)]
     pub fn write<const N: usize, const META: bool>(
         &mut self,
         slot: &Slot<N>,
         id: u16,
         mut packet: LocalPacket<'_>,
+        checksums: Option<&Checksums>,
     ) -> Option<Disposition> {
-        let wants_offload = self.offloads && packet.flags().contains(PacketFlags::FILL_CHECKSUMS);
-        let offload = if wants_offload { offload::plain(&mut packet)? } else { Offload::default() };
-        let header = EntryHeader { id, offload, meta: META || wants_offload, phase: self.phase };
-        let (len, inline) = (packet.len(), Slot::<N>::INLINE);
+        let (lanes, len) = (self.lanes, packet.len());
+        let (start, offload) = match checksums {
+            Some(it) => (lanes.load_seeded(&it.class, packet.start(), len)?, it.offload),
+            None => (lanes.load_start(packet.start()), Offload::default()),
+        };
+        let meta = META || checksums.is_some();
+        let header = EntryHeader { id, offload, meta, phase: self.phase };
         // The device will not read the buffer of a frame that is wholly inline: it is free at once.
-        if len <= inline {
-            slot.write(self.lanes, header.descriptors(descriptor::data(0, 0), len), &packet);
+        if len <= Slot::<N>::INLINE {
+            let descriptors = header.descriptors(descriptor::data(0, 0), len);
+            let filled = if checksums.is_some() { BLOCK } else { 0 };
+            slot.write_whole(lanes, descriptors, start, filled, &packet);
             Some(Disposition::Freed)
-        } else if offload::headers_surely_fit(&packet, inline) {
-            let rest = descriptor::data(packet.bus_address() + inline as u64, len - inline);
-            slot.write(self.lanes, header.descriptors(rest, inline), &packet);
+        } else if checksums.is_some() || offload::headers_surely_fit(&packet, PUSHED_HEADER) {
+            let rest = packet.bus_address() + PUSHED_HEADER as u64;
+            let rest = descriptor::data(rest, len - PUSHED_HEADER);
+            slot.write_header(lanes, header.descriptors(rest, PUSHED_HEADER), start, &packet);
             *self.with_buffers += 1;
             Some(Disposition::Lent(id))
         } else {

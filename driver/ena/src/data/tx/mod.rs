@@ -135,6 +135,11 @@ impl TxRing {
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Option<Refusal> {
+        // The first run may have ended at the ring's end, or at a change of class.
+        if batch.len() > 1 {
+            self.update_budget(batch.len());
+            self.plain.run(self, batch, cache, counters);
+        }
         while !batch.is_empty() {
             let waiting = batch.len();
             self.update_budget(waiting);

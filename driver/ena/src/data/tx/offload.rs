@@ -4,12 +4,10 @@ use enara_base::frame::{ETHERNET_HEADER, Headers, Transport, checksum};
 use enara_base::{Packet, Protocol, QueueCounters, Refusal};
 use enara_defs::feature::TxOffloads;
 use enara_defs::io::{l3, l4, meta_headers, tx_offload};
+use enara_hal::llq::{IPV4_HEADER, Ipv4Class, PLAIN_IPV4};
 
 use super::descriptor::Offload;
 
-/// The EtherType and first byte of IPv4 with no VLAN tag and no options.
-const PLAIN_IPV4: [u8; 3] = [0x08, 0x00, 0x45];
-const IPV4_END: usize = ETHERNET_HEADER + 20;
 const IPV6_END: usize = ETHERNET_HEADER + 40;
 const TCP: u8 = Transport::number(Protocol::Tcp);
 const UDP: u8 = Transport::number(Protocol::Udp);
@@ -21,41 +19,28 @@ pub(super) const PLAIN: TxOffloads = TxOffloads::L4_IPV4_PARTIAL;
 #[inline(always)]
 pub(super) fn headers_surely_fit(frame: &[u8], room: usize) -> bool {
     let Some(start) = frame.first_chunk::<{ IPV6_END + 20 }>() else { return true };
-    match [start[12], start[13], start[14], start[20]] {
-        [0x08, 0x00, version, ..] => version == PLAIN_IPV4[2],
-        [0x86, 0xdd, .., UDP] => true,
-        [0x86, 0xdd, .., TCP] => IPV6_END + usize::from(start[IPV6_END + 12] >> 4) * 4 <= room,
+    if start[12..15] == PLAIN_IPV4 {
+        return true;
+    }
+    match [start[12], start[13], start[20]] {
+        [0x86, 0xdd, UDP] => true,
+        [0x86, 0xdd, TCP] => IPV6_END + usize::from(start[IPV6_END + 12] >> 4) * 4 <= room,
         _ => false,
     }
 }
 
-/// The common case of [`checksums`], in a few instructions: TCP or UDP over plain IPv4.
+/// The common case of [`checksums`]: TCP or UDP over plain IPv4, seeded on its way into the entry.
 #[inline(always)]
-pub(super) fn plain(frame: &mut [u8]) -> Option<Offload> {
-    let (ip, transport) = frame.split_first_chunk_mut::<IPV4_END>()?;
-    let field = |at: usize| u16::from_be_bytes([ip[at], ip[at + 1]]);
-    let (total, fragment, number) = (usize::from(field(16)), field(20), ip[23]);
-    if ip[12..15] != PLAIN_IPV4 || fragment & 0x3fff != 0 || total != 20 + transport.len() {
-        return None;
-    }
-    let rest = (transport.len() + usize::from(number)) as u64;
-    let seed = checksum::fold(checksum::sum(&ip[26..]) + (rest << 8)).to_le_bytes();
-    let (protocol, field) = match number {
-        UDP => (l4::UDP, transport.get_mut(6..8)?),
-        TCP => (l4::TCP, transport.get_mut(16..20)?),
-        _ => return None,
-    };
-    field[..2].copy_from_slice(&seed);
-    ip[24..26].fill(0);
-    let header = !checksum::fold(checksum::sum(&ip[ETHERNET_HEADER..]));
-    ip[24..26].copy_from_slice(&header.to_le_bytes());
-    let dont_fragment = if fragment & 0x4000 != 0 { tx_offload::DONT_FRAGMENT } else { 0 };
+pub(super) fn plain(class: &Ipv4Class) -> Offload {
+    let protocol = if class.protocol == Protocol::Tcp { l4::TCP } else { l4::UDP };
+    let dont_fragment = if class.dont_fragment { tx_offload::DONT_FRAGMENT } else { 0 };
     let work = tx_offload::L4_CHECKSUM | tx_offload::L4_PARTIAL;
-    Some(Offload {
+    Offload {
         work: work | dont_fragment | tx_offload::L3.put(l3::IPV4) | tx_offload::L4.put(protocol),
-        headers: meta_headers::L3_OFFSET.put(ETHERNET_HEADER as u32) | meta_headers::L3_LEN.put(20),
+        headers: meta_headers::L3_OFFSET.put(ETHERNET_HEADER as u32)
+            | meta_headers::L3_LEN.put(IPV4_HEADER as u32),
         mss: 0,
-    })
+    }
 }
 
 /// Prepares the checksums that the device will fill in, and fills in the others.

@@ -18,7 +18,7 @@ pub(crate) struct TxRing {
     pub(super) config: TxConfig,
     pub(super) submissions: Submissions,
     pub(super) sq: SqTail,
-    /// The fast path without checksums or a fence per entry, and the one with both.
+    /// The fast path for a run of like packets, and the one for mixed packets or a fence per entry.
     pub(super) plain: FastPath,
     pub(super) general: FastPath,
     pub(super) budget: Budget,
