@@ -6,10 +6,10 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use enara_base::{CACHE_LINE, prefetch};
+use enara_base::{CACHE_LINE, prefetch_lines};
 use enara_hal::barrier;
 
-use crate::case::{Case, Extra, IMIX, MIX, Work};
+use crate::case::{Case, Extra, Work};
 use crate::testbed::{RING, ROUND, Shape};
 use crate::trial::Trial;
 
@@ -19,6 +19,8 @@ pub const NAME: &str = "floor";
 const STRIDE: usize = 33;
 /// The bytes of LLQ entries between two doorbells on `nitro-v4`.
 const BURST_BYTES: usize = 2048;
+/// How many frames ahead are prefetched.
+const LOOK_AHEAD: usize = 8;
 /// The bytes of descriptors at the start of an LLQ entry.
 const DESCRIPTORS: usize = 32;
 
@@ -29,6 +31,8 @@ struct Line([u64; 8]);
 struct Memory {
     case: Case,
     entry_lines: usize,
+    /// The lines of a frame that go into its entry: all if it fits, and otherwise the headers'.
+    inline_lines: usize,
     /// The ring index of this round's first packet.
     start: usize,
     buffers: Vec<Line>,
@@ -40,8 +44,10 @@ struct Memory {
 
 pub fn trial(case: Case, shape: Shape) -> Trial {
     let entry_lines = shape.entry_bytes() / CACHE_LINE;
+    let fits = DESCRIPTORS + usize::from(case.len) <= shape.entry_bytes();
     let mut memory = Memory {
         case,
+        inline_lines: if fits { usize::from(case.len).div_ceil(CACHE_LINE).max(1) } else { 1 },
         entry_lines,
         start: 0,
         buffers: vec![Line([1; 8]); RING * STRIDE],
@@ -77,18 +83,14 @@ impl Memory {
         written
     }
 
-    /// The lines of packet `at` that go into its entry: all if it fits, and otherwise the headers'.
-    fn inline_lines(&self, at: usize) -> usize {
-        let len =
-            usize::from(if self.case.len == IMIX { MIX[at % MIX.len()] } else { self.case.len });
-        if DESCRIPTORS + len <= self.entry_lines * CACHE_LINE {
-            len.div_ceil(CACHE_LINE)
-        } else {
-            1
-        }
-    }
-
     fn round(&mut self) -> usize {
+        // The first fetch is the only one that a round has to wait for.
+        if self.case.work != Work::Tx {
+            prefetch_all(&self.rx_completions[self.start..][..ROUND]);
+        }
+        if self.case.work != Work::Rx {
+            prefetch_all(&self.tx_completions[self.start..][..ROUND]);
+        }
         let burst = usize::from(self.case.burst);
         for first in (self.start..self.start + ROUND).step_by(burst) {
             if self.case.work != Work::Tx {
@@ -102,35 +104,43 @@ impl Memory {
     }
 
     fn receive(&mut self, burst: Range<usize>) {
-        let mut sum = 0;
-        for at in burst.clone() {
-            self.rx_descriptors[at] = self.rx_completions[at];
-            if self.case.work == Work::Forward || self.case.extra == Extra::Read {
-                prefetch(self.buffers[at * STRIDE].0.as_ptr().cast());
+        self.rx_descriptors[burst.clone()].copy_from_slice(&self.rx_completions[burst.clone()]);
+        black_box(&self.rx_descriptors);
+        let lines = if self.case.work == Work::Forward { self.inline_lines } else { 1 };
+        if self.case.work == Work::Forward || self.case.extra == Extra::Read {
+            let ahead = burst.start + LOOK_AHEAD..burst.end + LOOK_AHEAD;
+            for at in (burst.start..ahead.start).filter(|_| burst.start == self.start).chain(ahead)
+            {
+                prefetch_lines(self.buffers.as_ptr().wrapping_add(at * STRIDE).cast(), 0..lines);
             }
         }
         if self.case.extra == Extra::Read {
-            burst.for_each(|at| sum ^= self.buffers[at * STRIDE].0[0]);
+            black_box(burst.fold(0, |sum, at| sum ^ self.buffers[at * STRIDE].0[0]));
         }
-        black_box((sum, &self.rx_descriptors));
     }
 
     fn send(&mut self, burst: Range<usize>) {
-        let per_doorbell = BURST_BYTES / CACHE_LINE / self.entry_lines;
-        for at in burst.clone() {
-            // A sender builds its frames in the few buffers that it has just freed.
-            let buffer = STRIDE * if self.case.work == Work::Tx { at - burst.start } else { at };
-            self.buffers[buffer].0[0] = self.tx_completions[at];
-            let inline = self.inline_lines(at);
-            // One store to a line is enough to make the CPU own it.
-            for line in 0..self.entry_lines {
-                let word = if line < inline { self.buffers[buffer + line].0[0] } else { 0 };
-                self.llq[at * self.entry_lines + line].0[0] = word;
+        // A sender builds its frames in the few buffers that it has just freed.
+        let first = if self.case.work == Work::Tx { 0 } else { burst.start };
+        let mut buffers = self.buffers[first * STRIDE..].chunks_exact_mut(STRIDE);
+        let mut completions = self.tx_completions[burst.clone()].iter();
+        let window = &mut self.llq[burst.start * self.entry_lines..burst.end * self.entry_lines];
+        for entries in window.chunks_mut(BURST_BYTES / CACHE_LINE) {
+            let mut rest = entries;
+            while let Some(entry) = rest.split_off_mut(..self.entry_lines)
+                && let (Some(buffer), Some(&completion)) = (buffers.next(), completions.next())
+            {
+                buffer[0].0[0] = completion;
+                // One store to a line is enough to make the CPU own it.
+                let word = buffer[self.inline_lines - 1].0[1];
+                entry.iter_mut().for_each(|line| line.0[0] = word);
             }
-            if (at + 1) & (per_doorbell - 1) == 0 || at + 1 == burst.end {
-                barrier::write_combined();
-            }
+            barrier::write_combined();
         }
         black_box(&self.llq);
     }
+}
+
+fn prefetch_all<T>(items: &[T]) {
+    prefetch_lines(items.as_ptr().cast(), 0..size_of_val(items) / CACHE_LINE);
 }

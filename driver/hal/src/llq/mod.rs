@@ -16,7 +16,7 @@ use enara_base::{CACHE_LINE, LocalPacket, MIN_ROOM, NEAR, SharedMemory};
 #[cfg(target_arch = "x86_64")]
 pub use lanes::Avx2;
 pub use lanes::{Baseline, Lanes};
-pub use size::{BLOCK, MAX_ENTRY, PUSHED_HEADER, SHORT_FRAME};
+pub use size::{BLOCK, MAX_ENTRY, MIN_INLINE, SHORT_FRAME};
 use zerocopy::FromZeros;
 
 const TWO_LINES: usize = 2 * CACHE_LINE;
@@ -90,16 +90,18 @@ impl<const N: usize> Slot<N> {
         }
     }
 
-    /// As [`Slot::write_whole`], with only the first [`PUSHED_HEADER`] bytes of a longer frame.
+    /// As [`Slot::write_whole`], with only the first `pushed` bytes of a longer frame. That is a
+    /// constant number of blocks.
     #[inline(always)]
     pub fn write_header<L: Lanes>(
         &self,
         lanes: L,
         descriptors: [[u64; 2]; 2],
         start: [L::Block; 2],
+        pushed: usize,
         packet: &LocalPacket<'_>,
     ) {
-        self.write(lanes, descriptors, start, packet, PUSHED_HEADER..PUSHED_HEADER);
+        self.write(lanes, descriptors, start, packet, pushed..pushed);
     }
 
     /// Copies the frame up to `masked.end`. In `masked`, bytes past its length are zeroed. The range
@@ -113,7 +115,7 @@ impl<const N: usize> Slot<N> {
         packet: &LocalPacket<'_>,
         masked: Range<usize>,
     ) {
-        const { assert!(N.is_multiple_of(BLOCK) && N > PUSHED_HEADER && N <= MAX_ENTRY) }
+        const { assert!(N.is_multiple_of(BLOCK) && N > MIN_INLINE && N <= MAX_ENTRY) }
         const { assert!(NEAR + N <= MIN_ROOM) }
         let len = packet.len().min(MAX_ENTRY);
         // SAFETY: the first block of an aligned slot.

@@ -11,7 +11,7 @@ use enara_base::{
 use enara_hal::barrier;
 #[cfg(target_arch = "x86_64")]
 use enara_hal::llq::Avx2;
-use enara_hal::llq::{BLOCK, Baseline, Lanes, PUSHED_HEADER, SHORT_FRAME, Slot};
+use enara_hal::llq::{BLOCK, Baseline, Lanes, MIN_INLINE, SHORT_FRAME, Slot};
 
 use super::in_flight::InFlight;
 use super::llq_entry::{Checksums, Writer};
@@ -111,6 +111,9 @@ fn compiled<L: Lanes, const N: usize, const META: bool, const GENERAL: bool>(
                         .is_some(),
                     (false, _) => {
                         outlined!(push_single, ANY_LENGTH, lanes, (ring, batch, cache, counters))
+                    }
+                    (true, ..=SHORT_FRAME) => {
+                        outlined!(push_single, CHECKSUMS, lanes, (ring, batch, cache, counters))
                     }
                     (true, _) => outlined!(
                         push_single,
@@ -254,7 +257,7 @@ impl TxRing {
         sq.ring_at(sq.tail, counters);
         if KIND & ANY_LENGTH != 0 {
             // With this buffer lent, the next packet is built in one that is probably not cached.
-            cache.prefetch_next(PUSHED_HEADER.div_ceil(CACHE_LINE));
+            cache.prefetch_next(MIN_INLINE.div_ceil(CACHE_LINE));
         }
         Some(())
     }
@@ -304,13 +307,14 @@ fn accepted<const KIND: FastPathKind>(
 }
 
 /// Only a frame's first line is likely to be in the cache. The others that go inline can come
-/// together. The first frame's length stands for all.
+/// together. The first frame stands for all.
 #[inline(always)]
 fn prefetch_inline<const N: usize>(batch: &Batch) {
-    let is_long_and_whole = |len| (2 * CACHE_LINE + 1..=Slot::<N>::INLINE).contains(&len);
-    if batch.first().is_some_and(|first| is_long_and_whole(first.len())) {
+    let Some(start) = batch.first().and_then(|first| first.first_chunk()) else { return };
+    let len = batch.first().map_or(0, |first| first.len());
+    if (2 * CACHE_LINE + 1..=Slot::<N>::INLINE).contains(&len) {
         batch.iter().for_each(|packet| prefetch_lines(packet.as_ptr(), 1..N / CACHE_LINE));
-    } else {
+    } else if len <= Slot::<N>::INLINE || !offload::is_plain_udp(start) {
         batch.iter().for_each(|packet| prefetch_lines(packet.as_ptr(), 1..2));
     }
 }

@@ -1,9 +1,9 @@
 //! Writes LLQ entries: a packet's descriptors, then the first bytes of its frame.
 
-use enara_base::{Disposition, Fencing, LocalPacket};
+use enara_base::{CACHE_LINE, Disposition, Fencing, LocalPacket, Protocol};
 use enara_defs::io::tx;
 use enara_hal::barrier;
-use enara_hal::llq::{BLOCK, Ipv4Class, Lanes, MAX_ENTRY, PUSHED_HEADER, Slot, Window};
+use enara_hal::llq::{BLOCK, Ipv4Class, Lanes, MAX_ENTRY, MIN_INLINE, Slot, Window};
 use zerocopy::IntoBytes;
 
 use super::descriptor::{self, Descriptor, Offload};
@@ -56,16 +56,25 @@ impl<L: Lanes> Writer<'_, L> {
             let descriptors = header.descriptors(descriptor::data(0, 0), len);
             let filled = if checksums.is_some() { BLOCK } else { 0 };
             slot.write_whole(lanes, descriptors, start, filled, &packet);
-            Some(Disposition::Freed)
-        } else if checksums.is_some() || offload::headers_surely_fit(&packet, PUSHED_HEADER) {
-            let rest = packet.bus_address() + PUSHED_HEADER as u64;
-            let rest = descriptor::data(rest, len - PUSHED_HEADER);
-            slot.write_header(lanes, header.descriptors(rest, PUSHED_HEADER), start, &packet);
-            *self.with_buffers += 1;
-            Some(Disposition::Lent(id))
-        } else {
-            None
+            return Some(Disposition::Freed);
         }
+        // Of a longer frame, only the cache lines with headers are pushed. The device has to read the
+        // buffer anyway, and more lines would be more misses.
+        let is_udp = match checksums {
+            Some(it) => it.class.protocol == Protocol::Udp,
+            None => offload::is_plain_udp(packet.start()),
+        };
+        if is_udp {
+            let descriptors = header.before_buffer(&packet, CACHE_LINE);
+            slot.write_header(lanes, descriptors, start, CACHE_LINE, &packet);
+        } else if checksums.is_some() || offload::headers_surely_fit(&packet, MIN_INLINE) {
+            let descriptors = header.before_buffer(&packet, MIN_INLINE);
+            slot.write_header(lanes, descriptors, start, MIN_INLINE, &packet);
+        } else {
+            return None;
+        }
+        *self.with_buffers += 1;
+        Some(Disposition::Lent(id))
     }
 }
 
@@ -78,6 +87,15 @@ struct EntryHeader {
 }
 
 impl EntryHeader {
+    /// The descriptors of a packet whose bytes after the first `inline` stay in its buffer.
+    #[inline(always)]
+    fn before_buffer(self, packet: &LocalPacket<'_>, inline: usize) -> [Descriptor; 2] {
+        self.descriptors(
+            descriptor::data(packet.bus_address() + inline as u64, packet.len() - inline),
+            inline,
+        )
+    }
+
     /// An entry's two descriptors, for `inline` bytes and then `data`.
     #[inline(always)]
     fn descriptors(self, data: Descriptor, inline: usize) -> [Descriptor; 2] {

@@ -1,7 +1,7 @@
 //! Divides a frame's checksums between the device and software.
 
 use enara_base::frame::{ETHERNET_HEADER, Headers, Transport, checksum};
-use enara_base::{Packet, Protocol, QueueCounters, Refusal};
+use enara_base::{CACHE_LINE, Packet, Protocol, QueueCounters, Refusal};
 use enara_defs::feature::TxOffloads;
 use enara_defs::io::{l3, l4, meta_headers, tx_offload};
 use enara_hal::llq::{IPV4_HEADER, Ipv4Class, PLAIN_IPV4};
@@ -14,6 +14,13 @@ const UDP: u8 = Transport::number(Protocol::Udp);
 
 /// The offload that [`plain`] counts on. Every device with an LLQ is known to have it.
 pub(super) const PLAIN: TxOffloads = TxOffloads::L4_IPV4_PARTIAL;
+
+/// A quick, conservative test that a frame is UDP, with all its headers in the first cache line.
+#[inline(always)]
+pub(super) fn is_plain_udp(start: &[u8; CACHE_LINE]) -> bool {
+    (start[12..15] == PLAIN_IPV4 && start[23] == UDP)
+        || (start[12..14] == [0x86, 0xdd] && start[20] == UDP)
+}
 
 /// A quick, conservative test that a frame's headers fit in `room` bytes. `room` is at least 96.
 #[inline(always)]
