@@ -1,7 +1,5 @@
 /* What the manuals promise and no stock program checks. Its queue pairs talk to each other. */
 #include "contracts.h"
-#include <semaphore.h>
-#include <signal.h>
 
 static void a_write_lands_with_nobody_polling_and_its_last_byte_last(void)
 {
@@ -329,31 +327,12 @@ static void the_progress_thread_sleeps_when_idle(void)
 	} while (after.ru_nvcsw > before.ru_nvcsw + 1 || after.ru_utime.tv_usec > 10000);
 }
 
-static sem_t stopped, resumed;
-
-/* The thread has faulted in the middle of a post, and so holds that queue's lock. */
-static void wait_in_the_call(int number, siginfo_t *fault, void *unused)
-{
-	sem_post(&stopped), sem_wait(&resumed);
-	mprotect(fault->si_addr, 1, PROT_READ);
-}
-
-static void *post_from_a_closed_page(void *end)
-{
-	struct ibv_sge from = { (uintptr_t)mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 8 };
-	CHECK(!post(end, 1, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE | IBV_SEND_SIGNALED, from, (struct end *)end + 1));
-	return NULL;
-}
-
 static void a_call_on_one_queue_does_not_hold_up_another(void)
 {
 	struct end held[2], client, server;
-	pthread_t thread;
 	pair(held, held + 1, NULL), pair(&client, &server, NULL);
-	sem_init(&stopped, 0, 0), sem_init(&resumed, 0, 0);
-	sigaction(SIGSEGV, &(struct sigaction){ .sa_sigaction = wait_in_the_call, .sa_flags = SA_SIGINFO | SA_RESETHAND }, NULL);
 	CHECK(ibv_poll_cq(held->cq, 1, &(struct ibv_wc){}) == 0);
-	CHECK(!pthread_create(&thread, NULL, post_from_a_closed_page, held) && !sem_wait(&stopped));
+	pthread_t thread = hold_shard(held);
 	offer(&server, 2);
 	CHECK(!ibv_req_notify_cq(server.cq, 0));
 	CHECK(!post(&client, 3, IBV_WR_SEND, IBV_SEND_SIGNALED, piece(&client, 0, 8), &server));

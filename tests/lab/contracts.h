@@ -6,6 +6,8 @@
 #include <poll.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
+#include <semaphore.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -159,4 +161,30 @@ static inline struct rdma_cm_id *dial(struct rdma_event_channel *channel, struct
 	*end = adopt(id);
 	CHECK(!rdma_connect(id, &(struct rdma_conn_param){ .private_data = "hi", .private_data_len = 3, .initiator_depth = 1 }));
 	return id;
+}
+
+static sem_t stopped, resumed;
+
+/* The thread has faulted in the middle of a post, and so holds that queue's lock. */
+static inline void wait_in_the_call(int number, siginfo_t *fault, void *unused)
+{
+	sem_post(&stopped), sem_wait(&resumed);
+	mprotect(fault->si_addr, 1, PROT_READ);
+}
+
+static inline void *post_from_a_closed_page(void *end)
+{
+	struct ibv_sge from = { (uintptr_t)mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 8 };
+	CHECK(!post(end, 1, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE | IBV_SEND_SIGNALED, from, (struct end *)end + 1));
+	return NULL;
+}
+
+/* Starts a thread that keeps the shard of the first of two `ends` until `resumed`. */
+static inline pthread_t hold_shard(struct end *ends)
+{
+	pthread_t thread;
+	sem_init(&stopped, 0, 0), sem_init(&resumed, 0, 0);
+	sigaction(SIGSEGV, &(struct sigaction){ .sa_sigaction = wait_in_the_call, .sa_flags = SA_SIGINFO | SA_RESETHAND }, NULL);
+	CHECK(!pthread_create(&thread, NULL, post_from_a_closed_page, ends) && !sem_wait(&stopped));
+	return thread;
 }

@@ -72,7 +72,7 @@ pub use rdma_cm::{Binding, CmAnswer, CmOptions, ConnParam};
 pub use request::{Refusal, Refused, Request};
 pub use stats::Stats;
 pub use thread::spawn_without_signals;
-pub use wire::{interface_of, machine_addresses};
+pub use wire::{can_share_addresses, interface_of, machine_addresses};
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)

@@ -22,6 +22,12 @@ impl<T> Lock<T> {
     #[inline]
     pub fn lock(&self) -> Result<MutexGuard<'_, T>> {
         let _turn = self.turnstile.lock();
+        self.lock_out_of_turn()
+    }
+
+    /// Passes those that wait, one of which may be a call that this thread's signal handler interrupted.
+    #[inline]
+    pub fn lock_out_of_turn(&self) -> Result<MutexGuard<'_, T>> {
         self.value.lock().map_err(|_| Errno::IO)
     }
 

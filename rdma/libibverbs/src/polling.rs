@@ -5,13 +5,11 @@
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicU16;
-use std::sync::atomic::Ordering::SeqCst;
 
 use enara_rdma_abi::ibv_wc;
 use enara_rdma_engine::Notify;
 
-use crate::adapter::{Handle, Shard, members};
+use crate::adapter::{Handle, Parts, Shard, members};
 use crate::{Result, runtime};
 
 /// The empty polls of one CQ's shards, in a row, that show that a thread is not visiting its others.
@@ -47,9 +45,9 @@ impl Poller {
 
 /// Fills the start of `into`, and returns how far.
 #[inline]
-pub fn poll(cq: Handle, shards: &AtomicU16, into: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+pub fn poll(cq: Handle, parts: &Parts, into: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
     POLLER.with(|poller| {
-        let (shards, mut count) = (shards.load(SeqCst).max(1), 0);
+        let (shards, mut count) = (parts.shards().max(1), 0);
         let (last, streak) = poller.streak.get();
         // The order of the parts turns, so that a busy one cannot starve another.
         let turn = if shards.is_power_of_two() { 0 } else { next_turn() };
@@ -74,13 +72,9 @@ pub fn poll(cq: Handle, shards: &AtomicU16, into: &mut [MaybeUninit<ibv_wc>]) ->
     })
 }
 
-pub fn arm(cq: Handle, shards: &AtomicU16, wanted: Notify) -> Result<()> {
-    let mut armed = 0;
-    // Another thread may give the CQ a new part meanwhile.
-    while let left @ 1.. = shards.load(SeqCst).max(1) & !armed {
-        members(left).try_for_each(|it| runtime::with_shard(it, |it| it.arm_cq(cq, wanted)))?;
-        armed |= left;
-    }
+pub fn arm(cq: Handle, parts: &Parts, wanted: Notify) -> Result<()> {
+    let armed = parts.arm(wanted).max(1);
+    members(armed).try_for_each(|it| runtime::with_shard(it, |it| it.arm_cq(cq, wanted)))?;
     POLLER.with(|poller| poller.visit_others(armed, |shard| shard.progress.on_arm()));
     Ok(())
 }

@@ -81,6 +81,7 @@ pub fn with_shard<T>(index: usize, call: impl FnOnce(&mut Shard) -> Result<T>) -
 pub fn try_with_shard<T>(index: usize, call: impl FnOnce(&mut Shard) -> T) -> Option<T> {
     let mut slot = Runtime::get().slots[index].try_lock()?;
     let shard = slot.as_deref_mut()?;
+    shard.progress.on_call();
     let outcome = call(shard);
     if shard.needs_adapter() {
         drop(slot);

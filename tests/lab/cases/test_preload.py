@@ -50,6 +50,10 @@ def test_the_promises_of_the_manuals(lab: Lab) -> None:
         lab.host.run(End(lab.host, "127.0.0.1", device).command(program))
 
 
+def test_their_promises_across_shards(lab: Lab) -> None:
+    lab.host.run(End(lab.host, "127.0.0.1", "udp", is_told=False).command(compiled(lab, "shards")))
+
+
 @pytest.mark.parametrize("device", ["udp", "tcp"])
 def test_their_promises_between_processes(lab: Lab, device: str) -> None:
     command = End(lab.host, "127.0.0.1", device).command(compiled(lab, "processes"))

@@ -15,7 +15,7 @@ pub(crate) use self::frame::{Observer, Path, TxPayload};
 pub(crate) use self::port::PortWire;
 pub(crate) use self::shards::{Shards, Share};
 pub(crate) use self::udp::{Routes, UdpWire};
-pub use self::udp::{interface_of, machine_addresses};
+pub use self::udp::{can_share_addresses, interface_of, machine_addresses};
 use crate::objects::{NO_TICKET, Ticket};
 use crate::{Error, Stats};
 

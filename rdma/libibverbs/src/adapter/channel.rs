@@ -44,7 +44,7 @@ pub(super) struct Channel {
     /// A completion channel's context, or 0 for one of rdma_cm's. A context itself has none.
     pub context: Option<Handle>,
     pub count: OwnedFd,
-    /// With the thread that last took one. It is only locked under the adapter's lock.
+    /// With the thread that last took one.
     pub events: Mutex<(VecDeque<Notice>, Option<ThreadId>)>,
 }
 
@@ -107,12 +107,19 @@ impl Source {
 
     /// A waker that raises `kind`.
     pub fn waker(&self, kind: u32) -> Waker {
-        struct Raise(Source, u32);
-        impl Wake for Raise {
+        self.waker_if(kind, || true)
+    }
+
+    /// A waker that raises `kind` if `is_due` then says so.
+    pub fn waker_if(&self, kind: u32, is_due: impl Fn() -> bool + Send + Sync + 'static) -> Waker {
+        struct Raise<F>(Source, u32, F);
+        impl<F: Fn() -> bool> Wake for Raise<F> {
             fn wake(self: Arc<Self>) {
-                self.0.raise(self.1);
+                if self.2() {
+                    self.0.raise(self.1);
+                }
             }
         }
-        Arc::new(Raise(self.clone(), kind)).into()
+        Arc::new(Raise(self.clone(), kind, is_due)).into()
     }
 }

@@ -4,7 +4,7 @@
 
 use std::ptr::NonNull;
 
-use enara_rdma_engine::{Domain, MrAttributes, MwType};
+use enara_rdma_engine::{Domain, MrAttributes, MwType, can_share_addresses};
 use rustix::io::Errno;
 
 use super::Adapter;
@@ -62,7 +62,10 @@ impl Adapter {
 
     /// Opens another shard, with the memory of the first. Returns its index.
     pub(super) fn open_shard(&mut self) -> Result<usize> {
-        let mut engine = Device::open_engine(&self.device.settings).map_err(errno)?;
+        let settings = &self.device.settings;
+        // A port has one queue. On `udp` a failure to share would show only when connecting.
+        require(settings.is_iwarp || (!settings.is_port && can_share_addresses()), Errno::BUSY)?;
+        let mut engine = Device::open_engine(settings).map_err(errno)?;
         // SAFETY: the regions are deregistered from every shard at once.
         unsafe { engine.copy_regions(&self.shards.first().engine) };
         self.shards.add(engine)

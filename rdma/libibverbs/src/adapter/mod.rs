@@ -8,6 +8,7 @@ mod cm;
 mod cq;
 mod events;
 mod memory;
+mod parts;
 mod qp;
 mod shard;
 mod shards;
@@ -15,7 +16,6 @@ mod table;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU16;
 use std::time::{Duration, Instant};
 
 use enara_rdma_engine::{Binding, Domain, Incoming};
@@ -27,6 +27,7 @@ use self::channel::{Channel, Source};
 pub use self::channel::{Ends, Notice};
 use self::cm::id::Id;
 pub use self::cm::id::Parameters;
+pub use self::parts::Parts;
 pub use self::shard::Shard;
 pub use self::shards::{Shards, Slot};
 use self::table::Table;
@@ -64,8 +65,7 @@ pub struct Adapter {
 struct Cq {
     source: Source,
     channel: Option<Source>,
-    /// The shards that have had a queue pair of it.
-    shards: Arc<AtomicU16>,
+    parts: Arc<Parts>,
 }
 
 /// An identifier's search for its next hop.

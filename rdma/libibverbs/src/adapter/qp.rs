@@ -67,11 +67,12 @@ impl Adapter {
         Ok((handle, number, cap))
     }
 
-    /// A port has one queue, and so one shard. Elsewhere the queues share one if no other can be opened.
+    /// The queues share a shard if no other can be opened.
     fn choose_shard(&mut self) -> usize {
         let (least, wants_another) = self.shards.least_loaded();
-        let opens = wants_another && !self.device.settings.is_port;
-        let index = if opens { self.open_shard().unwrap_or(least) } else { least };
+        let opened = wants_another.then(|| self.open_shard());
+        self.shards.can_grow &= !matches!(opened, Some(Err(_)));
+        let index = opened.and_then(Result::ok).unwrap_or(least);
         Shards::remember_choice(index);
         index
     }

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use enara_rdma_engine::Engine;
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{Pid, sched_getaffinity};
 
 use super::shard::Shard;
@@ -24,6 +25,9 @@ pub type Start = fn(usize, &Shard) -> io::Result<()>;
 /// A thread may have a CQ for each end of a connection.
 const SHARDS_PER_CORE: usize = 2;
 
+/// The share of `ulimit -n` that allows a shard. One takes up to 50 descriptors for each address.
+const DESCRIPTORS_PER_SHARD: u64 = 128;
+
 thread_local! {
     /// The shard that this thread's last new queues went to.
     static LAST_CHOICE: Cell<Option<usize>> = const { Cell::new(None) };
@@ -36,11 +40,13 @@ pub struct Shards {
     taken: Vec<Option<Box<Shard>>>,
     /// The queue pairs and SRQs of each.
     pub(super) loads: Vec<usize>,
+    /// Cleared when one fails to open, as that can take seconds.
+    pub(super) can_grow: bool,
 }
 
 impl Shards {
     pub fn new(slots: &'static [Slot; MAX_SHARDS], start: Start) -> Self {
-        Self { slots, start, taken: Vec::new(), loads: Vec::new() }
+        Self { slots, start, taken: Vec::new(), loads: Vec::new(), can_grow: true }
     }
 
     pub fn len(&self) -> usize {
@@ -100,7 +106,7 @@ impl Shards {
     pub fn put_back(&mut self) {
         for (taken, slot) in self.taken.iter_mut().zip(self.slots) {
             if let Some(shard) = taken.take()
-                && let Ok(mut slot) = slot.lock()
+                && let Ok(mut slot) = slot.lock_out_of_turn()
             {
                 shard.progress.on_call();
                 *slot = Some(shard);
@@ -118,7 +124,10 @@ impl Shards {
         }
         let index = (0..self.len()).min_by_key(|&index| self.loads[index]).unwrap_or(0);
         let most = MAX_SHARDS.min(SHARDS_PER_CORE * cores(Some(Pid::INIT)));
-        (index, self.loads[index] > 0 && self.len() < most)
+        let affordable =
+            getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTORS_PER_SHARD;
+        let has_room = self.can_grow && self.len() < most && (self.len() as u64) < affordable;
+        (index, self.loads[index] > 0 && has_room)
     }
 
     pub(super) fn remember_choice(index: usize) {
@@ -143,7 +152,7 @@ impl Shards {
 
 impl Drop for Shards {
     fn drop(&mut self) {
-        for slot in &self.slots[..self.len()] {
+        for (_, slot) in self.taken.iter().zip(self.slots).filter(|(taken, _)| taken.is_none()) {
             let shard = slot.lock().ok().and_then(|mut slot| slot.take());
             drop(shard);
         }

@@ -2,12 +2,12 @@
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU16;
 
 use enara_rdma_abi::*;
 use enara_rdma_engine::Notify;
 
 use super::*;
+use crate::adapter::Parts;
 use crate::{polling, require};
 
 pub(super) const VECTORS: u32 = 1;
@@ -33,7 +33,7 @@ struct Queue {
     c: ibv_cq_ex,
     /// The completion that an extended poll is at. `c.mutex` is held from its start to its end.
     current: ibv_wc,
-    shards: Arc<AtomicU16>,
+    parts: Arc<Parts>,
 }
 
 #[unsafe(no_mangle)]
@@ -98,7 +98,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
                 && flags & !hints == 0
                 && wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) == 0;
             require(is_supported, Errno::OPNOTSUPP)?;
-            let (handle, shards) = call(|adapter| {
+            let (handle, parts) = call(|adapter| {
                 adapter.create_cq(token, handle(context)?, cqe, handle(channel).ok())
             })?;
             let c = ibv_cq_ex {
@@ -122,7 +122,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
                 read_dlid_path_bits: reader!(dlid_path_bits -> u8),
                 ..Default::default()
             };
-            Ok(Queue { c, current: ibv_wc::default(), shards })
+            Ok(Queue { c, current: ibv_wc::default(), parts })
         }))
     }
 }
@@ -153,7 +153,7 @@ pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, into: *mut
                 Ok(0) => &mut [] as &mut [MaybeUninit<ibv_wc>],
                 _ => return Err(Errno::INVAL),
             };
-            polling::poll(handle(cq)?, &(*cq.cast::<Queue>()).shards, into)
+            polling::poll(handle(cq)?, &(*cq.cast::<Queue>()).parts, into)
         });
         count.map_or_else(|errno| -set_errno(errno), |count| count as c_int)
     }
@@ -199,7 +199,7 @@ pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c
     let wanted = if solicited_only == 0 { Notify::Next } else { Notify::NextSolicited };
     // SAFETY: the contract covers `cq`.
     unsafe {
-        errno_or_zero(shielded(|| polling::arm(handle(cq)?, &(*cq.cast::<Queue>()).shards, wanted)))
+        errno_or_zero(shielded(|| polling::arm(handle(cq)?, &(*cq.cast::<Queue>()).parts, wanted)))
     }
 }
 

@@ -20,6 +20,7 @@ use enara_rdma_proto::wire::{Header, Invalid, MAX_SEGMENTS, RxPacket};
 
 use self::blocks::Blocks;
 use self::group::Member;
+pub use self::group::can_share_addresses;
 use self::group::steering::{BLOCK_BITS, Key};
 pub(crate) use self::routes::Routes;
 use self::routes::link_mtu;

@@ -36,7 +36,6 @@ impl Shard {
 
     pub fn arm_cq(&mut self, cq: Handle, wanted: Notify) -> Result<()> {
         let cq = self.cqs.get(cq)?;
-        cq.armed = Some(wanted);
         if let Some(waker) = &cq.notifier {
             self.engine.notify(cq.queue, wanted, waker).map_err(|_| Errno::OVERFLOW)?;
         }

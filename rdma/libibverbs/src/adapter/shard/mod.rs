@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use enara_rdma_abi::{ibv_qp_attr, ibv_srq_attr};
-use enara_rdma_engine::{
-    CompletionQueue, Engine, Error, Notify, Progress, Qp, ReceiveQueue, Service,
-};
+use enara_rdma_engine::{CompletionQueue, Engine, Error, Progress, Qp, ReceiveQueue, Service};
 
 use super::channel::Source;
 use super::table::{Handle, Table};
@@ -41,8 +39,6 @@ pub(super) struct Cq {
     pub queue: CompletionQueue,
     /// What raises an event on its completion channel.
     pub notifier: Option<Waker>,
-    /// What it was last armed for.
-    pub armed: Option<Notify>,
 }
 
 pub(super) struct QueuePair {

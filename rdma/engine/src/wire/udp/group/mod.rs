@@ -19,8 +19,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use enara_base::lock;
+use enara_base::sys::set_option;
 use enara_rdma_proto::cm::Established;
 use enara_rdma_proto::wire::PORT;
+use socket2::{Domain, Socket, Type};
 
 pub use self::handles::name;
 use self::state::State;
@@ -97,6 +99,18 @@ impl Drop for Member {
         let _ = self.thread.take().map(JoinHandle::join);
         let _ = self.state.remove_member(self.state.id);
     }
+}
+
+/// Whether several `udp` endpoints can have one address. An emulator, such as qemu-user, may lack the means.
+pub fn can_share_addresses() -> bool {
+    let probe = || {
+        let store = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
+        set_option(store.as_fd(), libc::SOL_SOCKET, libc::SO_PEEK_OFF, &0)?;
+        let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+        socket.set_reuse_port(true)?;
+        steering::attach(socket.as_fd(), std::iter::empty(), 0)
+    };
+    probe().is_ok()
 }
 
 pub(super) fn explain(error: &io::Error, address: IpAddr) -> Error {
