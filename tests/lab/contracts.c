@@ -187,6 +187,29 @@ static void a_shared_queue_gets_its_receives_back_from_a_destroyed_queue_pair(vo
 	CHECK(ibv_poll_cq(server.cq, 1, &wc) == 1 && wc.wr_id == 5);
 }
 
+static void a_shared_queue_can_be_resized(void)
+{
+	struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 2, 1 } });
+	struct ibv_srq_attr now;
+	struct end client, server;
+	pair(&client, &server, srq);
+	struct ibv_sge room = piece(&server, 0, 8);
+	struct ibv_recv_wr *bad, wr = { .sg_list = &room, .num_sge = 1 };
+	for (; !ibv_post_srq_recv(srq, &wr, &bad); wr.wr_id++)
+		;
+	CHECK(wr.wr_id == 2 && ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 1 }, IBV_SRQ_MAX_WR) == EINVAL);
+	CHECK(ibv_modify_srq(srq, &(struct ibv_srq_attr){ 9, 0, 10 }, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == EINVAL);
+	CHECK(!ibv_query_srq(srq, &now) && now.max_wr == 2);
+	CHECK(!ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 5 }, IBV_SRQ_MAX_WR));
+	for (; !ibv_post_srq_recv(srq, &wr, &bad); wr.wr_id++)
+		;
+	CHECK(wr.wr_id == 5 && !ibv_query_srq(srq, &now) && now.max_wr == 5);
+	for (int nth = 0; nth < 5; nth++)
+		CHECK(!post(&client, 0, IBV_WR_SEND, 0, piece(&client, 0, 8), &server) && ends_as(&server, nth, IBV_WC_SUCCESS));
+	CHECK(!ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 1 }, IBV_SRQ_MAX_WR));
+	CHECK(!ibv_post_srq_recv(srq, &wr, &bad) && ibv_post_srq_recv(srq, &wr, &bad) == ENOMEM);
+}
+
 static void *add(void *ends)
 {
 	struct end *client = ends;
@@ -374,6 +397,7 @@ int main(void)
 		RUN(deregistered_memory_is_left_alone);
 		RUN(the_target_of_a_bad_write_hears_of_it);
 		RUN(a_shared_queue_gets_its_receives_back_from_a_destroyed_queue_pair);
+		RUN(a_shared_queue_can_be_resized);
 		RUN(threads_share_a_queue_pair);
 	}
 	RUN(destroying_an_object_costs_the_same_however_many_there_are);

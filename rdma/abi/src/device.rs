@@ -20,6 +20,7 @@ declare! {
             IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
             IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
             IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
+            IBV_DEVICE_SRQ_RESIZE = 1 << 13,
             IBV_DEVICE_MEM_WINDOW = 1 << 17,
             IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
         }

@@ -40,6 +40,7 @@ declare! {
             IBV_QP_PATH_MIG_STATE = 1 << 18,
             IBV_QP_DEST_QPN = 1 << 20,
             IBV_QP_RATE_LIMIT = 1 << 25,
+            IBV_SRQ_MAX_WR = 1,
             IBV_SRQ_LIMIT = 1 << 1,
         }
     }

@@ -153,6 +153,7 @@ impl Device {
             max_qp_wr: MAX_DEPTH as c_int,
             device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID
                 | IBV_DEVICE_CURR_QP_STATE_MOD
+                | IBV_DEVICE_SRQ_RESIZE
                 | IBV_DEVICE_MEM_WINDOW
                 | IBV_DEVICE_MEM_WINDOW_TYPE_2B
                 | retries,

@@ -173,6 +173,11 @@ impl Engine {
         Ok(queue)
     }
 
+    /// Gives an SRQ of the software back ends another depth. Returns `false` if it holds more receives.
+    pub fn resize_srq(&mut self, queue: ReceiveQueue, depth: usize) -> bool {
+        self.objects.srqs.get_mut(&queue).is_some_and(|srq| srq.receives.resize(depth))
+    }
+
     /// Arms an SRQ to wake `waker` once, when a software back end leaves it with fewer than `limit`
     /// receives. A limit of 0 disarms it.
     pub fn arm_srq(&mut self, queue: ReceiveQueue, limit: usize, waker: Waker) {

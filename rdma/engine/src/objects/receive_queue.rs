@@ -56,6 +56,14 @@ impl Receives {
         Self { queue: VecDeque::with_capacity(depth), depth, drawn: 0 }
     }
 
+    /// Returns `false` if more than `depth` are posted.
+    pub fn resize(&mut self, depth: usize) -> bool {
+        let Some(room) = depth.checked_sub(self.queue.len() + self.drawn) else { return false };
+        self.queue.reserve(room + self.drawn);
+        self.depth = depth;
+        true
+    }
+
     /// Adds `receive` to `queue`, if there is a queue and it has room.
     #[inline]
     pub fn offer(queue: Result<&mut Self, Refusal>, receive: Receive) -> Result<(), Refused> {

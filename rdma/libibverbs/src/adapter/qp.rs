@@ -180,14 +180,19 @@ impl Adapter {
         Ok(ibv_srq_attr { srq_limit: shard.engine.srq_limit(srq.queue) as u32, ..srq.attributes })
     }
 
-    pub fn modify_srq(&mut self, handle: Handle, limit: u32, mask: c_int) -> Result<()> {
-        let shard = self.shards.of(handle);
-        let srq = shard.srqs.get(handle)?;
-        require(mask & !IBV_SRQ_LIMIT == 0, Errno::OPNOTSUPP)?;
-        if mask != 0 {
-            require(limit <= srq.attributes.max_wr, Errno::INVAL)?;
+    /// On an error nothing has changed.
+    pub fn modify_srq(&mut self, handle: Handle, given: ibv_srq_attr, mask: c_int) -> Result<()> {
+        let Shard { engine, srqs, .. } = self.shards.of(handle);
+        let srq = srqs.get(handle)?;
+        require(mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0, Errno::OPNOTSUPP)?;
+        let depth = if mask & IBV_SRQ_MAX_WR == 0 { srq.attributes.max_wr } else { given.max_wr };
+        let limit = (mask & IBV_SRQ_LIMIT != 0).then_some(given.srq_limit);
+        require((1..=MAX_DEPTH).contains(&depth) && limit <= Some(depth), Errno::INVAL)?;
+        require(engine.resize_srq(srq.queue, depth as usize), Errno::INVAL)?;
+        srq.attributes.max_wr = depth;
+        if let Some(limit) = limit {
             let waker = srq.source.waker(IBV_EVENT_SRQ_LIMIT_REACHED);
-            shard.engine.arm_srq(srq.queue, limit as usize, waker);
+            engine.arm_srq(srq.queue, limit as usize, waker);
         }
         Ok(())
     }

@@ -159,11 +159,7 @@ unsafe extern "C" fn ibv_modify_srq(
     mask: c_int,
 ) -> c_int {
     // SAFETY: the contract covers `srq` and `given`.
-    unsafe {
-        errno_or_zero(call(|adapter| {
-            adapter.modify_srq(handle(srq)?, input(given)?.srq_limit, mask)
-        }))
-    }
+    unsafe { errno_or_zero(call(|adapter| adapter.modify_srq(handle(srq)?, input(given)?, mask))) }
 }
 
 #[unsafe(no_mangle)]
