@@ -327,6 +327,37 @@ static void an_identifier_lets_another_thread_take_its_last_event(void)
 	CHECK(!pthread_join(thread, &result) && result != PTHREAD_CANCELED);
 }
 
+static void a_look_up_ends_in_an_event(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_addrinfo *info, numeric = { .ai_flags = RAI_NUMERICHOST };
+	struct rdma_cm_id *id, *synchronous;
+	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && rdma_query_addrinfo(id, &info) && errno == ENOENT);
+	CHECK(rdma_resolve_addrinfo(id, "no address", "7", &numeric) == -1 && !readable(channel->fd, 0));
+	CHECK(rdma_resolve_addrinfo(id, NULL, "7", &(struct rdma_addrinfo){ .ai_flags = RAI_SA }) && errno == EOPNOTSUPP);
+	CHECK(!rdma_resolve_addrinfo(id, "127.0.0.1", "7", &numeric));
+	CHECK(rdma_resolve_addrinfo(id, "127.0.0.1", "8", &numeric) && errno == EBUSY);
+	CHECK(expect(channel, RDMA_CM_EVENT_ADDRINFO_RESOLVED)->id == id && !rdma_query_addrinfo(id, &info));
+	struct sockaddr_in *found = (void *)info->ai_dst_addr;
+	CHECK(found->sin_port == htons(7) && found->sin_addr.s_addr == htonl(INADDR_LOOPBACK));
+	rdma_freeaddrinfo(info);
+	CHECK(rdma_query_addrinfo(id, &info) && errno == ENOENT && !rdma_destroy_id(id));
+	CHECK(!rdma_create_id(NULL, &synchronous, NULL, RDMA_PS_TCP) && !rdma_resolve_addrinfo(synchronous, "127.0.0.1", "7", &numeric));
+	CHECK(synchronous->event->event == RDMA_CM_EVENT_ADDRINFO_RESOLVED && !rdma_destroy_id(synchronous));
+}
+
+static void a_program_may_write_an_event_of_its_own(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *id;
+	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	CHECK(rdma_write_cm_event(id, RDMA_CM_EVENT_ESTABLISHED, 0, 0) && errno == EINVAL);
+	CHECK(!rdma_write_cm_event(id, RDMA_CM_EVENT_USER, -3, 1ULL << 40));
+	struct rdma_cm_event *event;
+	CHECK(!rdma_get_cm_event(channel, &event) && event->event == RDMA_CM_EVENT_USER && event->id == id);
+	CHECK(event->status == -3 && event->param.arg == 1ULL << 40 && !rdma_ack_cm_event(event) && !rdma_destroy_id(id));
+}
+
 static void what_is_missing_says_so(void)
 {
 	struct end end = make(NULL);
@@ -404,6 +435,8 @@ int main(void)
 	RUN(threads_can_be_cancelled);
 	RUN(a_forked_child_leaves_connections_alone);
 	RUN(an_identifier_lets_another_thread_take_its_last_event);
+	RUN(a_look_up_ends_in_an_event);
+	RUN(a_program_may_write_an_event_of_its_own);
 	RUN(what_is_missing_says_so);
 	RUN(the_progress_thread_sleeps_when_idle);
 	return 0;

@@ -21,6 +21,8 @@ declare! {
             RDMA_CM_EVENT_ESTABLISHED = 9,
             RDMA_CM_EVENT_DISCONNECTED = 10,
             RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+            RDMA_CM_EVENT_ADDRINFO_RESOLVED = 16,
+            RDMA_CM_EVENT_USER = 18,
         }
         u32 {
             RDMA_PS_TCP = 0x106,
@@ -35,6 +37,7 @@ declare! {
             RDMA_OPTION_ID_ACK_TIMEOUT = 3,
             RAI_PASSIVE = 1,
             RAI_NUMERICHOST = 1 << 1,
+            RAI_SA = 1 << 4,
         }
     }
 
@@ -142,6 +145,7 @@ declare! {
         union rdma_event_param in "struct rdma_cm_event" => "param" {
             conn: rdma_conn_param,
             ud: rdma_ud_param,
+            arg: u64,
         }
 
         struct rdma_cm_event {

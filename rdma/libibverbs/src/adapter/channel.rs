@@ -35,6 +35,8 @@ pub struct Notice {
     pub param: Option<ConnParam>,
     /// What a SIDR_REP has told: the address vector, QPN and Q_Key.
     pub service: Option<Box<(ibv_ah_attr, u32, u32)>>,
+    /// The program's own word, in an event that it wrote.
+    pub arg: u64,
     /// For a request: its new identifier, and the client's type of queue pair.
     pub request: Option<(Handle, u32)>,
 }

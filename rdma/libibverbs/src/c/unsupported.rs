@@ -16,8 +16,7 @@ refuse! {
     c_int = -1 =>
         ibv_dm_export_dmabuf_fd
         rdma_join_multicast rdma_join_multicast_ex rdma_leave_multicast rdma_set_local_ece
-        rdma_get_remote_ece rdma_reject_ece rdma_resolve_addrinfo rdma_query_addrinfo
-        rdma_write_cm_event;
+        rdma_get_remote_ece rdma_reject_ece;
     () = () =>
         ibv_unimport_pd ibv_unimport_mr ibv_unimport_dm
         // These convert the kernel's structs, for providers.

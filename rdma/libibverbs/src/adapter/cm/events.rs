@@ -43,6 +43,13 @@ impl Adapter {
         self.ids.get(id).map(|it| it.source.channel.has_event(id))
     }
 
+    /// Raises an event that says nothing of the identifier's state.
+    pub fn write_event(&mut self, id: Handle, kind: u32, status: c_int, arg: u64) -> Result<()> {
+        self.ids.get(id)?;
+        self.post_event(id, Notice { kind, status, arg, ..Notice::default() });
+        Ok(())
+    }
+
     pub(in crate::adapter) fn notify(
         &mut self,
         owner: Handle,
@@ -93,12 +100,11 @@ impl Adapter {
             kind,
             owner,
             token,
-            status: 0,
             data,
             ends,
             param,
-            service: None,
             request,
+            ..Notice::default()
         });
     }
 

@@ -57,6 +57,22 @@ pub(super) unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> 
     }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_write_cm_event(
+    id: *mut rdma_cm_id,
+    kind: u32,
+    status: c_int,
+    arg: u64,
+) -> c_int {
+    // SAFETY: the contract covers `id`.
+    unsafe {
+        minus_one_or_zero(call(|adapter| {
+            require(kind == RDMA_CM_EVENT_USER, Errno::INVAL)?;
+            adapter.write_event(handle(id)?, kind, status, arg)
+        }))
+    }
+}
+
 pub(super) unsafe fn next(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event> {
     // SAFETY: the contract covers `channel`.
     unsafe {
@@ -170,6 +186,9 @@ unsafe fn describe(
         }
         if let Some(&(ah_attr, qp_num, qkey)) = notice.service.as_deref() {
             c.param.ud = rdma_ud_param { ah_attr, qp_num, qkey, ..Default::default() };
+        }
+        if notice.kind == RDMA_CM_EVENT_USER {
+            c.param.arg = notice.arg;
         }
         if is_up || notice.kind == RDMA_CM_EVENT_REJECTED {
             refresh_state(adapter, id);

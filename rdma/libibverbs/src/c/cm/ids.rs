@@ -59,7 +59,9 @@ pub(super) unsafe extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
             events::release(id);
             shielded(|| let_events_be_taken(handle))?;
             let own = (*id.cast::<Id>()).is_synchronous.then_some((*id).channel);
+            let unasked = (*id.cast::<Id>()).addrinfo;
             destroy(id.cast::<Id>(), |adapter| adapter.destroy_id(handle))?;
+            addrinfo::rdma_freeaddrinfo(unasked);
             if let Some(channel) = own {
                 events::rdma_destroy_event_channel(channel);
             }

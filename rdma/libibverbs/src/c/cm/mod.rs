@@ -1,6 +1,7 @@
 //! librdmacm.
 
 mod addresses;
+mod addrinfo;
 mod events;
 mod ids;
 mod queues;
@@ -26,6 +27,8 @@ struct Id {
     path: ibv_sa_path_rec,
     /// For a listener: the queue pair that each request is given.
     template: Option<ibv_qp_init_attr>,
+    /// What `rdma_resolve_addrinfo` found, until the program asks for it. The adapter's lock guards it.
+    addrinfo: *mut rdma_addrinfo,
 }
 
 impl Object for rdma_event_channel {
