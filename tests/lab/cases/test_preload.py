@@ -142,7 +142,7 @@ def check_pyverbs(verdicts: dict[str, list[str]], least: int) -> None:
 
 
 def test_the_python_tests_of_rdma_core(lab: Lab) -> None:
-    check_pyverbs(run_pyverbs(lab, End(lab.host, "127.0.0.1", "udp"), "", []), 105)
+    check_pyverbs(run_pyverbs(lab, End(lab.host, "127.0.0.1", "udp"), "", []), 106)
 
 
 @pytest.mark.full
@@ -153,7 +153,7 @@ def test_its_tests_of_the_connection_manager(lab: Lab, device: str) -> None:
     if device == "tcp":
         # It assumes that a write's completion means delivery, which iWARP does not guarantee.
         del verdicts["test_rdmacm_async_write"]
-    check_pyverbs(verdicts, 5)
+    check_pyverbs(verdicts, 8 if device == "udp" else 5)
 
 
 def test_the_library_on_a_model(lab: Lab) -> None:
