@@ -1,7 +1,5 @@
 /* What the manuals promise and no stock program checks. Its queue pairs talk to each other. */
 #include "contracts.h"
-#include <semaphore.h>
-#include <signal.h>
 
 static void a_write_lands_with_nobody_polling_and_its_last_byte_last(void)
 {
@@ -189,6 +187,29 @@ static void a_shared_queue_gets_its_receives_back_from_a_destroyed_queue_pair(vo
 	CHECK(ibv_poll_cq(server.cq, 1, &wc) == 1 && wc.wr_id == 5);
 }
 
+static void a_shared_queue_can_be_resized(void)
+{
+	struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 2, 1 } });
+	struct ibv_srq_attr now;
+	struct end client, server;
+	pair(&client, &server, srq);
+	struct ibv_sge room = piece(&server, 0, 8);
+	struct ibv_recv_wr *bad, wr = { .sg_list = &room, .num_sge = 1 };
+	for (; !ibv_post_srq_recv(srq, &wr, &bad); wr.wr_id++)
+		;
+	CHECK(wr.wr_id == 2 && ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 1 }, IBV_SRQ_MAX_WR) == EINVAL);
+	CHECK(ibv_modify_srq(srq, &(struct ibv_srq_attr){ 9, 0, 10 }, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == EINVAL);
+	CHECK(!ibv_query_srq(srq, &now) && now.max_wr == 2);
+	CHECK(!ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 5 }, IBV_SRQ_MAX_WR));
+	for (; !ibv_post_srq_recv(srq, &wr, &bad); wr.wr_id++)
+		;
+	CHECK(wr.wr_id == 5 && !ibv_query_srq(srq, &now) && now.max_wr == 5);
+	for (int nth = 0; nth < 5; nth++)
+		CHECK(!post(&client, 0, IBV_WR_SEND, 0, piece(&client, 0, 8), &server) && ends_as(&server, nth, IBV_WC_SUCCESS));
+	CHECK(!ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 1 }, IBV_SRQ_MAX_WR));
+	CHECK(!ibv_post_srq_recv(srq, &wr, &bad) && ibv_post_srq_recv(srq, &wr, &bad) == ENOMEM);
+}
+
 static void *add(void *ends)
 {
 	struct end *client = ends;
@@ -306,6 +327,37 @@ static void an_identifier_lets_another_thread_take_its_last_event(void)
 	CHECK(!pthread_join(thread, &result) && result != PTHREAD_CANCELED);
 }
 
+static void a_look_up_ends_in_an_event(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_addrinfo *info, numeric = { .ai_flags = RAI_NUMERICHOST };
+	struct rdma_cm_id *id, *synchronous;
+	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && rdma_query_addrinfo(id, &info) && errno == ENOENT);
+	CHECK(rdma_resolve_addrinfo(id, "no address", "7", &numeric) == -1 && !readable(channel->fd, 0));
+	CHECK(rdma_resolve_addrinfo(id, NULL, "7", &(struct rdma_addrinfo){ .ai_flags = RAI_SA }) && errno == EOPNOTSUPP);
+	CHECK(!rdma_resolve_addrinfo(id, "127.0.0.1", "7", &numeric));
+	CHECK(rdma_resolve_addrinfo(id, "127.0.0.1", "8", &numeric) && errno == EBUSY);
+	CHECK(expect(channel, RDMA_CM_EVENT_ADDRINFO_RESOLVED)->id == id && !rdma_query_addrinfo(id, &info));
+	struct sockaddr_in *found = (void *)info->ai_dst_addr;
+	CHECK(found->sin_port == htons(7) && found->sin_addr.s_addr == htonl(INADDR_LOOPBACK));
+	rdma_freeaddrinfo(info);
+	CHECK(rdma_query_addrinfo(id, &info) && errno == ENOENT && !rdma_destroy_id(id));
+	CHECK(!rdma_create_id(NULL, &synchronous, NULL, RDMA_PS_TCP) && !rdma_resolve_addrinfo(synchronous, "127.0.0.1", "7", &numeric));
+	CHECK(synchronous->event->event == RDMA_CM_EVENT_ADDRINFO_RESOLVED && !rdma_destroy_id(synchronous));
+}
+
+static void a_program_may_write_an_event_of_its_own(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *id;
+	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	CHECK(rdma_write_cm_event(id, RDMA_CM_EVENT_ESTABLISHED, 0, 0) && errno == EINVAL);
+	CHECK(!rdma_write_cm_event(id, RDMA_CM_EVENT_USER, -3, 1ULL << 40));
+	struct rdma_cm_event *event;
+	CHECK(!rdma_get_cm_event(channel, &event) && event->event == RDMA_CM_EVENT_USER && event->id == id);
+	CHECK(event->status == -3 && event->param.arg == 1ULL << 40 && !rdma_ack_cm_event(event) && !rdma_destroy_id(id));
+}
+
 static void what_is_missing_says_so(void)
 {
 	struct end end = make(NULL);
@@ -329,31 +381,12 @@ static void the_progress_thread_sleeps_when_idle(void)
 	} while (after.ru_nvcsw > before.ru_nvcsw + 1 || after.ru_utime.tv_usec > 10000);
 }
 
-static sem_t stopped, resumed;
-
-/* The thread has faulted in the middle of a post, and so holds that queue's lock. */
-static void wait_in_the_call(int number, siginfo_t *fault, void *unused)
-{
-	sem_post(&stopped), sem_wait(&resumed);
-	mprotect(fault->si_addr, 1, PROT_READ);
-}
-
-static void *post_from_a_closed_page(void *end)
-{
-	struct ibv_sge from = { (uintptr_t)mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 8 };
-	CHECK(!post(end, 1, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE | IBV_SEND_SIGNALED, from, (struct end *)end + 1));
-	return NULL;
-}
-
 static void a_call_on_one_queue_does_not_hold_up_another(void)
 {
 	struct end held[2], client, server;
-	pthread_t thread;
 	pair(held, held + 1, NULL), pair(&client, &server, NULL);
-	sem_init(&stopped, 0, 0), sem_init(&resumed, 0, 0);
-	sigaction(SIGSEGV, &(struct sigaction){ .sa_sigaction = wait_in_the_call, .sa_flags = SA_SIGINFO | SA_RESETHAND }, NULL);
 	CHECK(ibv_poll_cq(held->cq, 1, &(struct ibv_wc){}) == 0);
-	CHECK(!pthread_create(&thread, NULL, post_from_a_closed_page, held) && !sem_wait(&stopped));
+	pthread_t thread = hold_shard(held);
 	offer(&server, 2);
 	CHECK(!ibv_req_notify_cq(server.cq, 0));
 	CHECK(!post(&client, 3, IBV_WR_SEND, IBV_SEND_SIGNALED, piece(&client, 0, 8), &server));
@@ -395,12 +428,15 @@ int main(void)
 		RUN(deregistered_memory_is_left_alone);
 		RUN(the_target_of_a_bad_write_hears_of_it);
 		RUN(a_shared_queue_gets_its_receives_back_from_a_destroyed_queue_pair);
+		RUN(a_shared_queue_can_be_resized);
 		RUN(threads_share_a_queue_pair);
 	}
 	RUN(destroying_an_object_costs_the_same_however_many_there_are);
 	RUN(threads_can_be_cancelled);
 	RUN(a_forked_child_leaves_connections_alone);
 	RUN(an_identifier_lets_another_thread_take_its_last_event);
+	RUN(a_look_up_ends_in_an_event);
+	RUN(a_program_may_write_an_event_of_its_own);
 	RUN(what_is_missing_says_so);
 	RUN(the_progress_thread_sleeps_when_idle);
 	return 0;
