@@ -13,6 +13,12 @@ impl Counter {
         self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
     }
 
+    /// Replaces the value, for a level.
+    #[inline(always)]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
     /// The count so far.
     #[inline(always)]
     pub fn get(&self) -> u64 {

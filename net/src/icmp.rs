@@ -30,7 +30,7 @@ pub fn answer(packet: &mut Packet, own: &Routes, neighbours: &Neighbours) -> Opt
     let ip = Ip::parse(packet)?;
     let [kind, code, ..] = *packet[ip.payload.clone()].first_chunk::<8>()?;
     let icmp = if ip.source.is_ipv4() { ICMP } else { ICMPV6 };
-    if ip.protocol != icmp || code != 0 || total(packet, &ip) != u16::MAX {
+    if ip.protocol != icmp || code != 0 || !is_intact(packet, &ip) {
         return None;
     }
     match (icmp, kind) {
@@ -118,6 +118,11 @@ fn write(
     let ip = Ip::parse(packet)?;
     fill_checksum(packet, &ip);
     Some(())
+}
+
+/// Whether the checksum of the ICMP message in `frame` is right.
+pub fn is_intact(frame: &[u8], ip: &Ip) -> bool {
+    total(frame, ip) == u16::MAX
 }
 
 fn fill_checksum(frame: &mut [u8], ip: &Ip) {

@@ -1,4 +1,4 @@
-//! Internal to enara, with no stable API: ARP, neighbour discovery, ICMP and UDP.
+//! Internal to enara, with no stable API: ARP, neighbour discovery, ICMP, UDP and TCP.
 //!
 //! This crate reads and writes packets. It has no queue, does no I/O and reads no clock.
 
@@ -9,6 +9,8 @@ mod icmp;
 mod interface;
 mod neighbours;
 mod routes;
+#[cfg(feature = "tcp")]
+pub mod tcp;
 mod template;
 mod wire;
 

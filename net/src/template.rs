@@ -5,12 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use enara_base::{NoRoom, Packet};
 
 use crate::Mac;
-use crate::wire::{self, IPV4, IPV4_END, IPV6, IPV6_END, PLAIN_IPV4, UDP, UDP_HEADER, put};
+use crate::wire::{
+    self, DONT_FRAGMENT, HOP_LIMIT, IPV4, IPV4_END, IPV6, IPV6_END, PLAIN_IPV4, UDP, UDP_HEADER,
+    put,
+};
 
 const OVER_IPV4: usize = IPV4_END + UDP_HEADER;
 const OVER_IPV6: usize = IPV6_END + UDP_HEADER;
-const HOP_LIMIT: u8 = 64;
-const DONT_FRAGMENT: u8 = 0x40;
 
 /// The Ethernet, IP and UDP headers for one destination, from `Host::udp_template`.
 ///

@@ -12,10 +12,12 @@ pub const UDP_HEADER: usize = 8;
 
 pub const ETHERTYPE: usize = 12;
 pub const IPV4_LENGTH: usize = 16;
+pub const IPV4_FRAGMENT: usize = 20;
 pub const IPV4_PROTOCOL: usize = 23;
 pub const IPV4_SOURCE: usize = 26;
 pub const IPV4_DESTINATION: usize = 30;
 pub const IPV6_LENGTH: usize = 18;
+pub const IPV6_NEXT_HEADER: usize = 20;
 pub const IPV6_HOP_LIMIT: usize = 21;
 pub const IPV6_SOURCE: usize = 22;
 pub const IPV6_DESTINATION: usize = 38;
@@ -25,8 +27,14 @@ pub const ARP: [u8; 2] = [0x08, 0x06];
 pub const IPV6: [u8; 2] = [0x86, 0xdd];
 /// Version 4, and a header with no options.
 pub const PLAIN_IPV4: u8 = 0x45;
+/// In the first byte of IPv4's fragment field.
+pub const DONT_FRAGMENT: u8 = 0x40;
+/// That of the packets that we send.
+pub const HOP_LIMIT: u8 = 64;
 
 pub const ICMP: u8 = 1;
+#[cfg(feature = "tcp")]
+pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const ICMPV6: u8 = 58;
 
@@ -50,7 +58,8 @@ impl Ip {
     }
 
     fn parse_v4(header: &[u8; IPV4_END]) -> Option<Self> {
-        let (first, is_fragment) = (header[ETHERNET_END], number(header, 20)? & 0x3fff != 0);
+        let (first, is_fragment) =
+            (header[ETHERNET_END], number(header, IPV4_FRAGMENT)? & 0x3fff != 0);
         if !(PLAIN_IPV4..=0x4f).contains(&first) || is_fragment {
             return None;
         }
@@ -67,7 +76,7 @@ impl Ip {
         (header[ETHERNET_END] >> 4 == 6).then_some(Self {
             source: field::<16>(header, IPV6_SOURCE)?.into(),
             destination: field::<16>(header, IPV6_DESTINATION)?.into(),
-            protocol: header[20],
+            protocol: header[IPV6_NEXT_HEADER],
             payload: IPV6_END..IPV6_END + number(header, IPV6_LENGTH)?,
         })
     }

@@ -36,15 +36,14 @@
 //! | Which queue a flow will reach | [`rss`], [`Rule`] | |
 //! | An ENA, through VFIO | A PCI address in [`Port::open`] | `ena`, a default |
 //! | A device in software, for tests | `model` | `model`, a default |
-//! | TCP | `tcp` | `smoltcp-0_14` |
+//! | TCP | `tcp` | `tcp` |
 //! | Writing pcapng | `capture` | `capture` |
 //! | `enara stats` and `enara capture` | `monitor` | `monitor` |
 //!
 //! # Stability
 //! A program that follows this documentation keeps working. A release breaks it only where users
 //! gain, and its changelog gives the upgrade step. Hidden items, the
-//! crates that this one is built from, and the text of messages change freely. The only other
-//! crate in the API is smoltcp, whose release is in its feature's name.
+//! crates that this one is built from, and the text of messages change freely.
 
 #![warn(missing_debug_implementations, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
@@ -65,8 +64,10 @@ mod queue;
 pub mod reactor;
 #[cfg(feature = "capture")]
 mod tap;
-#[cfg(feature = "smoltcp-0_14")]
+#[cfg(feature = "tcp")]
 pub mod tcp;
+#[cfg(all(feature = "tcp", feature = "monitor"))]
+mod tcp_stacks;
 
 pub use affinity::pin_to_core;
 pub use config::Config;

@@ -14,6 +14,8 @@ use crate::model::{Claim, Model};
 use crate::rss::Predictor;
 #[cfg(feature = "capture")]
 use crate::tap::Tap;
+#[cfg(all(feature = "tcp", feature = "monitor"))]
+use crate::tcp_stacks::TcpStacks;
 use crate::{
     Carrier, ClockReading, Config, Error, ErrorKind, Event, Info, Protocol, RegisteredMemory, Rule,
     RuleId, Stats,
@@ -64,6 +66,8 @@ struct Shared {
     model: Option<Claim>,
     #[cfg(feature = "capture")]
     tap: Arc<Tap>,
+    #[cfg(all(feature = "tcp", feature = "monitor"))]
+    tcp_stacks: TcpStacks,
 }
 
 impl Port {
@@ -343,6 +347,11 @@ impl Port {
         &self.0.tap
     }
 
+    #[cfg(all(feature = "tcp", feature = "monitor"))]
+    pub(crate) fn tcp_stacks(&self) -> &TcpStacks {
+        &self.0.tcp_stacks
+    }
+
     #[inline]
     pub(crate) fn control(&self) -> &Control {
         &self.0.control
@@ -378,6 +387,8 @@ impl Shared {
             model: None,
             #[cfg(feature = "capture")]
             tap: Arc::default(),
+            #[cfg(all(feature = "tcp", feature = "monitor"))]
+            tcp_stacks: TcpStacks::default(),
         }
     }
 }

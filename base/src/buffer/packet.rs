@@ -164,6 +164,7 @@ impl Packet {
     }
 
     /// When the frame arrived, if the port was opened with timestamps on.
+    #[inline]
     pub fn timestamp(&self) -> Option<Timestamp> {
         let clock = match self.flags() {
             flags if flags.contains(PacketFlags::HARDWARE_TIME) => Clock::Hardware,

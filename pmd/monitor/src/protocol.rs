@@ -43,6 +43,30 @@ pub struct Snapshot {
     pub counters: Counters,
     pub queues: Vec<Counters>,
     pub total: Counters,
+    #[serde(default)]
+    pub tcp: Tcp,
+}
+
+/// The TCP stacks of a port, if it has any.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tcp {
+    /// Sums over the stacks, and `connections`, which counts them all.
+    pub counters: Counters,
+    /// Up to [`Tcp::LISTED`], with those that have moved the most segments first.
+    pub connections: Vec<Connection>,
+}
+
+impl Tcp {
+    pub const LISTED: usize = 100;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Connection {
+    pub queue: usize,
+    pub local: String,
+    pub peer: String,
+    pub state: String,
+    pub counters: Counters,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,6 +9,7 @@
 //! ```
 
 mod server;
+mod snapshot;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -5,17 +5,17 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, process, thread};
 
 use enara_base::wake::EventFd;
-use enara_monitor::protocol::{self, Counters, Reply, Request, Snapshot};
+use enara_monitor::protocol::{self, Reply, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+use super::snapshot::snapshot;
 use crate::capture::{Capture, Limits};
 use crate::{Error, Port};
 
@@ -157,25 +157,5 @@ impl Write for Output {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-fn snapshot(port: &Port) -> Snapshot {
-    fn named(counts: impl Iterator<Item = (&'static str, u64)>) -> Counters {
-        counts.map(|(name, count)| (name.to_owned(), count)).collect()
-    }
-    let (info, stats) = (port.info(), port.stats());
-    let program = env::args_os().next().unwrap_or_default();
-    Snapshot {
-        pid: process::id(),
-        program: Path::new(&program).file_name().unwrap_or_default().to_string_lossy().into(),
-        device: info.name,
-        carrier: port.carrier().to_string(),
-        link_up: info.link_up,
-        buffers: info.buffers as u64,
-        buffers_free: stats.buffers_free as u64,
-        counters: named(stats.device.iter()),
-        queues: stats.queues.iter().map(|queue| named(queue.iter())).collect(),
-        total: named(stats.total.iter()),
     }
 }

@@ -22,7 +22,7 @@ const BURST: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Selector {
-    /// TCP.
+    /// TCP, and ICMP errors about it.
     Tcp,
     /// UDP to this port. RoCE's is 4791. It includes frames whose tag has only a priority.
     UdpPort(u16),
@@ -202,6 +202,10 @@ impl Demux {
     fn classify(&self, frame: &[u8]) -> Option<usize> {
         let headers = Headers::parse(frame)?;
         let is_untagged = headers.network.start == ETHERNET_HEADER;
+        #[cfg(feature = "tcp")]
+        if headers.transport.is_none() && enara_net::tcp::IcmpError::parse(frame).is_some() {
+            return self.slot_of(Selector::Tcp);
+        }
         if headers.transport?.protocol == Protocol::Tcp {
             return self.slot_of(Selector::Tcp).filter(|_| is_untagged);
         }

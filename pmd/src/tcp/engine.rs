@@ -1,175 +1,185 @@
-//! smoltcp's interface and sockets, and when to run them.
+//! Runs the protocol on a queue: it feeds it segments and the time, and waits for it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use enara_base::frame::ETHERNET_HEADER;
-use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
-use smoltcp::socket::AnySocket;
-use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
-use smoltcp::time::Instant;
-use smoltcp::wire::HardwareAddress;
+use enara_net::tcp::{FourTuple, IcmpError, Micros, NEVER, Segment, StreamId, Tcp};
 
-use super::Config;
+use super::datagrams::Datagrams;
 use super::link::Link;
 use super::ports::SourcePorts;
+use super::{Config, error};
 use crate::reactor::Registration;
+use crate::{Batch, Error};
 
-/// Often enough that a security group goes on tracking an idle connection.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
-/// The timeout for a peer that does not answer, and for a connection that does not close.
-const TIMEOUT: Duration = Duration::from_secs(60);
+const BURST: usize = u32::BITS as usize;
+/// Timers wait for the frames that have already arrived, which may cancel them, but for no more
+/// than this many full bursts.
+const MAX_BURSTS_AHEAD: u8 = 32;
 
 /// How long a stack that may sleep spins first.
 const SPIN: Duration = Duration::from_micros(50);
 /// How soon it looks again for room in the Tx ring, or for a next hop that another queue hears of.
 const RETRY: Duration = Duration::from_micros(200);
 
+/// How long a stack that is being dropped waits when only FINs are unacknowledged.
+const FIN_LINGER: Duration = Duration::from_millis(100);
+/// How long it waits for data to be acknowledged while nothing arrives at all.
+const SILENT_LINGER: Duration = Duration::from_secs(5);
+
 pub(super) struct Engine {
+    pub tcp: Tcp,
     pub link: Link,
-    interface: Interface,
-    sockets: SocketSet<'static>,
-    /// Sockets that the program has dropped, and when to stop waiting for each.
-    closing: Vec<(SocketHandle, Instant)>,
+    pub datagrams: Datagrams,
+    /// Frames of any kind, so far.
+    pub received: u64,
+    /// Those that were TCP.
+    segments: u64,
+    arrivals: Batch,
+    others: Batch,
+    bursts_ahead: u8,
     source_ports: SourcePorts,
-    window: usize,
     may_sleep: bool,
-    epoch: std::time::Instant,
-    /// When a socket next has something to do. Until then an empty poll visits none of them.
-    due: Option<Instant>,
 }
 
 impl Engine {
-    pub fn new(reactor: Registration, config: Config) -> Self {
-        let (port, random) = (reactor.port().clone(), RandomState::new());
+    pub fn new(reactor: Registration, Config { mut settings, source_ports }: Config) -> Self {
+        let (port, host, random) = (reactor.port(), reactor.host(), RandomState::new());
         let info = port.info();
-        let mtu = config.path_mtu.min(info.mtu).min(info.buffer_size - ETHERNET_HEADER);
-        let mut link = Link::new(reactor, mtu);
-        let mut setup = iface::Config::new(HardwareAddress::Ip);
-        setup.random_seed = random.hash_one("sequence numbers");
-        let mut interface = Interface::new(setup, &mut link, Instant::ZERO);
-        interface.set_any_ip(true); // The link passes on only what is for the host.
+        settings.mtu = settings.mtu.min(info.mtu.min(info.buffer_size - ETHERNET_HEADER) as u16);
+        let addresses = host.addresses().iter().map(|address| address.ip()).collect();
+        let tcp = Tcp::new(host.mac(), addresses, settings, [0, 1].map(|it| random.hash_one(it)));
+        #[cfg(feature = "monitor")]
+        port.tcp_stacks().add(reactor.queue_index(), tcp.counters());
         Self {
-            link,
-            interface,
-            sockets: SocketSet::new(Vec::new()),
-            closing: Vec::new(),
-            source_ports: SourcePorts::new(&port, config.source_ports, random.hash_one("ports")),
-            window: config.window,
+            tcp,
+            datagrams: Datagrams::new(),
+            received: 0,
+            segments: 0,
+            arrivals: Batch::with_capacity(BURST),
+            others: Batch::with_capacity(BURST),
+            bursts_ahead: 0,
+            source_ports: SourcePorts::new(port, source_ports, random.hash_one("ports")),
             may_sleep: port.config().settings.interrupts.is_some(),
-            epoch: std::time::Instant::now(),
-            due: None,
+            link: Link::new(reactor),
         }
     }
 
-    pub fn new_socket(&mut self) -> SocketHandle {
-        let buffer = || SocketBuffer::new(vec![0; self.window]);
-        let mut socket = Socket::new(buffer(), buffer());
-        socket.set_nagle_enabled(false);
-        socket.set_ack_delay(None);
-        socket.set_keep_alive(Some(KEEP_ALIVE.into()));
-        socket.set_timeout(Some(TIMEOUT.into()));
-        self.sockets.add(socket)
+    #[inline(always)]
+    pub fn now(&self) -> Micros {
+        let now = self.link.reactor.port().now();
+        now.as_secs() * 1_000_000 + Micros::from(now.subsec_micros())
     }
 
-    pub fn socket(&mut self, handle: SocketHandle) -> &mut Socket<'static> {
-        self.sockets.get_mut(handle)
-    }
-
-    /// Readies a SYN, and returns its socket and where it is from.
-    pub fn connect(&mut self, to: SocketAddr) -> io::Result<(SocketHandle, SocketAddr)> {
-        let ip = self.link.reactor.host().source(to.ip())?;
-        let is_free = |port| {
-            !self.sockets.iter().filter_map(|(_, it)| Socket::downcast(it)).any(|socket| {
-                let is_local = socket.local_endpoint().is_some_and(|local| local.port == port);
-                is_local && socket.remote_endpoint() == Some(to.into())
-            })
-        };
-        let from =
-            SocketAddr::new(ip, self.source_ports.choose(&self.link.reactor, ip, to, is_free)?);
-        let handle = self.new_socket();
-        if self
-            .sockets
-            .get_mut::<Socket>(handle)
-            .connect(self.interface.context(), to, from)
-            .is_err()
-        {
-            self.sockets.remove(handle);
+    /// Readies a SYN.
+    pub fn connect(&mut self, to: SocketAddr) -> io::Result<(StreamId, FourTuple)> {
+        if to.port() == 0 {
             let message = format!("cannot connect to {to}: give a port other than 0");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        Ok((handle, from))
-    }
-
-    /// Closes a socket in its own time.
-    pub fn release(&mut self, handle: SocketHandle) {
-        self.socket(handle).close();
-        self.closing.push((handle, self.now() + TIMEOUT.into()));
-        let _ = self.run();
-    }
-
-    /// Whether the peers have acknowledged all the data of dropped sockets.
-    pub fn is_settled(&self) -> bool {
-        self.closing.iter().all(|&(handle, _)| {
-            let state = self.sockets.get::<Socket>(handle).state();
-            matches!(state, State::FinWait2 | State::TimeWait | State::Closed)
-        })
-    }
-
-    /// Has the next poll visit the sockets, for something that is not urgent.
-    pub fn note_change(&mut self) {
-        self.due = Some(Instant::ZERO);
-        self.publish_timer();
+        let to = SocketAddr::new(to.ip().to_canonical(), to.port());
+        let ip = self.link.reactor.host().source(to.ip())?;
+        let tuple = |port| FourTuple::new(SocketAddr::new(ip, port), to);
+        let is_free = |port| self.tcp.is_free(&tuple(port));
+        let tuple = tuple(self.source_ports.choose(&self.link.reactor, ip, to, is_free)?);
+        let id = self.tcp.connect(tuple, self.now()).ok_or(io::ErrorKind::AddrInUse)?;
+        Ok((id, tuple))
     }
 
     pub fn poll(&mut self) -> io::Result<usize> {
-        let count = self.link.receive()?;
-        if self.link.has_segments() || self.due.is_some_and(|due| due <= self.now()) {
-            self.run()?;
-        } else if self.link.is_backed_up() {
-            self.link.flush(self.now())?;
-            self.publish_timer();
+        let count = self.link.reactor.recv(&mut self.arrivals)?;
+        let now = self.now();
+        if count > 0 {
+            self.sort(now)?;
         }
+        if now >= self.tcp.deadline() {
+            let is_behind = count == BURST && self.bursts_ahead < MAX_BURSTS_AHEAD;
+            self.bursts_ahead = if is_behind { self.bursts_ahead + 1 } else { 0 };
+            if !is_behind {
+                self.tcp.on_timers(now);
+            }
+        } else if count == 0 && !self.is_backed_up() {
+            return Ok(0);
+        }
+        self.tcp.transmit(now, &mut self.link);
+        self.flush()?;
         Ok(count)
     }
 
-    /// Visits every socket, and sends what they have.
-    pub fn run(&mut self) -> io::Result<()> {
-        let now = self.now();
-        self.interface.poll(now, &mut self.link, &mut self.sockets);
-        self.link.flush(now)?;
-        self.reap_closed(now);
-        self.due = self.interface.poll_at(now, &self.sockets);
-        self.publish_timer();
+    /// Gives TCP its segments. It copies their data, so no reader can keep the queue's buffers.
+    #[inline(always)]
+    fn sort(&mut self, now: Micros) -> Result<(), Error> {
+        let mut others = 0u32;
+        for (at, packet) in self.arrivals.iter().enumerate() {
+            match Segment::of(packet) {
+                Some(segment) => self.tcp.receive(&segment, now, &mut self.link),
+                None => others |= 1 << at,
+            }
+        }
+        self.received += self.arrivals.len() as u64;
+        self.segments += self.arrivals.len() as u64;
+        if others != 0 {
+            return self.sort_others(others, now);
+        }
+        self.link.reactor.with_queue(|queue| queue.recycle(&mut self.arrivals));
         Ok(())
     }
 
-    pub fn poll_delay(&self) -> Option<Duration> {
-        let now = self.now();
-        let timer = self.due.map(|due| (due.max(now) - now).into());
-        timer.into_iter().chain(self.link.is_backed_up().then_some(RETRY)).min()
+    /// Handles the frames of the burst whose bits are set in `others`.
+    #[inline(never)]
+    fn sort_others(&mut self, others: u32, now: Micros) -> Result<(), Error> {
+        self.segments -= u64::from(others.count_ones());
+        for (at, mut packet) in self.arrivals.drain().enumerate() {
+            if others & 1 << at != 0 {
+                let Err(unwanted) = self.datagrams.offer(packet, self.link.reactor.host()) else {
+                    continue;
+                };
+                packet = unwanted;
+                if let Some(error) = IcmpError::parse(&packet) {
+                    self.tcp.receive_error(&error, now);
+                }
+            }
+            let _ = self.others.push(packet); // It is as large as a burst.
+        }
+        if self.others.is_empty() { Ok(()) } else { self.link.reactor.serve(&mut self.others) }
     }
 
-    fn publish_timer(&mut self) {
+    /// Sends what a call of the program's has made due.
+    #[inline(always)]
+    pub fn transmit(&mut self) -> io::Result<()> {
+        if self.tcp.has_output() {
+            self.tcp.transmit(self.now(), &mut self.link);
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.link.flush()?;
         if self.link.reactor.is_shared() {
             self.link.reactor.set_timer(self.poll_delay());
         }
+        Ok(())
     }
 
-    /// Polls once, after sleeping for up to `most` if the port allows that and there is nothing to do.
-    fn advance(&mut self, most: Duration) -> io::Result<usize> {
-        if self.may_sleep {
-            let timeout = self.poll_delay().map_or(most, |delay| delay.min(most));
-            if !timeout.is_zero() {
-                self.link.reactor.wait(SPIN, timeout)?;
-            }
-        }
-        self.poll()
+    /// Whether something waits for which no frame need arrive on this queue.
+    #[inline(always)]
+    fn is_backed_up(&self) -> bool {
+        self.tcp.has_output() || self.link.is_backed_up()
     }
 
-    /// Advances until `attempt` succeeds, or for `timeout`.
+    pub fn poll_delay(&self) -> Option<Duration> {
+        let deadline = Some(self.tcp.deadline()).filter(|&deadline| deadline != NEVER);
+        let timer = deadline.map(|at| Duration::from_micros(at.saturating_sub(self.now())));
+        timer.into_iter().chain(self.is_backed_up().then_some(RETRY)).min()
+    }
+
+    /// Polls until `attempt` succeeds, or for `timeout`.
+    #[inline(always)]
     pub fn until<T>(
         &mut self,
         timeout: Duration,
@@ -178,32 +188,60 @@ impl Engine {
         let mut start = None;
         loop {
             let outcome = attempt(self);
-            if outcome.is_some() || timeout.is_zero() {
+            if outcome.is_some() || timeout.is_zero() || !self.advance(timeout, &mut start)? {
                 return Ok(outcome);
             }
-            match timeout.checked_sub(start.get_or_insert_with(std::time::Instant::now).elapsed()) {
-                Some(left) => self.advance(left)?,
-                None => return Ok(None),
-            };
         }
     }
 
-    /// Frees dropped sockets that have closed. As in a kernel, data that nobody will read resets one.
-    fn reap_closed(&mut self, now: Instant) {
-        self.closing.retain(|&(handle, deadline)| {
-            let socket = self.sockets.get_mut::<Socket>(handle);
-            if socket.state() == State::Closed {
-                self.sockets.remove(handle);
-                return false;
+    /// Polls once, after sleeping if the port allows that and there is nothing to do. Returns `false`
+    /// instead if `timeout` has passed since `start`.
+    #[inline(never)]
+    fn advance(&mut self, timeout: Duration, start: &mut Option<Instant>) -> io::Result<bool> {
+        let left = match *start {
+            _ if timeout == Duration::MAX => timeout,
+            Some(start) => timeout.saturating_sub(start.elapsed()),
+            None => {
+                *start = Some(Instant::now());
+                timeout
             }
-            if now >= deadline || (socket.can_recv() && socket.is_open()) {
-                socket.abort();
+        };
+        if left.is_zero() {
+            return Ok(false);
+        }
+        if self.may_sleep {
+            let sleep = self.poll_delay().map_or(left, |delay| delay.min(left));
+            if !sleep.is_zero() {
+                self.link.reactor.wait(SPIN, sleep)?;
             }
-            true
-        });
+        }
+        self.poll().map(|_| true)
     }
 
-    fn now(&self) -> Instant {
-        Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
+    /// Polls until dropped streams have closed, or for `timeout`, and returns whether they have.
+    pub fn settle(&mut self, timeout: Duration) -> io::Result<bool> {
+        let settled = |engine: &mut Self| {
+            (engine.tcp.is_settled() && !engine.link.is_backed_up()).then_some(())
+        };
+        Ok(self.until(timeout, settled)?.is_some())
+    }
+}
+
+/// No kernel will go on sending for us. So the last handle waits for the peers, and as it has no
+/// caller to tell, it reports on standard error what it could not deliver.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let (mut heard_at, mut segments) = (Instant::now(), self.segments);
+        while matches!(self.settle(FIN_LINGER), Ok(false)) && self.tcp.undelivered() > 0 {
+            if self.segments != segments {
+                (heard_at, segments) = (Instant::now(), self.segments);
+            } else if heard_at.elapsed() > SILENT_LINGER {
+                break;
+            }
+        }
+        let lost = self.tcp.take_unreported_loss() + self.tcp.undelivered() as u64;
+        if lost > 0 {
+            eprintln!("enara: {}", error::undelivered(lost));
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! TCP, by [smoltcp](https://docs.rs/smoltcp).
+//! TCP.
 //!
 //! Each polling thread makes a [`Stack`] of its queue and a clone of the port's
 //! [`Host`](crate::net::Host). Its [`Stream`]s are `Read` and `Write`, so TLS and WebSocket
-//! libraries take them as they would a socket. They send at once, and delay no acknowledgement.
+//! libraries take them as they would a socket. They send at once, and a reply carries the acknowledgement.
 //!
 //! ```
 //! # #[cfg(feature = "model")] {
@@ -40,17 +40,18 @@
 //! There is no thread: connections move only during a call that waits, or [`Stack::poll`].
 
 mod config;
+mod datagrams;
 mod engine;
+mod error;
 mod link;
 mod listener;
-mod next_hops;
 mod ports;
 mod stack;
 mod stream;
 
 pub use config::Config;
+#[doc(inline)]
+pub use enara_net::tcp::{Ready, StackStats, State, StreamId, StreamStats};
 pub use listener::Listener;
-/// The release that [`Stream::with_socket`] speaks.
-pub use smoltcp;
 pub use stack::Stack;
 pub use stream::Stream;

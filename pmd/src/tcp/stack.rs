@@ -6,8 +6,10 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use enara_net::tcp::{Ready, StackStats};
+
 use super::engine::Engine;
-use super::{Config, Listener, Stream};
+use super::{Config, Listener, Stream, error};
 use crate::Queue;
 use crate::net::{Datagram, Host};
 use crate::reactor::{Reactor, Registration, Selector};
@@ -19,6 +21,9 @@ use crate::reactor::{Reactor, Registration, Selector};
 ///
 /// Calls that wait spin, unless the port has [interrupts](crate::Config::interrupts) to sleep on.
 /// While one waits, all the stack's connections move.
+///
+/// When the stack and its streams have all been dropped, it waits until the peers have what was
+/// written. If they do not take it, it says so on standard error.
 #[derive(Clone)]
 pub struct Stack(Rc<RefCell<Engine>>);
 
@@ -55,23 +60,25 @@ impl Stack {
         stream.await_connection(timeout).map(|()| stream)
     }
 
-    /// As [`Stack::connect`], but only sends the SYN. Reads and writes wait for the rest.
+    /// As [`Stack::connect`], but only sends the SYN. Reads and writes wait for the rest, and
+    /// [`Stream::is_connected`] tells when it is done.
     ///
     /// # Errors
     /// If there is no route, or the queue is closed; or if no free source port is known to lead
     /// back to this queue.
     pub fn start_connect(&self, to: SocketAddr) -> io::Result<Stream> {
-        let (handle, from) = self.0.borrow_mut().connect(to)?;
-        let stream = Stream::new(self.0.clone(), handle, from, to);
-        let sent = self.0.borrow_mut().run();
+        let (id, tuple) = self.0.borrow_mut().connect(to)?;
+        let stream = Stream::new(self.0.clone(), id, tuple);
+        let sent = self.0.borrow_mut().transmit();
         sent.map(|()| stream)
     }
 
-    /// Accepts connections to `port`, of which `backlog` may be waiting; more are refused. RSS
-    /// spreads them over the queues, so listen on each.
+    /// Accepts connections to `port`, of which `backlog` may be waiting. Further clients get no
+    /// answer until there is room, as on Linux. RSS spreads them over the queues, so listen on each.
     ///
     /// # Errors
-    /// If `port` is 0 or an AF_XDP port leaves it to the kernel, or `backlog` is not from 1 to 1,024.
+    /// If `port` is 0 or has a listener, if an AF_XDP port leaves it to the kernel, or if `backlog` is
+    /// not from 1 to 65,536.
     pub fn listen(&self, port: u16, backlog: usize) -> io::Result<Listener> {
         Listener::new(self.0.clone(), port, backlog)
     }
@@ -85,14 +92,32 @@ impl Stack {
         self.0.borrow_mut().poll()
     }
 
+    /// The next stream or listener that has news, or `None` if none has within `timeout`. With zero
+    /// it does not poll.
+    ///
+    /// As with epoll's edge triggering, news is reported once. So read, write or accept until that
+    /// would block. Idle streams cost nothing.
+    ///
+    /// # Errors
+    /// If the queue is closed.
+    #[inline]
+    pub fn next_ready(&self, timeout: Duration) -> io::Result<Option<Ready>> {
+        self.0.borrow_mut().until(timeout, |engine| engine.tcp.next_ready())
+    }
+
+    /// The stack's counters. Each stream has [its own](Stream::stats).
+    pub fn stats(&self) -> StackStats {
+        self.0.borrow().tcp.counters().stack()
+    }
+
     /// Polls until a frame has arrived, or for `timeout`, and returns whether one has.
     ///
     /// # Errors
     /// If the queue is closed.
     pub fn wait(&self, timeout: Duration) -> io::Result<bool> {
         let mut engine = self.0.borrow_mut();
-        let before = engine.link.received;
-        Ok(engine.until(timeout, |it| (it.link.received != before).then_some(()))?.is_some())
+        let before = engine.received;
+        Ok(engine.until(timeout, |it| (it.received != before).then_some(()))?.is_some())
     }
 
     /// For a program that sleeps on the [queue](Stack::with_queue) itself: how soon to poll even if
@@ -102,28 +127,34 @@ impl Stack {
     }
 
     /// Polls until the peers of all dropped streams have what was written to them, or for
-    /// `timeout`, and returns whether they have. Call it before the program ends.
+    /// `timeout`, and returns whether they have. Call it before `process::exit`, which drops nothing.
     ///
     /// # Errors
-    /// If the queue is closed.
+    /// If the queue is closed; or, once, if a stream failed with data unacknowledged and no call on it
+    /// said so.
     pub fn linger(&self, timeout: Duration) -> io::Result<bool> {
-        let settled = |engine: &mut Engine| engine.is_settled().then_some(());
-        Ok(self.0.borrow_mut().until(timeout, settled)?.is_some())
+        let mut engine = self.0.borrow_mut();
+        let is_settled = engine.settle(timeout)?;
+        match engine.tcp.take_unreported_loss() {
+            0 => Ok(is_settled),
+            lost => Err(error::undelivered(lost)),
+        }
     }
 
     /// Shows `deliver` the UDP that has arrived since the last call. It may use the stack.
     pub fn datagrams(&self, mut deliver: impl FnMut(Datagram<'_>)) {
         let mut engine = self.0.borrow_mut();
-        let Some(batch) = engine.link.take_datagrams() else { return };
+        let Some(mut batch) = engine.datagrams.take() else { return };
         let host = engine.link.reactor.host().clone();
         drop(engine);
         batch.iter().filter_map(|packet| host.datagram(packet)).for_each(&mut deliver);
-        self.0.borrow_mut().link.return_datagrams(batch);
+        self.with_queue(|queue| queue.recycle(&mut batch));
+        self.0.borrow_mut().datagrams.give_back(batch);
     }
 
     /// The datagrams dropped because 128 were already waiting for [`Stack::datagrams`].
     pub fn missed_datagrams(&self) -> u64 {
-        self.0.borrow().link.missed_datagrams
+        self.0.borrow().datagrams.missed
     }
 
     /// Lends the queue, to send other frames or to sleep on. On a reactor, `work` must not call the

@@ -2,153 +2,208 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use smoltcp::iface::SocketHandle;
-use smoltcp::socket::tcp::{RecvError, Socket, State};
+use enara_net::tcp::{Buffer, Failure, FourTuple, State, StreamId, StreamStats};
 
 use super::engine::Engine;
+use super::error;
+use crate::Timestamp;
 
-/// A TCP connection, used as `std::net::TcpStream` is. Dropping it closes it.
+/// A TCP connection, used as `std::net::TcpStream` is. Dropping it closes it, after what was written.
 ///
-/// A write reaches the device before it returns, as far as the windows allow.
+/// A write reaches the device before it returns, as far as the windows allow. [`BufRead`] reads in
+/// place, from the buffer that segments were put together in.
 pub struct Stream {
     engine: Rc<RefCell<Engine>>,
-    handle: SocketHandle,
-    local: SocketAddr,
-    peer: SocketAddr,
-    timeout: Duration,
+    id: StreamId,
+    tuple: FourTuple,
+    /// What has been lent to the program, and is not yet consumed.
+    taken: Buffer,
+    read_timeout: Duration,
+    write_timeout: Duration,
 }
 
 impl Stream {
-    pub(super) fn new(
-        engine: Rc<RefCell<Engine>>,
-        handle: SocketHandle,
-        local: SocketAddr,
-        peer: SocketAddr,
-    ) -> Self {
-        Self { engine, handle, local, peer, timeout: Duration::MAX }
+    pub(super) fn new(engine: Rc<RefCell<Engine>>, id: StreamId, tuple: FourTuple) -> Self {
+        let (read_timeout, write_timeout) = (Duration::MAX, Duration::MAX);
+        Self { engine, id, tuple, taken: Buffer::default(), read_timeout, write_timeout }
+    }
+
+    /// The name that [`Ready::Stream`](super::Ready::Stream) has for it.
+    #[inline]
+    pub fn id(&self) -> StreamId {
+        self.id
     }
 
     /// Our end.
     pub fn local_addr(&self) -> SocketAddr {
-        self.local
+        self.tuple.local()
     }
 
     /// The other end.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.peer
+        self.tuple.remote()
     }
 
     /// How long a read or a write waits before it fails with [`ErrorKind::WouldBlock`]. The default
     /// is for ever. With zero it never waits, and the program [polls](super::Stack::poll).
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.timeout = timeout;
+        self.read_timeout = timeout;
+        self.write_timeout = timeout;
+    }
+
+    /// As [`Stream::set_timeout`], for reads alone.
+    pub fn set_read_timeout(&mut self, timeout: Duration) {
+        self.read_timeout = timeout;
+    }
+
+    /// As [`Stream::set_timeout`], for writes alone.
+    pub fn set_write_timeout(&mut self, timeout: Duration) {
+        self.write_timeout = timeout;
+    }
+
+    /// Whether the handshake that [`Stack::start_connect`](super::Stack::start_connect) began has
+    /// ended. It does not wait.
+    ///
+    /// # Errors
+    /// If the peer refused, or did not answer.
+    pub fn is_connected(&self) -> io::Result<bool> {
+        let outcome = self.engine.borrow_mut().tcp.connected(self.id);
+        outcome.map_or(Ok(false), |outcome| self.explain(outcome).map(|()| true))
+    }
+
+    /// As [`BufRead::fill_buf`], but it waits for `len` bytes, so that a whole message can be read in
+    /// place. They stay until they are [consumed](BufRead::consume). Fewer mean the end of the stream.
+    ///
+    /// # Errors
+    /// As for a read. No data is lost.
+    pub fn fill_at_least(&mut self, len: usize) -> io::Result<&[u8]> {
+        while self.taken.as_slice().len() < len {
+            let mut engine = self.engine.borrow_mut();
+            let taken =
+                engine.until(self.read_timeout, |it| it.tcp.take(self.id, &mut self.taken))?;
+            engine.transmit()?;
+            if self.finish(taken)? == 0 {
+                break;
+            }
+        }
+        Ok(self.taken.as_slice())
+    }
+
+    /// When the newest data so far arrived, if the port has [timestamps](crate::Config::timestamps).
+    pub fn timestamp(&self) -> Option<Timestamp> {
+        self.engine.borrow().tcp.arrived(self.id)
+    }
+
+    /// The connection's state.
+    pub fn state(&self) -> State {
+        self.engine.borrow().tcp.state(self.id)
+    }
+
+    /// The connection's counters.
+    pub fn stats(&self) -> StreamStats {
+        self.engine.borrow().tcp.stats(self.id)
+    }
+
+    /// The bytes that were written and that the peer has yet to acknowledge.
+    pub fn unacknowledged(&self) -> usize {
+        self.engine.borrow().tcp.unacknowledged(self.id)
     }
 
     /// Says that nothing follows what has been written. Reading goes on.
     ///
     /// # Errors
-    /// If the queue is closed.
+    /// If the connection has failed, or the queue is closed.
     pub fn shutdown(&mut self) -> io::Result<()> {
-        self.with_socket(Socket::close)
+        let mut engine = self.engine.borrow_mut();
+        let now = engine.now();
+        let outcome = engine.tcp.shut_down(self.id, now);
+        engine.transmit().and_then(|()| self.explain(outcome))
     }
 
-    /// Lends smoltcp's socket, for its settings or to read and write its buffers in place, and then
-    /// sends what it has.
+    /// Shuts down, and waits as a write does until the peer has acknowledged all that was written.
     ///
     /// # Errors
-    /// If the queue is closed.
-    ///
-    /// # Panics
-    /// If `work` uses this stream's stack.
-    pub fn with_socket<R>(
-        &mut self,
-        work: impl FnOnce(&mut Socket<'static>) -> R,
-    ) -> io::Result<R> {
+    /// If the connection failed first, or the queue is closed. After [`ErrorKind::WouldBlock`], call
+    /// it again.
+    pub fn close(&mut self) -> io::Result<()> {
+        let _ = self.shutdown(); // A failure matters only if it lost data.
+        let delivered =
+            self.engine.borrow_mut().until(self.write_timeout, |it| it.tcp.delivered(self.id))?;
+        self.finish(delivered)
+    }
+
+    /// Resets the connection, and discards what has not been delivered.
+    pub fn abort(self) {
         let mut engine = self.engine.borrow_mut();
-        let result = work(engine.socket(self.handle));
-        engine.run().map(|()| result)
+        let now = engine.now();
+        engine.tcp.abort(self.id, now);
     }
 
     pub(super) fn await_connection(&self, timeout: Duration) -> io::Result<()> {
-        let (mut engine, peer) = (self.engine.borrow_mut(), self.peer);
-        let answered = |engine: &mut Engine| {
-            let socket = engine.socket(self.handle);
-            (!is_opening(socket)).then_some(socket.is_open() || socket.can_recv())
-        };
-        let (kind, message) = match engine.until(timeout, answered)? {
-            Some(true) => return Ok(()),
-            Some(false) => (
-                ErrorKind::ConnectionRefused,
-                format!("{peer} did not accept the connection: check that it listens there"),
-            ),
-            None if engine.link.has_next_hop(peer.ip()) => (
-                ErrorKind::TimedOut,
-                format!("{peer} did not answer within {timeout:?}: check the security groups"),
-            ),
-            None => (
-                ErrorKind::HostUnreachable,
-                format!(
-                    "{}, or the gateway to it, did not answer ARP or neighbour discovery within \
-                     {timeout:?}: check the addresses, and that queue 0 is being polled",
-                    peer.ip()
-                ),
-            ),
-        };
-        Err(io::Error::new(kind, message))
+        let mut engine = self.engine.borrow_mut();
+        let outcome = engine.until(timeout, |it| it.tcp.connected(self.id))?;
+        let silence =
+            if engine.tcp.has_next_hop(self.id) { Failure::TimedOut } else { Failure::NoNextHop };
+        self.explain(outcome.unwrap_or(Err(silence)))
     }
 
-    /// Tries until `attempt` has an outcome, or the timeout has passed.
-    fn attempt(
-        &self,
-        mut attempt: impl FnMut(&mut Socket<'static>) -> Option<io::Result<usize>>,
-    ) -> io::Result<usize> {
-        let outcome = self.engine.borrow_mut().until(self.timeout, |engine| {
-            Some(engine.socket(self.handle)).filter(|it| !is_opening(it)).and_then(&mut attempt)
-        });
-        outcome?.unwrap_or(Err(ErrorKind::WouldBlock.into()))
+    #[inline(always)]
+    fn finish<T>(&self, outcome: Option<Result<T, Failure>>) -> io::Result<T> {
+        self.explain(outcome.ok_or(ErrorKind::WouldBlock)?)
     }
 
-    #[cold]
-    fn lost(&self) -> io::Error {
-        let message = format!("{} reset the connection, or stopped answering", self.peer);
-        io::Error::new(ErrorKind::ConnectionReset, message)
+    #[inline(always)]
+    fn explain<T>(&self, outcome: Result<T, Failure>) -> io::Result<T> {
+        outcome.map_err(|failure| error::of(failure, self.peer_addr()))
     }
-}
-
-fn is_opening(socket: &Socket<'_>) -> bool {
-    matches!(socket.state(), State::SynSent | State::SynReceived)
 }
 
 impl Read for Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.attempt(|socket| match socket.recv_slice(buffer) {
-            Ok(0) if !buffer.is_empty() => None,
-            Ok(len) => Some(Ok(len)),
-            Err(RecvError::Finished) => Some(Ok(0)),
-            Err(RecvError::InvalidState) => Some(Err(self.lost())),
-        })?;
-        self.engine.borrow_mut().note_change(); // The window has opened.
-        Ok(len)
+        if !self.taken.as_slice().is_empty() {
+            let len = self.taken.as_slice().read(buffer)?;
+            self.consume(len);
+            return Ok(len);
+        }
+        let mut engine = self.engine.borrow_mut();
+        let read = engine.until(self.read_timeout, |it| it.tcp.read(self.id, buffer))?;
+        let _ = engine.transmit(); // The data must not be lost, and the next poll meets the error again.
+        self.finish(read)
+    }
+}
+
+impl BufRead for Stream {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.fill_at_least(1)
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.engine.borrow_mut().tcp.consume(&mut self.taken, len);
     }
 }
 
 impl Write for Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let len = self.attempt(|socket| match socket.send_slice(bytes) {
-            Ok(0) if !bytes.is_empty() => None,
-            Ok(len) => Some(Ok(len)),
-            Err(_) if socket.state() == State::Closed => Some(Err(self.lost())),
-            Err(_) => Some(Err(ErrorKind::BrokenPipe.into())),
+        let mut engine = self.engine.borrow_mut();
+        let written = engine.until(self.write_timeout, |it| {
+            let now = it.now();
+            it.tcp.write(self.id, bytes, now, &mut it.link)
         })?;
-        self.engine.borrow_mut().run().map(|()| len)
+        engine.flush()?;
+        // A program that only writes would otherwise never see the acknowledgements.
+        if !self.write_timeout.is_zero() && engine.tcp.has_unsent(self.id) {
+            engine.poll()?;
+        }
+        self.finish(written)
     }
 
-    /// Nothing is ever held back, so there is nothing to do.
+    /// Nothing is ever held back, so there is nothing to do. To know that the peer has the data, use
+    /// [`Stream::close`] or [`Stream::unacknowledged`].
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
@@ -156,12 +211,19 @@ impl Write for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.engine.borrow_mut().release(self.handle);
+        let mut engine = self.engine.borrow_mut();
+        let (now, has_unread) = (engine.now(), !self.taken.as_slice().is_empty());
+        engine.tcp.consume(&mut self.taken, usize::MAX);
+        engine.tcp.release(self.id, has_unread, now);
+        let _ = engine.transmit();
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").field("local", &self.local).field("peer", &self.peer).finish()
+        f.debug_struct("Stream")
+            .field("local", &self.local_addr())
+            .field("peer", &self.peer_addr())
+            .finish()
     }
 }
