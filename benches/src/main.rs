@@ -61,7 +61,11 @@ enum Suite {
     /// UDP round trips on a veth pair, over AF_XDP and over spinning sockets. It needs root.
     Veth,
     /// iWARP on a veth pair, against a bare TCP socket. It needs root.
-    Tcp,
+    Iwarp,
+    /// Our TCP on AF_XDP against the kernel's, on clean and lossy veth links. It needs root.
+    Tcp(suites::tcp::Arguments),
+    /// The cost of a request and its reply at each end of our TCP, and of idle connections.
+    TcpCost(suites::tcp::cost::Arguments),
     /// RDMA on `udp` and `tcp` against the kernel's TCP, on clean and impaired veth links. It needs
     /// root.
     Network(suites::network::Arguments),
@@ -98,7 +102,9 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),
         Suite::Vpc(arguments) => suites::vpc::run(&arguments),
-        Suite::Tcp => suites::tcp::run(),
+        Suite::Iwarp => suites::iwarp::run(),
+        Suite::Tcp(arguments) => suites::tcp::run(&arguments),
+        Suite::TcpCost(arguments) => suites::tcp::cost::run(&arguments),
         Suite::Rdma(arguments) => suites::rdma::run(&arguments),
         Suite::Rpc(arguments) => suites::rpc::run(&arguments),
         Suite::RpcCost => suites::rpc::cost::run(),

@@ -67,7 +67,7 @@ fn memory() -> Result<[Figure; 2]> {
         .map(|(metric, value)| Figure::new("per-queue", ours::NAME, metric, value)))
 }
 
-fn resident_kib() -> Result<f64> {
+pub fn resident_kib() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
     Ok(line.context("the kernel does not say how much memory is in use")?.trim().parse()?)

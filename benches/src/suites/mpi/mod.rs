@@ -45,7 +45,7 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
             continue;
         }
         let (link, thread, done) =
-            (Link { mtu: 1500, impairment }, OnceLock::new(), OnceLock::new());
+            (Link { pair: 0, mtu: 1500, impairment }, OnceLock::new(), OnceLock::new());
         let server = || {
             link.set_up_server().and_then(|()| namespaces::ip("link set lo up"))?;
             let _ = thread.set(std::fs::read_link("/proc/thread-self")?);

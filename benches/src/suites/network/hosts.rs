@@ -14,11 +14,10 @@ use enara_rdma::{
 use socket2::SockRef;
 
 use super::bare::Bare;
-use super::link::{CLIENT, SERVER};
+use super::link::{CLIENT, PORT, SERVER};
 use crate::ends::{Connection, WRITE, pattern, progress, spin, spinning, write_all};
 use crate::suites::preload::Server;
 
-const PORT: u16 = 7000;
 const LONGEST_MESSAGE: usize = 64 << 10;
 
 /// The writes that are outstanding at once.

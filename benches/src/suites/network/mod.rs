@@ -64,7 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
         if arguments.filter.as_ref().is_some_and(|filter| !case.contains(filter)) {
             continue;
         }
-        let (link, control) = (Link { mtu, impairment }, &Control::default());
+        let (link, control) = (Link { pair: 0, mtu, impairment }, &Control::default());
         let client = || {
             link.set_up_client()?;
             measure(
