@@ -69,7 +69,8 @@ impl Queue {
         if !self.rings.gate.is_clear() {
             return self.recv_with_requests(batch);
         }
-        Ok(if batch.room() == 1 { self.receive_single(batch) } else { self.receive(batch) })
+        let is_single = batch.room() == 1 || self.rings.rx.is_nearly_empty();
+        Ok(if is_single { self.receive_single(batch) } else { self.receive(batch) })
     }
 
     pub fn recv_chain(&mut self, chain: &mut Chain) -> Result<bool, Error> {

@@ -167,9 +167,12 @@ pub(super) mod x86 {
 
         /// As [`Ipv4Class::seed`], but it returns the first two blocks and leaves the frame alone.
         /// Loading them after two narrow stores would stall.
-        #[inline]
-        #[target_feature(enable = "avx2,bmi1,bmi2,movbe")]
-        pub fn seeded(&self, start: &[u8; SHORT_FRAME], len: usize) -> Option<[__m256i; 2]> {
+        ///
+        /// # Safety
+        /// The CPU has AVX2. The attribute that would say so does not allow forced inlining.
+        #[inline(always)]
+        #[expect(unsafe_op_in_unsafe_fn, reason = "each call needs only AVX2")]
+        pub unsafe fn seeded(&self, start: &[u8; SHORT_FRAME], len: usize) -> Option<[__m256i; 2]> {
             let block = |at: usize| -> Option<__m256i> {
                 Some(transmute!(*start.get(at..)?.first_chunk::<BLOCK>()?))
             };

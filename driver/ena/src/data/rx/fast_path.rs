@@ -47,6 +47,14 @@ impl RxRing {
         count
     }
 
+    /// Whether at most one completion is waiting. It is only a hint, so it needs no barrier.
+    #[inline(always)]
+    pub(in crate::data) fn is_nearly_empty(&self) -> bool {
+        let second = self.completions.entries().get(self.head.index(self.config.depth) + 1);
+        let phase = self.head.phase(self.config.depth);
+        self.plain && second.is_some_and(|it| it.load_phase::<u32, STATUS>() & PHASE != phase)
+    }
+
     /// As [`RxRing::take_plain`] for one frame, where latency counts and a loop's set-up would show.
     #[inline(always)]
     pub(in crate::data) fn take_single(&mut self, counters: &QueueCounters) -> Option<Packet> {
