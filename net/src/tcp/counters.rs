@@ -1,11 +1,11 @@
 //! Counters that a stack writes and any thread can read.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use enara_base::{Counter, lock};
 
-use super::segment::FourTuple;
+use super::segment::{Address, FourTuple};
 use super::state::State;
 
 /// Connections get their counters this many at a time, so that opening one takes no lock.
@@ -103,9 +103,9 @@ pub struct Slot {
 impl Slot {
     pub fn open(&self, tuple: &FourTuple) {
         self.stream.clear();
-        let halves = [tuple.local_ip, tuple.remote_ip].map(|ip| [ip.to_bits() >> 64, ip.to_bits()]);
+        let halves = [tuple.local_ip.0, tuple.remote_ip.0];
         for (counter, &half) in self.addresses.iter().zip(halves.as_flattened()) {
-            counter.set(half as u64);
+            counter.set(half);
         }
         self.ports.set(u64::from(tuple.local_port) << 16 | u64::from(tuple.remote_port));
     }
@@ -117,11 +117,9 @@ impl Slot {
     fn read(&self) -> Option<ConnectionStats> {
         let state =
             *State::ALL.get(self.state.get() as usize).filter(|&&it| it != State::Closed)?;
-        let [a, b, c, d] = self.addresses.each_ref().map(|half| u128::from(half.get()));
-        let end =
-            |bits, port| SocketAddr::new(Ipv6Addr::from_bits(bits).to_canonical(), port as u16);
-        let ports = self.ports.get();
-        let (local, peer) = (end(a << 64 | b, ports >> 16), end(c << 64 | d, ports));
+        let ([a, b, c, d], ports) = (self.addresses.each_ref().map(Counter::get), self.ports.get());
+        let local = Address([a, b]).with_port((ports >> 16) as u16);
+        let peer = Address([c, d]).with_port(ports as u16);
         Some(ConnectionStats { local, peer, state, stats: self.stream.read() })
     }
 }

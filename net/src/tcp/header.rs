@@ -99,7 +99,7 @@ impl Path {
     /// Starts a frame, and returns the `len` bytes after its IP header.
     #[inline(always)]
     fn ip_packet<'a>(&self, link: &'a mut impl Link, len: usize, ecn: u8) -> Option<&'a mut [u8]> {
-        let (source, destination) = (self.tuple.local_ip.octets(), self.tuple.remote_ip.octets());
+        let (source, destination) = (self.tuple.local_ip, self.tuple.remote_ip);
         if self.tuple.is_ipv4() {
             let (ip, rest) = link.frame(IPV4_END + len)?.split_first_chunk_mut::<IPV4_END>()?;
             self.put_ethernet(ip, wire::IPV4);
@@ -107,8 +107,8 @@ impl Path {
             put(ip, wire::IPV4_LENGTH, ((IPV4_END - ETHERNET_END + len) as u16).to_be_bytes());
             // A packet that may not be fragmented needs no identification (RFC 6864).
             put(ip, wire::IPV4_LENGTH + 2, [0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, TCP, 0, 0]);
-            put::<4>(ip, wire::IPV4_SOURCE, *source.last_chunk()?);
-            put::<4>(ip, wire::IPV4_DESTINATION, *destination.last_chunk()?);
+            put(ip, wire::IPV4_SOURCE, source.ipv4_octets());
+            put(ip, wire::IPV4_DESTINATION, destination.ipv4_octets());
             Some(rest)
         } else {
             let (ip, rest) = link.frame(IPV6_END + len)?.split_first_chunk_mut::<IPV6_END>()?;
@@ -116,8 +116,8 @@ impl Path {
             put(ip, ETHERNET_END, [0x60, ecn << 4, 0, 0]);
             put(ip, wire::IPV6_LENGTH, (len as u16).to_be_bytes());
             put(ip, wire::IPV6_LENGTH + 2, [TCP, HOP_LIMIT]);
-            put(ip, wire::IPV6_SOURCE, source);
-            put(ip, wire::IPV6_DESTINATION, destination);
+            put(ip, wire::IPV6_SOURCE, source.ipv6_octets());
+            put(ip, wire::IPV6_DESTINATION, destination.ipv6_octets());
             Some(rest)
         }
     }

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 use std::iter;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use enara_base::frame::{Headers, checksum};
 use enara_base::{Packet, PacketFlags, PacketInternals, Protocol, Timestamp};
@@ -50,11 +50,50 @@ bitflags::bitflags! {
     }
 }
 
-/// A connection's addresses and ports. IPv4 addresses are kept mapped into IPv6.
+/// An IPv6 address, or an IPv4 one mapped into IPv6. Its bytes lie in two words, which are quicker to
+/// move and compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Address(pub [u64; 2]);
+
+impl Address {
+    const MAPPED: u64 = 0xffff_0000;
+
+    #[inline(always)]
+    fn ipv4(octets: [u8; 4]) -> Self {
+        Self([0, Self::MAPPED | u64::from(u32::from_le_bytes(octets)) << 32])
+    }
+
+    #[inline(always)]
+    fn ipv6(octets: [u8; 16]) -> Self {
+        let bits = u128::from_le_bytes(octets);
+        Self([bits as u64, (bits >> 64) as u64])
+    }
+
+    #[inline(always)]
+    pub fn is_ipv4(self) -> bool {
+        self.0[0] == 0 && self.0[1] as u32 == Self::MAPPED as u32
+    }
+
+    #[inline(always)]
+    pub fn ipv4_octets(self) -> [u8; 4] {
+        ((self.0[1] >> 32) as u32).to_le_bytes()
+    }
+
+    #[inline(always)]
+    pub fn ipv6_octets(self) -> [u8; 16] {
+        (u128::from(self.0[1]) << 64 | u128::from(self.0[0])).to_le_bytes()
+    }
+
+    pub fn with_port(self, port: u16) -> SocketAddr {
+        SocketAddr::new(Ipv6Addr::from(self.ipv6_octets()).to_canonical(), port)
+    }
+}
+
+/// A connection's addresses and ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FourTuple {
-    pub(super) local_ip: Ipv6Addr,
-    pub(super) remote_ip: Ipv6Addr,
+    pub(super) local_ip: Address,
+    pub(super) remote_ip: Address,
     pub(super) local_port: u16,
     pub(super) remote_port: u16,
 }
@@ -62,30 +101,26 @@ pub struct FourTuple {
 impl FourTuple {
     /// The two addresses are of one family.
     pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
-        let mapped = |end: SocketAddr| match end.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
-        Self {
-            local_ip: mapped(local),
-            remote_ip: mapped(remote),
-            local_port: local.port(),
-            remote_port: remote.port(),
-        }
+        let [local_ip, remote_ip] = [local, remote].map(|end| match end.ip() {
+            IpAddr::V4(ip) => Address::ipv4(ip.octets()),
+            IpAddr::V6(ip) => Address::ipv6(ip.octets()),
+        });
+        Self { local_ip, remote_ip, local_port: local.port(), remote_port: remote.port() }
     }
 
     /// Our end.
     pub fn local(&self) -> SocketAddr {
-        SocketAddr::new(self.local_ip.to_canonical(), self.local_port)
+        self.local_ip.with_port(self.local_port)
     }
 
     /// The peer's end.
     pub fn remote(&self) -> SocketAddr {
-        SocketAddr::new(self.remote_ip.to_canonical(), self.remote_port)
+        self.remote_ip.with_port(self.remote_port)
     }
 
+    #[inline(always)]
     pub(super) fn is_ipv4(&self) -> bool {
-        self.local_ip.to_ipv4_mapped().is_some()
+        self.local_ip.is_ipv4()
     }
 
     /// The bytes of an IP header and a TCP header, with no options.
@@ -97,8 +132,9 @@ impl FourTuple {
 impl Hash for FourTuple {
     #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u128(u128::from_ne_bytes(self.local_ip.octets()));
-        state.write_u128(u128::from_ne_bytes(self.remote_ip.octets()));
+        for word in [self.local_ip.0, self.remote_ip.0].as_flattened() {
+            state.write_u64(*word);
+        }
         state.write_u32(u32::from(self.local_port) << 16 | u32::from(self.remote_port));
     }
 }
@@ -280,8 +316,8 @@ fn find_option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
 
 /// What TCP needs of an IP packet.
 struct Ip<'a> {
-    source: Ipv6Addr,
-    destination: Ipv6Addr,
+    source: Address,
+    destination: Address,
     ecn: u8,
     payload: &'a [u8],
 }
@@ -295,7 +331,7 @@ impl<'a> Ip<'a> {
             && header[ETHERNET_END] == PLAIN_IPV4
             && header[wire::IPV4_PROTOCOL] == TCP
             && number(header, wire::IPV4_FRAGMENT)? & 0x3fff == 0;
-        let address = |at| field(header, at).map(|it| Ipv4Addr::from(it).to_ipv6_mapped());
+        let address = |at| field(header, at).map(Address::ipv4);
         is_plain.then_some(Self {
             source: address(wire::IPV4_SOURCE)?,
             destination: address(wire::IPV4_DESTINATION)?,
@@ -304,16 +340,14 @@ impl<'a> Ip<'a> {
         })
     }
 
-    #[inline(never)]
+    #[cold]
     fn any(frame: &'a [u8]) -> Option<Self> {
         let headers = Headers::parse(frame).filter(|it| it.network.start == ETHERNET_END)?;
         headers.transport.filter(|transport| transport.protocol == Protocol::Tcp)?;
         let address = |at| match headers.ipv6 {
             // A mapped address on the wire must not pass for IPv4 (RFC 4942 section 2.2).
-            true => field(frame, at)
-                .map(Ipv6Addr::from_octets)
-                .filter(|ip| ip.to_ipv4_mapped().is_none()),
-            false => field(frame, at).map(|it| Ipv4Addr::from(it).to_ipv6_mapped()),
+            true => field(frame, at).map(Address::ipv6).filter(|ip| !ip.is_ipv4()),
+            false => field(frame, at).map(Address::ipv4),
         };
         Some(Self {
             source: address(headers.source.start)?,

@@ -157,7 +157,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn flush(&mut self) -> Result<(), Error> {
         self.link.flush()?;
         if self.link.reactor.is_shared() {

@@ -28,7 +28,7 @@ impl Link {
     }
 
     /// Sends all that the queue takes now.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) -> Result<(), Error> {
         while !self.ready.is_empty() {
             match self.reactor.with_queue(|queue| queue.send(&mut self.ready))?.refusal() {

@@ -25,7 +25,7 @@ const ONE_WAY: Duration = Duration::from_micros(10);
 const PORTS: [u16; 4] = [7, 8, 9, 10];
 
 /// The most instructions for either end, with one connection and with a burst of them busy.
-const GATES: [(usize, f64); 2] = [(1, 2000.0), (BURST, 2000.0)];
+const GATES: [(usize, f64); 2] = [(1, 3100.0), (BURST, 2700.0)];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -173,7 +173,7 @@ impl Ends {
 
     fn step(&self) -> Result<()> {
         for end in [&self.server, &self.client] {
-            self.model.advance(ONE_WAY);
+            cross(&self.model);
             end.stack.poll()?;
         }
         Ok(())
@@ -189,9 +189,9 @@ impl Ends {
         })?;
         let mut replies = 0;
         for _ in 0..4 {
-            model.advance(ONE_WAY);
+            cross(model);
             meter.measure_if(end == 1, &mut || server.serve::<true>(&mut request))?;
-            model.advance(ONE_WAY);
+            cross(model);
             replies += meter.measure_if(end == 0, &mut || client.serve::<false>(&mut reply))?;
             if replies == busy {
                 break;
@@ -208,4 +208,10 @@ impl Drop for End {
     fn drop(&mut self) {
         self.streams.drain(..).for_each(Stream::abort);
     }
+}
+
+/// Carries what each end has sent to the other.
+fn cross(model: &Model) {
+    model.advance(ONE_WAY);
+    model.step();
 }

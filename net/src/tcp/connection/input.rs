@@ -24,7 +24,7 @@ pub enum Reply {
 
 impl Connection {
     /// The steps are those of section 3.10.7.4.
-    #[inline(always)]
+    #[inline(never)]
     pub fn receive(&mut self, segment: &Segment<'_>, cx: &mut Context<'_>) -> Reply {
         cx.counters.segs_in.add(1);
         if self.state == State::SynSent {

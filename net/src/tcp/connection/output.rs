@@ -4,9 +4,19 @@ use super::tcb::{Connection, Owed, timestamp};
 use crate::tcp::context::Context;
 use crate::tcp::header::{Header, Link, LinkFull, Options};
 use crate::tcp::segment::{Flags, Timestamps};
+use crate::tcp::settings::Micros;
 use crate::tcp::state::State;
 
 impl Connection {
+    /// Whether it is established, and certain to have nothing to send at `now`.
+    #[inline(always)]
+    pub fn is_quiet(&self, now: Micros) -> bool {
+        self.state == State::Established
+            && (self.owed - Owed::NEWS).is_empty()
+            && self.receiver.ack_at > now
+            && self.sender.buffered() == 0
+    }
+
     /// Sends all that is due. If the link fills up, the rest stays due.
     #[inline(always)]
     pub fn transmit(&mut self, link: &mut impl Link, cx: &mut Context<'_>) -> Result<(), LinkFull> {

@@ -24,16 +24,14 @@ impl Sender {
     /// The sequence numbers of the next segment, if the windows and pacing allow one.
     #[inline(always)]
     pub fn next_segment(&mut self, cx: &Context<'_>) -> Option<Range<u64>> {
-        let (pipe, has_lost) = match &self.scoreboard {
-            Some(board) => (self.pipe(), board.has_lost()),
-            None => (0, false),
-        };
+        let has_lost = self.scoreboard.as_ref().is_some_and(|board| board.has_lost());
         if self.probe.is_due {
             return self.next_probe();
         }
         let range = if has_lost { self.next_lost()? } else { self.next_new(cx)? };
         // A probe for a larger MTU counts as an ordinary segment, or it might never fit.
         let len = ((range.end - range.start) as u32).min(self.path_mtu.mss());
+        let pipe = self.pipe();
         if pipe > 0 && pipe + len > self.congestion.cwnd {
             return None;
         }

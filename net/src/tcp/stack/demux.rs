@@ -25,7 +25,14 @@ impl Tcp {
             return;
         };
         let Some((connection, mut cx)) = self.table.enter(slot, now) else { return };
-        if connection.receive(segment, &mut cx) == Reply::Reset {
+        let reply = connection.receive(segment, &mut cx);
+        // A request or its reply usually leaves nothing to send until the program has acted.
+        if connection.is_quiet(now)
+            && self.table.entries[slot as usize].tracked == State::Established
+        {
+            return self.rest(slot, now);
+        }
+        if reply == Reply::Reset {
             self.reset(segment, link);
         }
         self.touch(slot);

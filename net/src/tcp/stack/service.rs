@@ -54,21 +54,30 @@ impl Tcp {
     ) -> Result<(), LinkFull> {
         let Some((connection, mut cx)) = self.table.enter(slot, now) else { return Ok(()) };
         let sent = connection.transmit(link, &mut cx);
-        let mut deadline = connection.deadline(cx.settings);
-        let has_news = connection.owed.contains(Owed::NEWS) && connection.owner == Owner::Program;
         let is_unusual = !connection.is_resolved || connection.state.is_done_sending();
-        connection.owed -= Owed::NEWS;
-        if has_news {
-            self.announce(slot);
-        }
+        self.rest(slot, now);
         if sent.is_err() {
             self.activate(slot);
-            deadline = deadline.max(now + 1);
         } else if is_unusual {
             self.park_or_free(slot);
         }
-        self.timers.schedule(slot, &mut self.table.entries[slot as usize].scheduled, deadline, now);
         sent
+    }
+
+    /// Sets a connection's timer, and passes on its news.
+    #[inline(always)]
+    pub(super) fn rest(&mut self, slot: u32, now: Micros) {
+        let entry = &mut self.table.entries[slot as usize];
+        let Some(connection) = entry.connection.as_deref_mut() else { return };
+        // What is overdue waits for room on the link.
+        let deadline = connection.deadline(&self.table.settings).max(now + 1);
+        self.timers.schedule(slot, &mut entry.scheduled, deadline, now);
+        if connection.owed.contains(Owed::NEWS) {
+            connection.owed -= Owed::NEWS;
+            if connection.owner == Owner::Program {
+                self.announce(slot);
+            }
+        }
     }
 
     #[cold]
