@@ -73,6 +73,11 @@ pub fn rule_id(number: u64) -> RuleId {
     RuleId(number)
 }
 
+/// Undoes [`rule_id`].
+pub fn rule_number(id: RuleId) -> u64 {
+    id.0
+}
+
 /// A port's counters, with their total.
 pub fn stats(device: DeviceStats, queues: Vec<QueueStats>, buffers_free: usize) -> Stats {
     let total = queues.iter().copied().fold(QueueStats::default(), crate::Accumulate::plus);

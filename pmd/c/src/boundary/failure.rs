@@ -1,0 +1,165 @@
+//! Errors and panics, as a negative errno and a message for the calling thread.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+use std::fmt::{self, Display, Write};
+use std::num::NonZero;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use enara::{Error, ErrorKind};
+
+const MESSAGE_SIZE: usize = 1024;
+
+thread_local! {
+    /// Fixed in size, so that a failing burst allocates nothing.
+    static MESSAGE: Cell<[u8; MESSAGE_SIZE]> = const { Cell::new([0; MESSAGE_SIZE]) };
+}
+
+/// A negative errno, whose message has been stored.
+#[derive(Debug)]
+pub(crate) struct Failure(NonZero<c_int>);
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    #[cold]
+    #[inline(never)]
+    pub fn new(errno: c_int, message: impl Display) -> Self {
+        MESSAGE.set(truncated(message));
+        Self(NonZero::new(-errno).unwrap_or(NonZero::<c_int>::MIN))
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    #[inline(never)]
+    fn from(error: Error) -> Self {
+        Self::new(errno(&error), error)
+    }
+}
+
+#[inline]
+pub(crate) fn invalid(message: impl Display) -> Failure {
+    Failure::new(libc::EINVAL, message)
+}
+
+pub(crate) fn errno(error: &Error) -> c_int {
+    match error.kind() {
+        ErrorKind::InvalidInput => libc::EINVAL,
+        ErrorKind::NotFound => libc::ENODEV,
+        ErrorKind::PermissionDenied => libc::EACCES,
+        ErrorKind::InUse => libc::EBUSY,
+        ErrorKind::Exhausted => libc::ENOMEM,
+        ErrorKind::Unsupported => libc::EOPNOTSUPP,
+        ErrorKind::TimedOut => libc::ETIMEDOUT,
+        ErrorKind::Resetting => libc::EAGAIN,
+        ErrorKind::Device => libc::EPROTO,
+        ErrorKind::Gone => libc::ENXIO,
+        ErrorKind::Closed => libc::ESHUTDOWN,
+        _ => libc::EIO,
+    }
+}
+
+/// What a call returns on success.
+pub(crate) trait Success {
+    fn code(self) -> c_int;
+}
+
+impl Success for () {
+    #[inline(always)]
+    fn code(self) -> c_int {
+        0
+    }
+}
+
+impl Success for bool {
+    #[inline(always)]
+    fn code(self) -> c_int {
+        self.into()
+    }
+}
+
+/// Each is bounded by an `int` from the caller, or by the size of a ring or a buffer.
+impl Success for usize {
+    #[inline(always)]
+    fn code(self) -> c_int {
+        self as c_int
+    }
+}
+
+/// The body of a call that returns `int`.
+#[inline(always)]
+pub(crate) fn status<T: Success>(work: impl FnOnce() -> Result<T>) -> c_int {
+    match caught(work) {
+        Ok(value) => value.code(),
+        Err(Failure(code)) => code.get(),
+    }
+}
+
+/// The body of a call that returns `failed` for any error.
+#[inline(always)]
+pub(crate) fn or_else<T>(failed: T, work: impl FnOnce() -> Result<T>) -> T {
+    caught(work).unwrap_or(failed)
+}
+
+#[inline(always)]
+fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panicked(panic)))
+}
+
+#[cold]
+#[inline(never)]
+fn panicked(panic: Box<dyn Any + Send>) -> Failure {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let message = format_args!("enara has a bug ({text}): close the port, and please report it");
+    Failure::new(libc::ENOTRECOVERABLE, message)
+}
+
+/// `text` with a final NUL, cut between two characters if it is too long.
+pub(super) fn truncated<const N: usize>(text: impl Display) -> [u8; N] {
+    struct Room<'a>(&'a mut [u8]);
+    impl Write for Room<'_> {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            let len = text.floor_char_boundary(self.0.len());
+            let (written, rest) = std::mem::take(&mut self.0).split_at_mut(len);
+            written.copy_from_slice(&text.as_bytes()[..len]);
+            self.0 = rest;
+            if len == text.len() { Ok(()) } else { Err(fmt::Error) }
+        }
+    }
+    let mut bytes = [0; N];
+    let _ = write!(Room(&mut bytes[..N - 1]), "{text}");
+    bytes
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn enara_last_error() -> *const c_char {
+    MESSAGE.with(|message| message.as_ptr().cast_const().cast())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    fn message() -> String {
+        CStr::from_bytes_until_nul(&MESSAGE.get()).unwrap().to_str().unwrap().to_owned()
+    }
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(status::<()>(|| panic!("planted")), -libc::ENOTRECOVERABLE);
+        assert!(message().starts_with("enara has a bug (planted)"));
+        assert_eq!(or_else(7, || panic!("number {}", message().len())), 7);
+        assert!(message().starts_with("enara has a bug (number "));
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        invalid("µ".repeat(MESSAGE_SIZE));
+        assert_eq!(message(), "µ".repeat(MESSAGE_SIZE / 2 - 1));
+    }
+}
