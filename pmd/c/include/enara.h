@@ -265,7 +265,7 @@ static inline bool enara_packet_has_rss_hash(const enara_packet *packet)
 
 static inline uint32_t enara_packet_rss_hash(const enara_packet *packet)
 {
-    return packet->word >> 32 & 0xffffffff;
+    return (uint32_t)(packet->word >> 32);
 }
 
 /* Whether the device verified the TCP or UDP checksum. If not, it may still be good. */

@@ -28,7 +28,8 @@ extern "C" fn enara_host_open(
             let addresses = addresses.get("addresses")?.split(',').map(str::parse::<Address>);
             let addresses = addresses.collect::<std::result::Result<Vec<_>, _>>()?;
             let gateways = gateways.optional("gateways")?.unwrap_or_default();
-            let gateways = gateways.split_terminator(',').map(gateway).collect::<Result<Vec<_>>>()?;
+            let gateways =
+                gateways.split_terminator(',').map(gateway).collect::<Result<Vec<_>>>()?;
             Ok(enara_host(Host::new(&port.get()?.0, addresses, gateways)?))
         })
     })

@@ -1,4 +1,4 @@
-"""The `lab` fixture, and what happens when a case fails or cannot run."""
+"""The fixtures, and what happens when a case fails or cannot run."""
 
 import os
 import re
@@ -12,6 +12,7 @@ import pytest
 
 from lab import Lab, UnavailableError
 from lab.cache import TARGET
+from lab.libenara import Library, install
 from lab.shell import read_text
 
 FOLDER = pytest.StashKey[Path]()
@@ -26,6 +27,12 @@ def lab(request: pytest.FixtureRequest) -> Iterator[Lab]:
         folder = request.node.stash[FOLDER] = Path(name)
         folder.chmod(0o755)
         yield Lab(folder, cleanup)
+
+
+@pytest.fixture(scope="session")
+def libenara() -> Iterator[Library]:
+    with tempfile.TemporaryDirectory(prefix="enara-c-") as prefix:
+        yield install(Path(prefix))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,13 +1,17 @@
 """Each example against the kernel's own stack, on the model and on AF_XDP."""
 
 import re
+from pathlib import Path
+from signal import SIGINT
 
 import pytest
 
 from lab import Lab, Namespace
 from lab.cache import require
+from lab.libenara import EXAMPLES, Library
 from lab.programs import example, peer
-from lab.traffic import ping, transfer
+from lab.shell import Job
+from lab.traffic import TRANSFER_BYTES, ping, transfer
 from lab.veth import join
 
 pytestmark = pytest.mark.parametrize("carrier", ["model", "xdp"])
@@ -70,12 +74,12 @@ def test_the_feed_handler_reports_gaps(lab: Lab, carrier: str) -> None:
     assert "7 received, 4 skipped, 2 late or repeated" in report
 
 
-def test_the_forwarder_routes_between_two_subnets(lab: Lab, carrier: str) -> None:
+def check_routing(lab: Lab, carrier: str, program: Path) -> Job:
     device, left = wire(lab, carrier)
     second, right = wire(lab, "xdp", "198.51.100")
     left.run("ip route add default via 192.0.2.1")
     right.run("ip route add default via 198.51.100.1")
-    router = lab.host.start(f"{example('forward')} {device} 192.0.2.1/24 {second} 198.51.100.1/24")
+    router = lab.host.start(f"{program} {device} 192.0.2.1/24 {second} 198.51.100.1/24")
     router.wait_for("listening")
     ping(left, "192.0.2.1")
     ping(left, "198.51.100.2", size=1472)
@@ -84,6 +88,31 @@ def test_the_forwarder_routes_between_two_subnets(lab: Lab, carrier: str) -> Non
     for shell in (left, right):
         names, values = shell.run("grep ^Ip: /proc/net/snmp").stdout.splitlines()
         assert values.split()[names.split().index("InHdrErrors")] == "0"
+    return router
+
+
+def test_the_forwarder_routes_between_two_subnets(lab: Lab, carrier: str) -> None:
+    check_routing(lab, carrier, example("forward"))
+
+
+def test_the_c_forwarder_does_too(lab: Lab, libenara: Library, carrier: str) -> None:
+    router = check_routing(lab, carrier, libenara.build(EXAMPLES / "forward.c", lab.folder))
+    left, right = map(int, re.findall(r"forwarded (\d+)", router.stop(SIGINT).stdout))
+    assert left > TRANSFER_BYTES // 1500
+    assert right > 5
+
+
+def test_the_c_echo_answers_in_both_families(lab: Lab, libenara: Library, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    interface = "eth0" if carrier == "xdp" else device.partition("=")[2]
+    far.run(f"ip address add 2001:db8::2/64 dev {interface} nodad")
+    program = libenara.build(EXAMPLES / "echo.c", lab.folder)
+    echo = lab.host.start(f"{program} -t 0 {device} 192.0.2.1/24,2001:db8::1/64")
+    echo.wait_for("listening")
+    for address in ("192.0.2.1", "2001:db8::1"):
+        ping(far, address)
+        far.run(peer(lab, f"udp_client {address} 9000 0 100 1452"))
+    assert int(echo.stop(SIGINT).stdout.split()[-1]) >= 16
 
 
 def test_the_tokio_task_is_woken_by_its_queue(lab: Lab, carrier: str) -> None:

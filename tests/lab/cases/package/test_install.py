@@ -13,6 +13,7 @@ from lab.cases.package.outside import (
     in_place_of_the_registry,
     published,
 )
+from lab.libenara import CHECKS, Library
 from lab.preload import End, pingpong, talk
 from lab.shell import call
 
@@ -30,11 +31,19 @@ def check_the_command(machine: Namespace, folder: Path) -> None:
     talk(pingpong("rc"), End(machine, "127.0.0.1", "udp"), End(machine, "127.0.0.2", "udp"))
 
 
+def check_the_c_library(machine: Namespace, library: Library, folder: Path) -> None:
+    for static in (False, True):
+        library.check_the_echo(machine, folder, static=static)
+    # The lab's own build has debug assertions, which change how misuse is found.
+    assert "passed" in machine.run(str(library.build(CHECKS / "enara_misuse.c", folder))).stdout
+
+
 def test_each_package_holds_what_it_needs_and_no_more(packages: Packages) -> None:
     texts = {name: (WORKSPACE / name).read_text() for name in ("LICENSE-APACHE", "LICENSE-MIT")}
     texts["README.md"] = README
     from_cargo = {".cargo_vcs_info.json", "Cargo.lock", "Cargo.toml", "Cargo.toml.orig"}
     extras = {"enara-cli": {"tests"}, "enara-rpc": {"examples"}}
+    extras["enara-c"] = {"enara.map", "include", "install"}
     for name, folder in packages.items():
         assert {file: (folder / file).read_text() for file in texts} == texts, name
         held = {path.name for path in folder.iterdir()} - from_cargo
@@ -66,7 +75,7 @@ def test_the_command_installs_from_git(lab: Lab, machine: Namespace) -> None:
     check_the_command(machine, lab.folder)
 
 
-def test_the_debian_package_runs_a_stock_verbs_program(lab: Lab, machine: Namespace) -> None:
+def test_the_debian_package_serves_verbs_and_c_programs(lab: Lab, machine: Namespace) -> None:
     package = lab.folder / "enara.deb"
     build = f'PATH="{parts.cargo_deb()}/bin:$PATH" tools/deb/build --fast --output={package}'
     call(*environment(), "sh", "-c", build, cwd=WORKSPACE)
@@ -83,6 +92,12 @@ def test_the_debian_package_runs_a_stock_verbs_program(lab: Lab, machine: Namesp
     check_the_command(machine, lab.folder)
     listing = "cat /sys/class/infiniband/enara0/node_desc"
     assert machine.run(f"enara rdma run --library usr/lib -- {listing}").stdout == "enara\n"
+    check_the_c_library(machine, Library(lab.folder / "usr", root=lab.folder), lab.folder)
+
+
+def test_the_c_library_installs_from_source(lab: Lab, machine: Namespace) -> None:
+    call(*environment(), WORKSPACE / "pmd/c/install", "--prefix", lab.folder / "usr")
+    check_the_c_library(machine, Library(lab.folder / "usr"), lab.folder)
 
 
 def test_a_new_crate_builds_the_readmes_code(tmp_path: Path, packages: Packages) -> None:
