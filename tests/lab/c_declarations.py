@@ -6,7 +6,7 @@
 import re
 from collections.abc import Iterator
 
-FUNCTION = re.compile(r'extern "C" fn (\w+)\((.*?)\) -> ([^{]+?) \{', re.DOTALL)
+FUNCTION = re.compile(r'extern "C" fn (enara_\w+)\((.*?)\) -> ([^{]+?) \{', re.DOTALL)
 RECORD = re.compile(r"#\[repr\(C\)\]\n(?:pub\(crate\) )?(struct|union) (\w+) \{(.*?)\}", re.DOTALL)
 CONSTANT = re.compile(r"const (ENARA_\w+): \w+ = (\w+);")
 NAME_AND_TYPE = re.compile(r"(\w+): ([^,]+)")

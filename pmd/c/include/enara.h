@@ -33,6 +33,12 @@ extern "C" {
 #define ENARA_HOT
 #endif
 
+#ifdef __GNUC__
+#define ENARA_COLD __attribute__((cold))
+#else
+#define ENARA_COLD
+#endif
+
 typedef struct enara_port enara_port;
 typedef struct enara_queue enara_queue;
 typedef struct enara_host enara_host;
@@ -210,7 +216,7 @@ enum {
     ENARA_WORD_MOVED = 0x1000,
     ENARA_WORD_SURE_ROOM = 1920 /* What any packet holds, unless it has MOVED. */
 };
-uint8_t *enara_packet_grow(enara_packet *packet, size_t len);
+ENARA_COLD uint8_t *enara_packet_grow(enara_packet *packet, size_t len);
 
 static inline uint8_t *enara_packet_data(const enara_packet *packet)
 {
@@ -228,7 +234,8 @@ static inline uint8_t *enara_packet_append_stale(enara_packet *packet, size_t le
 {
     /* A packet that has moved seems too long here, so one comparison checks both. */
     const size_t used = packet->word & (ENARA_WORD_MOVED << 16 | 0xffff);
-    if (len > ENARA_WORD_SURE_ROOM || used > ENARA_WORD_SURE_ROOM - len)
+    const size_t room = ENARA_WORD_SURE_ROOM, limit = room - (len < room ? len : room);
+    if (used >= limit)
         return enara_packet_grow(packet, len);
     packet->word += len;
     return packet->data + used;
@@ -302,7 +309,8 @@ int enara_packet_drop(enara_packet *packet);
 /* ---- Bursts ----
  *
  * These do not wait, lock or use the heap. After an error you own exactly what you owned before. A
- * reset is not an error: nothing is received meanwhile, and sends are refused. */
+ * reset is not an error: nothing is received meanwhile, and sends are refused. A `count` of 0 does
+ * nothing. */
 
 /* Fills `packets` with up to `count` frames that have arrived, and returns how many. */
 ENARA_HOT int enara_recv(enara_queue *queue, enara_packet *packets, int count);
@@ -493,6 +501,7 @@ ENARA_HOT uint8_t *enara_udp_write(const enara_udp *udp, enara_packet *packet, s
 ENARA_HOT uint8_t *enara_udp_write_stale(const enara_udp *udp, enara_packet *packet, size_t len);
 
 #undef ENARA_HOT
+#undef ENARA_COLD
 
 #ifdef __cplusplus
 }

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::fmt::{self, Display, Write};
-use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use enara::{Error, ErrorKind};
@@ -18,7 +17,7 @@ thread_local! {
 
 /// A negative errno, whose message has been stored.
 #[derive(Debug)]
-pub(crate) struct Failure(NonZero<c_int>);
+pub(crate) struct Failure(c_int);
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -27,7 +26,7 @@ impl Failure {
     #[inline(never)]
     pub fn new(errno: c_int, message: impl Display) -> Self {
         MESSAGE.set(truncated(message));
-        Self(NonZero::new(-errno).unwrap_or(NonZero::<c_int>::MIN))
+        Self(-errno)
     }
 }
 
@@ -91,21 +90,15 @@ impl Success for usize {
 /// The body of a call that returns `int`.
 #[inline(always)]
 pub(crate) fn status<T: Success>(work: impl FnOnce() -> Result<T>) -> c_int {
-    match caught(work) {
-        Ok(value) => value.code(),
-        Err(Failure(code)) => code.get(),
-    }
+    // Only an integer comes out of the closure, which keeps the `Result` out of memory.
+    let code = || work().map_or_else(|Failure(code)| code, Success::code);
+    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|panic| panicked(panic).0)
 }
 
 /// The body of a call that returns `failed` for any error.
 #[inline(always)]
 pub(crate) fn or_else<T>(failed: T, work: impl FnOnce() -> Result<T>) -> T {
-    caught(work).unwrap_or(failed)
-}
-
-#[inline(always)]
-fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panicked(panic)))
+    catch_unwind(AssertUnwindSafe(work)).map_err(panicked).flatten().unwrap_or(failed)
 }
 
 #[cold]
