@@ -316,7 +316,10 @@ static void the_host_learns_from_what_it_is_shown(void)
 
 static void *drop_elsewhere(void *packet)
 {
-	CHECK(!*enara_last_error());
+	cpu_set_t cores;
+	OK(enara_pin_to_core(sched_getcpu()));
+	CHECK(!sched_getaffinity(0, sizeof cores, &cores) && CPU_COUNT(&cores) == 1);
+	CHECK(!*enara_last_error()); /* The main thread's failures are its own. */
 	CHECK(enara_packet_data(packet)[UDP_HEADERS + 9] == 12);
 	OK(enara_packet_drop(packet));
 	return NULL;

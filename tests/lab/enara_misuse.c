@@ -198,8 +198,20 @@ static int write_after_free(void)
 	return 0;
 }
 
+/* No proper call panics. This queue's tag, wherever it lies, is that of `Backend::Returned`. */
+static int cause_a_panic(void)
+{
+	static uint8_t forged[1 << 14] __attribute__((aligned(4096)));
+	enara_packet packet;
+	memset(forged, 2, sizeof forged);
+	FAILS(enara_recv((enara_queue *)forged, &packet, 1), ENOTRECOVERABLE, "enara has a bug");
+	return 0;
+}
+
 int main(int argc, char **argv)
 {
+	if (argc > 1 && !strcmp(argv[1], "panic"))
+		return cause_a_panic();
 	rig = open_rig("model:nitro-v5", small(), "192.0.2.2");
 	if (argc > 1 && !strcmp(argv[1], "planted"))
 		return write_after_free();

@@ -61,6 +61,9 @@ def test_the_libraries_export_the_headers_calls_and_no_more(libenara: Library) -
 @pytest.mark.parametrize("static", [False, True], ids=["shared", "static"])
 def test_a_program_links_through_pkg_config(lab: Lab, libenara: Library, static: bool) -> None:
     libenara.check_the_echo(lab.host, lab.folder, static=static)
+    # Catching a panic needs the unwinding tables, which must have survived the linking.
+    misuse = libenara.build(CHECKS / "enara_misuse.c", lab.folder, static=static)
+    assert "unreachable" in lab.host.run(f"{misuse} panic").stderr
 
 
 def test_the_manuals_program_runs_as_c_and_as_cpp(lab: Lab, libenara: Library) -> None:
