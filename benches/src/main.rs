@@ -3,6 +3,7 @@
 //! A suite lists [trials](trial::Trial). `callgrind` counts their instructions, `timing` times
 //! them in alternation, and `report` prints the figures.
 
+mod c_api;
 mod callgrind;
 mod case;
 mod chart;
@@ -37,7 +38,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Suite {
-    /// Instructions per packet. It fails if any is above its gate.
+    /// Instructions per packet, from Rust and from C. It fails if any is above its gate.
     Driver,
     /// enara against DPDK, side by side.
     Dpdk(suites::dpdk::Arguments),
