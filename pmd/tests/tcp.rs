@@ -345,3 +345,24 @@ fn what_was_written_and_did_not_arrive_is_an_error() {
         assert!(error.to_string().contains("not acknowledged") && stack.stats().bytes_lost > 0);
     });
 }
+
+/// As in the manual's first sample: reads never wait, and writes do.
+#[test]
+fn a_burst_of_orders_larger_than_the_window_goes_out_whole() {
+    let config = Config::new().interrupts(enara::Moderation::Immediate);
+    let (near, far) = Port::open_model_pair("model", config).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let stack = stack_on(&near, "192.0.2.1/24");
+            let mut orders =
+                stack.connect(address("192.0.2.2:7"), Duration::from_secs(120)).unwrap();
+            orders.set_read_timeout(Duration::ZERO);
+            data(1_400_000).chunks(200).for_each(|order| orders.write_all(order).unwrap());
+            assert_eq!(orders.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+        });
+        let (mut listener, mut all) =
+            (stack_on(&far, "192.0.2.2/24").listen(7, 1).unwrap(), Vec::new());
+        listener.accept(Duration::from_secs(120)).unwrap().unwrap().read_to_end(&mut all).unwrap();
+        assert!(all == data(1_400_000));
+    });
+}
