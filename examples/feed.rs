@@ -1,8 +1,10 @@
 //! Follows a UDP feed whose datagrams start with a 64-bit big-endian sequence number, and reports
-//! each gap. `enara stats` then tells whether this machine lost the datagrams, and why.
+//! each gap. The feed may be to this host, to a multicast group or to a broadcast address.
+//! `enara stats` then tells whether this machine lost the datagrams, and why.
 
 use std::cmp::Ordering;
 use std::error::Error;
+use std::net::IpAddr;
 
 use clap::Parser;
 use enara::monitor::Monitor;
@@ -17,6 +19,12 @@ struct Args {
     address: Address,
     /// The UDP port that the feed comes to
     port: u16,
+    /// A multicast group to join, such as 239.1.1.1. May be repeated
+    #[arg(long)]
+    group: Vec<IpAddr>,
+    /// Speak only IGMPv2, as an AWS Transit Gateway needs
+    #[arg(long)]
+    igmp_v2: bool,
     /// Stop after this many datagrams [default: never]
     #[arg(long)]
     count: Option<u64>,
@@ -60,6 +68,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let _monitor = Monitor::start(&port)?;
     let host = Host::new(&port, [args.address], [])?;
     let (mut queue, mut batch, mut feed) = (port.take_queue(0)?, Batch::new(), Feed::default());
+    if args.igmp_v2 {
+        host.force_igmp_v2();
+    }
+    for &group in &args.group {
+        host.join(&mut queue, group)?;
+    }
     println!("listening on {}", args.address);
 
     while feed.received < args.count.unwrap_or(u64::MAX) {
@@ -68,6 +82,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                 feed.accept(datagram);
             }
         })?;
+    }
+    for &group in &args.group {
+        host.leave(&mut queue, group)?;
     }
     println!(
         "{} received, {} skipped, {} late or repeated",

@@ -103,6 +103,25 @@ queue_counts! {
         alloc_fail,
         /// Times that the interrupt was armed.
         unmask_interrupt,
+        /// Frames dropped because too many were waiting for a reactor's registration, for
+        /// `Stack::datagrams`, or among an AF_XDP port's copies of the kernel's frames.
+        rx_backlog_drops,
+        /// Datagrams to a multicast group that the host has not joined.
+        rx_udp_not_joined,
+        /// Datagrams to an address that is not the host's.
+        rx_udp_other_host,
+        /// Datagrams with a VLAN tag or an IPv6 extension header.
+        rx_udp_unsupported,
+        /// Datagrams with a bad checksum or length.
+        rx_udp_errors,
+        /// Datagrams for the host that nothing was there to read, or to reassemble.
+        rx_udp_unread,
+        /// Datagrams given up because a fragment did not come in time.
+        rx_frag_timeouts,
+        /// Datagrams given up to make room for the fragments of another.
+        rx_frag_evictions,
+        /// Datagrams refused because a fragment overlapped another, or was malformed.
+        rx_frag_errors,
     }
     cache {
         /// Buffers fetched from the shared pool because the page cache had too few.

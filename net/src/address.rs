@@ -62,6 +62,16 @@ impl Address {
         };
         shared >= u32::from(self.prefix)
     }
+
+    /// The subnet's broadcast address. IPv6 has none, nor has a subnet of two (RFC 3021).
+    pub(crate) fn broadcast(self) -> Option<IpAddr> {
+        match self.ip {
+            IpAddr::V4(ip) if self.prefix < 31 => {
+                Some(IpAddr::V4((ip.to_bits() | u32::MAX >> self.prefix).into()))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl FromStr for Address {

@@ -7,18 +7,17 @@ use enara_base::Packet;
 use crate::Mac;
 use crate::neighbours::Neighbours;
 use crate::routes::Routes;
-use crate::wire::{ARP, ETHERTYPE, field, is_unicast_mac};
+use crate::wire::{ARP, BROADCAST_MAC, ETHERTYPE, field, is_unicast_mac};
 
 /// Ethernet and IPv4, and the lengths of their addresses.
 const KINDS: [u8; 6] = [0, 1, 8, 0, 6, 4];
 const REQUEST: [u8; 2] = [0, 1];
 const REPLY: [u8; 2] = [0, 2];
-const BROADCAST: Mac = [0xff; 6];
 
 type Party = (Mac, Ipv4Addr);
 
 pub fn request(packet: &mut Packet, own: Party, target: Ipv4Addr) -> Option<()> {
-    write(packet, BROADCAST, REQUEST, own, ([0; 6], target))
+    write(packet, BROADCAST_MAC, REQUEST, own, ([0; 6], target))
 }
 
 /// Updates the neighbour cache from an ARP frame, and turns a request for a local address into its

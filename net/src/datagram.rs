@@ -10,7 +10,8 @@ use crate::wire::{
     self, ETHERNET_END, IPV4, IPV4_END, Ip, PLAIN_IPV4, UDP, UDP_HEADER, field, number,
 };
 
-/// A UDP datagram with good checksums, still in the packet that it arrived in.
+/// A UDP datagram with good checksums, still in the packet that it arrived in unless it came in
+/// fragments.
 #[derive(Clone, Copy, Debug)]
 pub struct Datagram<'a> {
     packet: &'a Packet,
@@ -32,16 +33,21 @@ impl<'a> Datagram<'a> {
         SocketAddr::new(self.ip(wire::IPV4_SOURCE, wire::IPV6_SOURCE), self.port(0))
     }
 
-    /// Which of the host's addresses and ports it was sent to.
+    /// Where it was sent: to one of the host's addresses, to a group, or to a broadcast address.
     #[inline]
     pub fn destination(&self) -> SocketAddr {
         SocketAddr::new(self.ip(wire::IPV4_DESTINATION, wire::IPV6_DESTINATION), self.port(2))
     }
 
-    /// The whole frame, with its timestamp and RSS hash.
+    /// The whole frame, with its timestamp and RSS hash. Of fragments, it is the last to arrive.
     #[inline]
     pub fn packet(&self) -> &'a Packet {
         self.packet
+    }
+
+    #[inline(always)]
+    pub(super) fn from_parts(packet: &'a Packet, headers: &'a [u8], payload: &'a [u8]) -> Self {
+        Self { packet, headers, payload }
     }
 
     /// The fast path: IPv4 without options to `own`, with a checksum that the device verified.
@@ -93,7 +99,13 @@ impl<'a> Datagram<'a> {
 
 #[cold]
 fn find_payload(packet: &Packet, own: &Routes) -> Option<(u16, u16)> {
-    let ip = Ip::parse(packet).filter(|ip| ip.protocol == UDP && own.has(ip.destination))?;
+    // A feed to a group is as plain as one to the first address, and needs no more parsing.
+    let to = field(packet, wire::IPV4_DESTINATION)?;
+    if let Some(Datagram { headers, payload, .. }) = Datagram::plain(packet, to) {
+        let (start, len) = (headers.len() as u16, payload.len() as u16);
+        return own.accepts(to.into()).then_some((start, start + len));
+    }
+    let ip = Ip::parse(packet).filter(|ip| ip.protocol == UDP && own.accepts(ip.destination))?;
     let udp_len = number(&packet[ip.payload.clone()], 4)?;
     let is_sound = udp_len >= UDP_HEADER && udp_len == ip.payload.len();
     (is_sound && checksum::is_valid(packet))

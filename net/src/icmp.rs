@@ -23,7 +23,7 @@ const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 /// No router has forwarded a packet that still has this hop limit.
 const ON_LINK: u8 = 255;
-const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 /// Updates the neighbour cache from an ICMP message, and turns a request for us into its reply.
 pub fn answer(packet: &mut Packet, own: &Routes, neighbours: &Neighbours) -> Option<()> {
@@ -42,9 +42,14 @@ pub fn answer(packet: &mut Packet, own: &Routes, neighbours: &Neighbours) -> Opt
 }
 
 pub fn solicit(packet: &mut Packet, own: (Mac, Ipv6Addr), target: Ipv6Addr) -> Option<()> {
+    let to = multicast(solicited_node(target));
+    write(packet, own, to, [SOLICITATION, 0, SOURCE_MAC_OPTION], target)
+}
+
+/// The group that solicitations for `target` go to (RFC 4291, section 2.7.1).
+pub fn solicited_node(target: Ipv6Addr) -> Ipv6Addr {
     let [.., a, b, c] = target.octets();
-    let group = [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c].into();
-    write(packet, own, multicast(group), [SOLICITATION, 0, SOURCE_MAC_OPTION], target)
+    [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c].into()
 }
 
 fn echo(frame: &mut [u8], ip: &Ip, own: &Routes, reply: u8) -> Option<()> {
@@ -95,8 +100,7 @@ fn mac_option(mut options: &[u8], wanted: u8) -> Option<Mac> {
 }
 
 fn multicast(group: Ipv6Addr) -> (Mac, Ipv6Addr) {
-    let [.., a, b, c, d] = group.octets();
-    ([0x33, 0x33, a, b, c, d], group)
+    (wire::group_mac(group.into()), group)
 }
 
 /// A solicitation or an advertisement, with our MAC as its one option.
@@ -120,12 +124,12 @@ fn write(
     Some(())
 }
 
-/// Whether the checksum of the ICMP message in `frame` is right.
+/// Whether the checksum of the ICMP or IGMP message in `frame` is right.
 pub fn is_intact(frame: &[u8], ip: &Ip) -> bool {
     total(frame, ip) == u16::MAX
 }
 
-fn fill_checksum(frame: &mut [u8], ip: &Ip) {
+pub fn fill_checksum(frame: &mut [u8], ip: &Ip) {
     let at = ip.payload.start + 2;
     put(frame, at, [0, 0]);
     put(frame, at, (!total(frame, ip)).to_le_bytes());

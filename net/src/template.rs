@@ -6,14 +6,14 @@ use enara_base::{NoRoom, Packet};
 
 use crate::Mac;
 use crate::wire::{
-    self, DONT_FRAGMENT, HOP_LIMIT, IPV4, IPV4_END, IPV6, IPV6_END, PLAIN_IPV4, UDP, UDP_HEADER,
-    put,
+    self, DONT_FRAGMENT, IPV4, IPV4_END, IPV6, IPV6_END, PLAIN_IPV4, UDP, UDP_HEADER, put,
 };
 
 const OVER_IPV4: usize = IPV4_END + UDP_HEADER;
 const OVER_IPV6: usize = IPV6_END + UDP_HEADER;
 
-/// The Ethernet, IP and UDP headers for one destination, from `Host::udp_template`.
+/// The Ethernet, IP and UDP headers for one destination, from `Host::udp_template` or
+/// `Host::multicast_template`.
 ///
 /// Writing them to a packet leaves room for the payload, which the program fills in place. The
 /// checksums are filled in when the packet is sent.
@@ -26,16 +26,22 @@ pub struct UdpTemplate {
 
 impl UdpTemplate {
     /// `source` and `to` are of one family.
-    pub(super) fn new(own: Mac, next_hop: Mac, source: SocketAddr, to: SocketAddr) -> Self {
+    pub(super) fn new(
+        own: Mac,
+        next_hop: Mac,
+        source: SocketAddr,
+        to: SocketAddr,
+        hop_limit: u8,
+    ) -> Self {
         let octets = |ip| match ip {
             IpAddr::V4(ip) => ip.octets().to_vec(),
             IpAddr::V6(ip) => ip.octets().to_vec(),
         };
         let (ethertype, ip): (_, &[u8]) = match to {
             SocketAddr::V4(_) => {
-                (IPV4, &[PLAIN_IPV4, 0, 0, 0, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, UDP, 0, 0])
+                (IPV4, &[PLAIN_IPV4, 0, 0, 0, 0, 0, DONT_FRAGMENT, 0, hop_limit, UDP, 0, 0])
             }
-            SocketAddr::V6(_) => (IPV6, &[0x60, 0, 0, 0, 0, 0, UDP, HOP_LIMIT]),
+            SocketAddr::V6(_) => (IPV6, &[0x60, 0, 0, 0, 0, 0, UDP, hop_limit]),
         };
         let addresses = [octets(source.ip()), octets(to.ip())].concat();
         let ports = [source.port(), to.port()].map(u16::to_be_bytes);

@@ -12,7 +12,9 @@ pub const UDP_HEADER: usize = 8;
 
 pub const ETHERTYPE: usize = 12;
 pub const IPV4_LENGTH: usize = 16;
+pub const IPV4_IDENTIFICATION: usize = 18;
 pub const IPV4_FRAGMENT: usize = 20;
+pub const IPV4_TTL: usize = 22;
 pub const IPV4_PROTOCOL: usize = 23;
 pub const IPV4_SOURCE: usize = 26;
 pub const IPV4_DESTINATION: usize = 30;
@@ -29,8 +31,12 @@ pub const IPV6: [u8; 2] = [0x86, 0xdd];
 pub const PLAIN_IPV4: u8 = 0x45;
 /// In the first byte of IPv4's fragment field.
 pub const DONT_FRAGMENT: u8 = 0x40;
+/// In that whole field: More Fragments, and the offset.
+pub const IS_FRAGMENT: usize = 0x3fff;
 /// That of the packets that we send.
 pub const HOP_LIMIT: u8 = 64;
+
+pub const BROADCAST_MAC: Mac = [0xff; 6];
 
 pub const ICMP: u8 = 1;
 #[cfg(feature = "tcp")]
@@ -38,7 +44,7 @@ pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const ICMPV6: u8 = 58;
 
-/// The header of an IP packet that is whole: neither cut short nor a fragment.
+/// The header of an IP packet that is not cut short.
 pub struct Ip {
     pub source: IpAddr,
     pub destination: IpAddr,
@@ -48,7 +54,13 @@ pub struct Ip {
 }
 
 impl Ip {
+    /// `None` for an IPv4 fragment. An IPv6 one has the Fragment header as its protocol.
     pub fn parse(frame: &[u8]) -> Option<Self> {
+        let is_whole = number(frame, IPV4_FRAGMENT)? & IS_FRAGMENT == 0;
+        Self::parse_any(frame).filter(|ip| is_whole || ip.source.is_ipv6())
+    }
+
+    pub fn parse_any(frame: &[u8]) -> Option<Self> {
         let ip = match field(frame, ETHERTYPE)? {
             IPV4 => Self::parse_v4(frame.first_chunk()?)?,
             IPV6 => Self::parse_v6(frame.first_chunk()?)?,
@@ -58,9 +70,8 @@ impl Ip {
     }
 
     fn parse_v4(header: &[u8; IPV4_END]) -> Option<Self> {
-        let (first, is_fragment) =
-            (header[ETHERNET_END], number(header, IPV4_FRAGMENT)? & 0x3fff != 0);
-        if !(PLAIN_IPV4..=0x4f).contains(&first) || is_fragment {
+        let first = header[ETHERNET_END];
+        if !(PLAIN_IPV4..=0x4f).contains(&first) {
             return None;
         }
         let start = ETHERNET_END + usize::from(first & 0xf) * 4;
@@ -120,6 +131,20 @@ pub fn turn_around(frame: &mut [u8], own: Mac) {
 #[inline(always)]
 pub fn is_unicast(ip: IpAddr) -> bool {
     !(ip.is_unspecified() || ip.is_multicast() || ip == Ipv4Addr::BROADCAST)
+}
+
+/// The Ethernet address of a multicast group (RFC 1112, section 6.4; RFC 2464, section 7).
+pub fn group_mac(group: IpAddr) -> Mac {
+    match group {
+        IpAddr::V4(group) => {
+            let [_, b, c, d] = group.octets();
+            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    }
 }
 
 #[inline(always)]

@@ -332,6 +332,11 @@ impl Port {
         control!(self.control(), control => control.close())
     }
 
+    /// Has the device accept a multicast address, or takes one such request back. An ENA has no filter.
+    pub(crate) fn accept_group(&self, mac: [u8; 6], accept: bool) -> Result<(), Error> {
+        control!(self.control(), _ => Ok(()), port => port.accept_group(mac, accept))
+    }
+
     pub(crate) fn return_queue(&self, queue: Backend, index: usize) {
         match (&self.0.control, queue) {
             (_, queue) if self.is_inherited() => mem::forget(queue),

@@ -142,7 +142,7 @@ fn datagrams_arrive_whatever_the_device_says_of_them() {
 }
 
 #[test]
-fn ipv4_options_are_stepped_over_and_fragments_left_alone() {
+fn ipv4_options_are_stepped_over_and_a_fragment_is_no_datagram() {
     let with = |change: fn(&mut Ipv4Header)| {
         let mut header = Ipv4Header::new(0, 64, 17.into(), [192, 0, 2, 2], [192, 0, 2, 1]).unwrap();
         change(&mut header);

@@ -4,6 +4,7 @@
 //! network namespace. With no name this lists them.
 
 mod filter;
+mod multicast;
 mod rig;
 mod tcp;
 mod xdp;
@@ -25,10 +26,14 @@ fn main() {
         xdp::what_stands_in_the_way_is_named,
         xdp::the_default_route_and_ssh_are_not_taken_unless_forced,
         filter::only_the_listed_ports_are_taken,
+        multicast::a_snooping_bridge_learns_keeps_and_forgets_our_groups,
+        multicast::the_kernels_fragments_and_broadcasts_are_delivered,
+        multicast::the_kernel_receives_our_multicasts_and_broadcasts,
         tcp::fifty_connections_on_each_of_four_queues,
         tcp::a_transfer_survives_drops_and_a_reset,
         tcp::the_kernel_dials_us,
         tcp::a_shared_interface_dials_from_its_listed_ports,
+        tcp::a_veths_peer_may_leave_segmentation_to_us,
     ];
     let Some(wanted) = std::env::args().nth(1) else {
         return checks.iter().for_each(|(name, _)| println!("{name}"));

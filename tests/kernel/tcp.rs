@@ -150,3 +150,19 @@ pub fn a_shared_interface_dials_from_its_listed_ports() {
     assert!(streams.iter().all(|it| (8000..=8002).contains(&it.local_addr().port())));
     exchange(&stack, &mut streams, 1 << 20);
 }
+
+pub fn a_veths_peer_may_leave_segmentation_to_us() {
+    start_echo_server();
+    for mtu in [1500, 9001] {
+        let _veth = Veth::new(&format!("mtu {mtu}"));
+        let port = Port::open("xdp:ours,mode=generic", config().mtu(mtu)).unwrap();
+        let stack = Stack::new(port.take_queue(0).unwrap(), host(&port));
+        let mut streams = SERVERS.map(|to| stack.connect(address(to), TIMEOUT).unwrap());
+        exchange(&stack, &mut streams, 1 << 20);
+        // The veth counts the long frames, and we their segments. None was dropped for its length.
+        let (stats, link) = (port.stats(), ip("-json -stats link show ours"));
+        let frames = link.split("\"packets\":").nth(1).and_then(|it| it.split(',').next());
+        assert!(frames.unwrap().parse::<u64>().unwrap() < stats.total.rx_cnt, "{link} {stats:?}");
+        assert_eq!((stats.device.rx_overruns, stats.total.rx_length_errors), (0, 0));
+    }
+}

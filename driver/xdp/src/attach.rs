@@ -57,10 +57,11 @@ fn bind_all(
     info: &Info,
     zero_copy: Option<bool>,
 ) -> io::Result<Vec<Socket>> {
-    let options = socket::Options {
+    let mut options = socket::Options {
         rx_ring: info.rx_ring as u32,
         tx_ring: info.tx_ring as u32,
-        multi_buffer: pool.room() > CHUNK_ROOM,
+        // A veth's peer may leave TCP unsegmented, and that comes in pieces.
+        multi_buffer: pool.room() > CHUNK_ROOM || interface.is_virtual,
         zero_copy,
     };
     let (mut sockets, deadline) = (Vec::new(), Instant::now() + BUSY_TIMEOUT);
@@ -68,6 +69,10 @@ fn bind_all(
         match Socket::open(interface, sockets.len() as u32, pool, options, sockets.first()) {
             Err(error) if is_transient(&error) && Instant::now() < deadline => {
                 thread::sleep(BUSY_PAUSE);
+            }
+            // Before Linux 6.6 no frame comes in pieces.
+            Err(_) if sockets.is_empty() && options.multi_buffer && pool.room() <= CHUNK_ROOM => {
+                options.multi_buffer = false;
             }
             socket => sockets.push(socket?),
         }

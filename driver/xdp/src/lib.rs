@@ -9,6 +9,7 @@ mod bpf;
 mod close_signal;
 #[expect(unsafe_code, reason = "the ethtool ioctl")]
 pub mod ethtool;
+mod groups;
 pub mod guard;
 #[expect(unsafe_code, reason = "interface ioctls")]
 mod interface;
@@ -20,6 +21,7 @@ mod port;
 mod program;
 mod queue;
 mod ring;
+mod segmenter;
 #[expect(unsafe_code, reason = "lends buffers to the kernel")]
 mod socket;
 mod zero_copy;

@@ -14,6 +14,7 @@ use enara_base::{
 
 use crate::attach::attach;
 use crate::close_signal::CloseSignal;
+use crate::groups::Groups;
 use crate::interface::Interface;
 use crate::neighbours::Neighbours;
 use crate::options::Options;
@@ -44,6 +45,7 @@ struct Attachment {
     _program: Option<Program>,
     idle: Vec<Option<Box<Queue>>>,
     handles: Vec<SocketHandle>,
+    groups: Groups,
     /// What sockets that are now closed had counted.
     losses: DeviceStats,
 }
@@ -118,6 +120,17 @@ impl Port {
             Protocol::Tcp => self.filter.takes_tcp(port),
             _ => self.filter.takes_udp(port),
         }
+    }
+
+    pub fn accept_group(&self, mac: [u8; 6], accept: bool) -> Result<(), Error> {
+        let mut attachment = lock(&self.attachment);
+        self.closed.check()?;
+        attachment.groups.set(&self.interface, mac, accept).map_err(|error| {
+            let name = &self.interface;
+            let message =
+                format!("cannot change the multicast filter of {name} ({error}): keep CAP_NET_RAW");
+            Error::new(Error::from(error).kind(), message)
+        })
     }
 
     pub fn info(&self) -> Info {

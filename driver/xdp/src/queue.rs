@@ -17,6 +17,7 @@ use crate::close_signal::CloseSignal;
 use crate::interface::Interface;
 use crate::links::LinkChanges;
 use crate::neighbours::Neighbours;
+use crate::segmenter::Segmenter;
 use crate::socket::Socket;
 
 /// Buffers are given to the kernel this many at a time.
@@ -47,6 +48,8 @@ pub struct Queue {
     timestamps: bool,
     /// The peer is a kernel that leaves its checksums to a device, and there is none between us.
     finishes_checksums: bool,
+    /// Such a peer leaves segmentation to the device too.
+    segmenter: Option<Segmenter>,
 }
 
 #[expect(missing_docs, reason = "documented once, on the public type")]
@@ -79,6 +82,7 @@ impl Queue {
             max_frame: settings.mtu + ETHERNET_HEADER,
             timestamps: settings.timestamps,
             finishes_checksums: interface.is_virtual,
+            segmenter: interface.is_virtual.then(|| Segmenter::new(settings.mtu + ETHERNET_HEADER)),
         })
     }
 
@@ -180,7 +184,9 @@ impl Queue {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.neighbour_frame.is_some() || self.sockets.iter().any(Socket::is_ready)
+        self.neighbour_frame.is_some()
+            || self.segmenter.as_ref().is_some_and(Segmenter::has_more)
+            || self.sockets.iter().any(Socket::is_ready)
     }
 
     fn receive(&mut self, batch: &mut Batch, limit: usize) -> Result<usize, Error> {
@@ -216,13 +222,36 @@ impl Queue {
         Ok(count)
     }
 
+    #[cold]
+    fn next_segment(&mut self) -> Option<Packet> {
+        let mut packet = self.cache.alloc()?;
+        let written = self.segmenter.as_mut()?.write_next(&mut packet);
+        self.counters.rx_length_errors.add(written.is_none().into());
+        written.map(|()| packet)
+    }
+
     fn next_frame(&mut self) -> Option<Packet> {
         if self.neighbour_frame.is_some() {
             return self.neighbour_frame.take();
         }
+        if self.segmenter.as_ref().is_some_and(Segmenter::has_more) {
+            return self.next_segment();
+        }
         let (earlier, later) = self.sockets.split_at_mut(self.turn);
         for socket in later.iter_mut().chain(earlier) {
             while let Some((mut packet, mut last)) = socket.receive() {
+                if (!last || packet.len() > self.max_frame)
+                    && let Some(segmenter) = &mut self.segmenter
+                    && segmenter.start(&packet)
+                {
+                    self.cache.put(packet);
+                    while !last && let Some((piece, ends)) = socket.receive() {
+                        segmenter.extend(&piece);
+                        last = ends;
+                        self.cache.put(piece);
+                    }
+                    return self.next_segment();
+                }
                 let (split, mut fits) = (!last, true);
                 while !last && let Some((piece, ends)) = socket.receive() {
                     fits = fits && packet.extend_from_slice(&piece).is_ok();
@@ -251,16 +280,17 @@ impl Queue {
         if self.sockets[0].handle().take_removal() {
             self.note_removal();
         }
-        let mut buffer = [0; 256];
         if self.neighbour_frame.is_none()
-            && let Some(frame) =
-                self.neighbours.as_ref().and_then(|neighbours| neighbours.receive(&mut buffer))
+            && let Some(neighbours) = &self.neighbours
+            && let Some(mut packet) = self.cache.alloc()
         {
-            self.neighbour_frame = self.cache.alloc();
-            if let Some(packet) = &mut self.neighbour_frame {
-                let _ = packet.extend_from_slice(frame);
+            if neighbours.receive(&mut packet).is_some() {
+                self.counters.rx_backlog_drops.add(neighbours.take_drops());
+                self.neighbour_frame = Some(packet);
+                self.next_housekeeping = Instant::now(); // There may be more.
+            } else {
+                self.cache.put(packet);
             }
-            self.next_housekeeping = Instant::now(); // There may be more.
         }
     }
 

@@ -1,4 +1,5 @@
-//! Enough of a host to live on an IP network: ARP, neighbour discovery, ping, and zero-copy UDP.
+//! Enough of a host to live on an IP network: ARP, neighbour discovery, ping, and zero-copy UDP
+//! with multicast, broadcast and reassembly.
 //!
 //! A [`Host`] holds a port's addresses. Give each polling thread a clone, and show it what
 //! arrives. It sends nothing by itself and starts no thread.
@@ -33,7 +34,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Fragments, VLAN tags and IPv6 extension headers are left to the program.
+//! VLAN tags and IPv6 extension headers are left to the program.
 
 mod host;
 

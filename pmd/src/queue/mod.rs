@@ -6,6 +6,7 @@ use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
+use enara_base::QueueCounters;
 use enara_base::driver::chain_parts;
 use enara_base::wake::sleep_on;
 
@@ -75,7 +76,12 @@ impl Queue {
 
     /// The queue's own counters.
     pub fn stats(&self) -> QueueStats {
-        backend!(&self.backend, queue => queue.counters().read())
+        self.counters().read()
+    }
+
+    /// For the layers above to count in. They have one writer, as the queue has one owner.
+    pub(crate) fn counters(&self) -> &QueueCounters {
+        backend!(&self.backend, queue => queue.counters())
     }
 
     /// Appends the frames that have arrived to `batch`, as far as it has room, and returns how

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use enara_base::frame::{ETHERNET_HEADER, Headers};
 use enara_base::wake::Wakeup;
 use enara_base::{BatchInternals, fail, lock};
+use enara_net::Fragmented;
 
 use crate::net::Host;
 use crate::{Batch, Error, Protocol, Queue};
@@ -18,7 +19,8 @@ const BURST: usize = 64;
 /// A kind of frame. Each frame goes to the most specific selector that is registered.
 ///
 /// Only the protocol and the port are looked at. Checking addresses and checksums is left to the
-/// receiver.
+/// receiver. Fragmented UDP for the host is reassembled first, and only
+/// [`Registration::recv_datagrams`](super::Registration::recv_datagrams) can read it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Selector {
@@ -28,8 +30,8 @@ pub enum Selector {
     UdpPort(u16),
     /// UDP to any other port.
     Udp,
-    /// Whatever no other selector takes and the host does not answer, including IP fragments and
-    /// frames with a VLAN tag.
+    /// Whatever no other selector takes and the host does not answer, including other IP fragments
+    /// and frames with a VLAN tag.
     Other,
 }
 
@@ -108,6 +110,7 @@ impl Demux {
 
     /// Appends the frames for `slot` to `batch`, and returns how many.
     pub fn recv(&mut self, slot: usize, batch: &mut Batch) -> Result<usize, Error> {
+        self.host.poll_timers(&mut self.queue);
         // A receiver that is behind leaves frames in the ring, where there is more room.
         let polled =
             if self.waiting(slot) < batch.room().min(BURST) { self.sort(slot) } else { Ok(()) };
@@ -153,6 +156,7 @@ impl Demux {
     pub fn arm_all(&mut self) -> Result<Option<(Arc<Wakeup>, Duration)>, Error> {
         let first_timer = self.clients.iter().flatten().filter_map(|client| client.timer).min();
         let delay = first_timer.map_or(Duration::MAX, |timer| timer.duration_since(Instant::now()));
+        let delay = self.host.poll_delay(&self.queue).map_or(delay, |hosts| hosts.min(delay));
         if delay.is_zero() || self.clients.iter().flatten().any(|it| !it.backlog.is_empty()) {
             return Ok(None);
         }
@@ -168,13 +172,24 @@ impl Demux {
         self.queue.recv(&mut self.arrivals)?;
         self.arrivals.reverse();
         while let Some(mut packet) = self.arrivals.pop() {
-            let slot = self.classify(&packet);
-            if slot.is_none() && self.host.answer(&mut packet) {
-                let _ = self.replies.push(packet); // It is as large as a burst.
-                continue;
+            let mut slot = self.classify(&packet);
+            if slot.is_none() {
+                if self.host.answer_on(&self.queue, &mut packet) {
+                    let _ = self.replies.push(packet); // It is as large as a burst.
+                    continue;
+                }
+                match self.host.add_fragment(&self.queue, &packet) {
+                    Fragmented::No => {}
+                    Fragmented::Complete(port) => slot = self.slot_of_udp(port),
+                    Fragmented::Consumed => {
+                        self.queue.recycle_packet(packet);
+                        continue;
+                    }
+                }
             }
             let slot = slot.or_else(|| self.slot_of(Selector::Other));
             let Some(client) = slot.and_then(|slot| self.clients[slot].as_mut()) else {
+                self.host.count_unread(&self.queue, &packet);
                 self.queue.recycle_packet(packet);
                 continue;
             };
@@ -187,7 +202,7 @@ impl Demux {
             }
             if let Err(packet) = client.backlog.push(packet) {
                 client.missed += 1;
-                self.queue.recycle_packet(packet);
+                self.host.drop_for_backlog(&mut self.queue, packet);
             }
         }
         if self.replies.is_empty() {
@@ -214,6 +229,10 @@ impl Demux {
             let has_no_vlan = frame[ETHERNET_HEADER] & 0x0f == 0 && frame[ETHERNET_HEADER + 1] == 0;
             return self.slot_of(Selector::UdpPort(port)).filter(|_| has_no_vlan);
         }
+        self.slot_of_udp(port)
+    }
+
+    fn slot_of_udp(&self, port: u16) -> Option<usize> {
         self.slot_of(Selector::UdpPort(port)).or_else(|| self.slot_of(Selector::Udp))
     }
 

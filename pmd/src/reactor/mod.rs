@@ -2,8 +2,8 @@
 //!
 //! A [`Reactor`] owns a queue. Each protocol [registers](Reactor::register) for the frames that it
 //! handles, as `tcp::Stack` and `enara_rdma::Endpoint` do, and so may the program. Whichever of them
-//! polls, the reactor sorts the burst for all, and answers ARP and ping. It also keeps their
-//! timers, so that one [`Reactor::wait`] serves all.
+//! polls, the reactor sorts the burst for all, and answers ARP, ping and IGMP. It also keeps
+//! their timers, so that one [`Reactor::wait`] serves all.
 //!
 //! ```
 //! # #[cfg(feature = "model")] {
@@ -15,16 +15,12 @@
 //!
 //! let port = Port::open("model", Config::new().interrupts(Moderation::Immediate))?;
 //! let host = Host::new(&port, ["192.0.2.1/24".parse()?], [])?;
-//! let reactor = Reactor::new(port.take_queue(0)?, host.clone());
+//! let reactor = Reactor::new(port.take_queue(0)?, host);
 //! let mut feed = reactor.clone().register(&[Selector::UdpPort(9000)])?;
 //!
 //! let mut batch = Batch::new();
 //! reactor.wait(Duration::from_millis(1))?;
-//! feed.recv(&mut batch)?;
-//! for datagram in batch.iter().filter_map(|packet| host.datagram(packet)) {
-//!     println!("{:?}", datagram.payload());
-//! }
-//! feed.serve(&mut batch)?;
+//! feed.recv_datagrams(&mut batch, |datagram| println!("{:?}", datagram.payload()))?;
 //! # }
 //! # Ok::<(), enara::Error>(())
 //! ```

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use enara_base::wake::Wakeup;
 
 use super::demux::{Selector, SharedDemux};
-use crate::net::Host;
+use crate::net::{Datagram, Host};
 use crate::queue::LONGEST_SLEEP;
 use crate::{Batch, Error, Port, Queue};
 
@@ -84,9 +84,35 @@ impl Registration {
     #[inline(always)]
     pub fn recv(&mut self, batch: &mut Batch) -> Result<usize, Error> {
         match &mut self.access {
-            Access::Exclusive(queue) => queue.recv(batch),
+            Access::Exclusive(queue) => {
+                self.host.poll_timers(queue);
+                queue.recv(batch)
+            }
             Access::Shared(share) => share.recv(batch),
         }
+    }
+
+    /// As [`Host::recv`], for the frames that were selected. `deliver` may use the reactor's other
+    /// protocols. A registration that is not [shared](Registration::is_shared) gets every port's.
+    ///
+    /// # Errors
+    /// As for [`Host::recv`].
+    pub fn recv_datagrams(
+        &mut self,
+        batch: &mut Batch,
+        deliver: impl FnMut(Datagram<'_>),
+    ) -> Result<usize, Error> {
+        let share = match &mut self.access {
+            Access::Exclusive(queue) => return self.host.recv(queue, batch, deliver),
+            Access::Shared(share) => share,
+        };
+        let count = share.recv(batch)?;
+        if !batch.is_empty() {
+            let lost = |packet: &_| share.with_queue(|queue| self.host.count_loss(queue, packet));
+            self.host.read_sorted(batch, lost, deliver);
+            share.with_queue(|queue| queue.recycle(batch));
+        }
+        Ok(count)
     }
 
     /// Answers the ARP, neighbour discovery and pings in `batch`, and recycles the rest.
@@ -95,6 +121,15 @@ impl Registration {
     /// As for [`Host::serve`].
     pub fn serve(&mut self, batch: &mut Batch) -> Result<(), Error> {
         self.with_host(|host, queue| host.serve(queue, batch))
+    }
+
+    /// As [`Registration::serve`], for frames that nothing has read: datagrams among them are
+    /// counted as `rx_udp_unread`.
+    ///
+    /// # Errors
+    /// As for [`Host::serve`].
+    pub fn discard(&mut self, batch: &mut Batch) -> Result<(), Error> {
+        self.with_host(|host, queue| host.discard(queue, batch))
     }
 
     /// Lends the queue, to allocate, send and recycle. Receiving on it bypasses the reactor. `work`
@@ -107,7 +142,8 @@ impl Registration {
         }
     }
 
-    /// As [`Registration::with_queue`], together with the host, to resolve a next hop.
+    /// As [`Registration::with_queue`], together with the host, to resolve a next hop or to join
+    /// a group.
     pub fn with_host<R>(&mut self, work: impl FnOnce(&Host, &mut Queue) -> R) -> R {
         match &mut self.access {
             Access::Exclusive(queue) => work(&self.host, queue),
@@ -148,6 +184,8 @@ impl Registration {
     /// # Errors
     /// As for [`Queue::arm`].
     pub fn wait(&mut self, spin: Duration, timeout: Duration) -> Result<(), Error> {
+        let delay = self.with_host(|host, queue| host.poll_delay(queue));
+        let timeout = delay.map_or(timeout, |delay| delay.min(timeout));
         match &mut self.access {
             Access::Exclusive(queue) => queue.wait(spin, timeout).map(drop),
             Access::Shared(share) => share.wait(spin, timeout),

@@ -2,10 +2,10 @@
 
 use std::mem;
 
-use enara_base::frame::{ETHERNET_HEADER, Headers};
+use enara_net::Fragmented;
 
-use crate::net::Host;
-use crate::{Batch, Packet, Protocol};
+use crate::reactor::Registration;
+use crate::{Batch, Packet};
 
 /// The most datagrams that are kept.
 const HELD: usize = 128;
@@ -26,12 +26,28 @@ impl Datagrams {
         }
     }
 
-    /// Keeps a packet if it is UDP for `host` and there is room. Otherwise it comes back.
-    pub fn offer(&mut self, packet: Packet, host: &Host) -> Result<(), Packet> {
-        if !is_udp_for(&packet, host) {
-            return Err(packet);
+    /// Takes a packet if it is UDP for the host. Otherwise it comes back. Of a datagram's fragments,
+    /// the one that completes it waits in its place.
+    pub fn offer(&mut self, packet: Packet, reactor: &mut Registration) -> Result<(), Packet> {
+        let interface = reactor.host().interface();
+        if !interface.is_udp_for_host(&packet) {
+            if !interface.is_fragment(&packet) {
+                return Err(packet);
+            }
+            // A shared reactor passes on only the fragment that completes a datagram.
+            if !reactor.is_shared()
+                && reactor.with_host(|host, queue| host.add_fragment(queue, &packet))
+                    == Fragmented::Consumed
+            {
+                reactor.with_queue(|queue| queue.recycle_packet(packet));
+                return Ok(());
+            }
         }
-        self.waiting.push(packet).inspect_err(|_| self.missed += 1)
+        if let Err(packet) = self.waiting.push(packet) {
+            self.missed += 1;
+            reactor.with_host(|host, queue| host.drop_for_backlog(queue, packet));
+        }
+        Ok(())
     }
 
     /// The datagrams so far, unless there are none or the program is reading earlier ones.
@@ -44,16 +60,4 @@ impl Datagrams {
     pub fn give_back(&mut self, batch: Batch) {
         self.spare = Some(batch);
     }
-}
-
-fn is_udp_for(frame: &[u8], host: &Host) -> bool {
-    Headers::parse(frame).is_some_and(|headers| {
-        let to = &frame[headers.destination];
-        headers.network.start == ETHERNET_HEADER
-            && headers.transport.is_some_and(|transport| transport.protocol == Protocol::Udp)
-            && host.addresses().iter().any(|own| match own.ip() {
-                std::net::IpAddr::V4(ip) => ip.octets() == to,
-                std::net::IpAddr::V6(ip) => ip.octets() == to,
-            })
-    })
 }

@@ -134,7 +134,7 @@ impl Engine {
         self.segments -= u64::from(others.count_ones());
         for (at, mut packet) in self.arrivals.drain().enumerate() {
             if others & 1 << at != 0 {
-                let Err(unwanted) = self.datagrams.offer(packet, self.link.reactor.host()) else {
+                let Err(unwanted) = self.datagrams.offer(packet, &mut self.link.reactor) else {
                     continue;
                 };
                 packet = unwanted;

@@ -123,7 +123,9 @@ impl Stack {
     /// For a program that sleeps on the [queue](Stack::with_queue) itself: how soon to poll even if
     /// no frame comes.
     pub fn poll_delay(&self) -> Option<Duration> {
-        self.0.borrow().poll_delay()
+        let mut engine = self.0.borrow_mut();
+        let hosts = engine.link.reactor.with_host(|host, queue| host.poll_delay(queue));
+        engine.poll_delay().into_iter().chain(hosts).min()
     }
 
     /// Polls until the peers of all dropped streams have what was written to them, or for
@@ -141,13 +143,15 @@ impl Stack {
         }
     }
 
-    /// Shows `deliver` the UDP that has arrived since the last call. It may use the stack.
-    pub fn datagrams(&self, mut deliver: impl FnMut(Datagram<'_>)) {
+    /// Shows `deliver` the UDP that has arrived since the last call, with fragments reassembled. It
+    /// may use the stack. To [join](Host::join) a group, lend the host the [queue](Stack::with_queue).
+    pub fn datagrams(&self, deliver: impl FnMut(Datagram<'_>)) {
         let mut engine = self.0.borrow_mut();
         let Some(mut batch) = engine.datagrams.take() else { return };
         let host = engine.link.reactor.host().clone();
         drop(engine);
-        batch.iter().filter_map(|packet| host.datagram(packet)).for_each(&mut deliver);
+        let lost = |packet: &_| self.with_queue(|queue| host.count_loss(queue, packet));
+        host.read_sorted(&batch, lost, deliver);
         self.with_queue(|queue| queue.recycle(&mut batch));
         self.0.borrow_mut().datagrams.give_back(batch);
     }

@@ -8,12 +8,13 @@ enum Cause {
     Ring,
     Pool,
     Allowance,
+    Host,
     Other,
 }
 
-use Cause::{Allowance, Other, Pool, Ring};
+use Cause::{Allowance, Host, Other, Pool, Ring};
 
-const EXPLANATIONS: [(Cause, &str, &str); 14] = [
+const EXPLANATIONS: [(Cause, &str, &str); 23] = [
     (Ring, "rx_overruns", "frames found no Rx buffer: poll more often, or deepen the Rx ring"),
     (Ring, "rx_drops", "frames dropped on the way in; on older devices, for lack of an Rx buffer"),
     (Ring, "tx_queue_stop", "sends met a full Tx ring: pace them, or send the rest again"),
@@ -28,6 +29,19 @@ const EXPLANATIONS: [(Cause, &str, &str); 14] = [
     (Allowance, "bw_out_allowance_exceeded", "packets over the outbound bandwidth: pace the sends"),
     (Allowance, "conntrack_allowance_exceeded", "packets of too many tracked flows: use fewer"),
     (Allowance, "linklocal_allowance_exceeded", "packets over the rate for DNS and time: ask less"),
+    (Host, "rx_backlog_drops", "frames found too many waiting for their reader: read more often"),
+    (Host, "rx_udp_not_joined", "datagrams to a group that is not joined: join it if it is wanted"),
+    (Host, "rx_udp_other_host", "datagrams to another address: check the port's and its prefix"),
+    (
+        Host,
+        "rx_udp_unsupported",
+        "datagrams with a VLAN tag or IPv6 extension: read them as frames",
+    ),
+    (Host, "rx_udp_errors", "datagrams with a bad checksum or length: look at them in a capture"),
+    (Host, "rx_udp_unread", "datagrams that nothing read: register their port, and read datagrams"),
+    (Host, "rx_frag_timeouts", "datagrams lacked a fragment after 5 s: look for loss on the path"),
+    (Host, "rx_frag_evictions", "datagrams gave way to newer fragments: look for loss or a flood"),
+    (Host, "rx_frag_errors", "datagrams had overlapping or malformed fragments: check the sender"),
     (
         Other,
         "tx_prepare_ctx_err",
@@ -58,6 +72,7 @@ pub fn losses(port: &Snapshot) -> impl Iterator<Item = Loss> {
             Ring => "ring",
             Pool => "pool",
             Allowance => "allowance",
+            Host => "host",
             Other => "other",
         },
         counter,

@@ -86,7 +86,7 @@ impl PortWire {
                 |queue| queue.recycle(&mut self.received),
             );
         } else {
-            self.queue.serve(&mut self.received)?; // It ignores the spoilt frames.
+            self.queue.discard(&mut self.received)?; // It ignores the spoilt frames.
         }
         Ok(())
     }
