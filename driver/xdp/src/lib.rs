@@ -14,7 +14,7 @@ pub mod guard;
 #[expect(unsafe_code, reason = "interface ioctls")]
 mod interface;
 mod links;
-#[expect(unsafe_code, reason = "binds a packet socket")]
+#[expect(unsafe_code, reason = "binds and queries a packet socket")]
 mod neighbours;
 mod options;
 mod port;

@@ -263,11 +263,10 @@ mod tests {
         Query { version, group, max_response: 10 * SECOND, robustness: 0 }
     }
 
+    type Report = (Duration, Version, Vec<(Record, IpAddr)>);
+
     /// Each report that is due by `end`, with its time and version.
-    fn reports(
-        member: &mut Membership,
-        end: Duration,
-    ) -> Vec<(Duration, Version, Vec<(Record, IpAddr)>)> {
+    fn reports(member: &mut Membership, end: Duration) -> Vec<Report> {
         let (mut all, mut records) = (Vec::new(), [(Record::Member, group(0)); MAX_RECORDS]);
         while let Some(now) = member.deadline().filter(|&at| at <= end) {
             let (family, count) = member.take_records(&mut records, now).unwrap();

@@ -68,10 +68,10 @@ impl Table {
         counters: &QueueCounters,
     ) -> Option<u16> {
         let mut slots = lock(&self.0);
-        let at =
-            find(&slots, fragment.key).or_else(|| claim(&mut slots, fragment, now, counters))?;
+        let at = find(&slots, fragment.key, false)
+            .or_else(|| claim(&mut slots, fragment, now, counters))?;
         let Slot { entry: Some(entry), buffer: Some(buffer) } = &mut slots[at] else { return None };
-        if entry.state != State::Partial {
+        if entry.state == State::Refused {
             return None;
         }
         if buffer.add(fragment).is_err() {
@@ -94,8 +94,7 @@ impl Table {
     /// The complete datagram that `fragment` is part of, unless that has been given up since.
     pub fn take(&self, fragment: &Fragment<'_>) -> Option<Reassembled<'_>> {
         let mut slots = lock(&self.0);
-        let slot = find(&slots, fragment.key)?;
-        slots[slot].entry.filter(|entry| entry.state == State::Complete)?;
+        let slot = find(&slots, fragment.key, true)?;
         release(&mut slots, slot);
         Some(Reassembled { table: self, slot, buffer: slots[slot].buffer.take() })
     }
@@ -116,8 +115,14 @@ impl Table {
     }
 }
 
-fn find(slots: &[Slot], key: Key) -> Option<usize> {
-    slots.iter().position(|slot| slot.entry.as_ref().is_some_and(|entry| entry.key == key))
+/// The oldest such entry. A sender may reuse an identification while its last datagram waits.
+fn find(slots: &[Slot], key: Key, is_complete: bool) -> Option<usize> {
+    let entries =
+        slots.iter().enumerate().filter_map(|(at, slot)| Some((at, slot.entry.as_ref()?)));
+    entries
+        .filter(|(_, entry)| entry.key == key && (entry.state == State::Complete) == is_complete)
+        .min_by_key(|(_, entry)| entry.expires)
+        .map(|(at, _)| at)
 }
 
 /// A slot for a new datagram. With none free, the sender that has the most loses its oldest, so no

@@ -87,6 +87,15 @@ fn a_datagram_too_long_for_ip_or_with_a_bad_checksum_is_refused() {
 }
 
 #[test]
+fn an_identification_can_be_reused_before_its_datagram_is_read() {
+    for way in WAYS {
+        let frames = [1, 2].map(|byte| fragments(&udp(PAIRS[0], PORT, &[byte; 20]), 0, 16));
+        let expected = [1, 2].map(|byte| (ip(PAIRS[0][1]), vec![byte; 20]));
+        assert_eq!(Bench::new(way).receive(&frames.concat()), expected, "{way:?}");
+    }
+}
+
+#[test]
 fn an_atomic_fragment_is_kept_apart() {
     let mut bench = Bench::new(Way::Host);
     let mut frames = fragments(&udp(PAIRS[1], PORT, &[1; 20]), 7, 16);
