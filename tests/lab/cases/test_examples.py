@@ -6,7 +6,9 @@ import pytest
 
 from lab import Lab, Namespace
 from lab.cache import require
+from lab.capture import Capture
 from lab.programs import example, peer
+from lab.shell import wait_until
 from lab.traffic import ping, transfer
 from lab.veth import join
 
@@ -68,6 +70,38 @@ def test_the_feed_handler_reports_gaps(lab: Lab, carrier: str) -> None:
     report = handler.wait().stdout
     assert re.findall(r"gap from (\d+) to (\d+).*Software", report) == [("12", "14"), ("17", "17")]
     assert "7 received, 4 skipped, 2 late or repeated" in report
+
+
+@pytest.mark.parametrize(
+    ("address", "group", "options", "field", "values"),
+    [
+        ("192.0.2.1/24", "239.1.1.1", "", "igmp.record_type", ["4", "3"]),
+        ("192.0.2.1/24", "239.1.1.1", "--igmp-v2", "igmp.type", ["0x16", "0x17"]),
+        ("2001:db8::1/64", "ff15::7", "", "icmpv6.mldr.mar.record_type", ["4", "3"]),
+    ],
+)
+def test_the_feed_handler_joins_and_leaves_a_group(
+    lab: Lab, carrier: str, address: str, group: str, options: str, field: str, values: list[str]
+) -> None:
+    device, far = wire(lab, carrier)
+    name = "eth0" if carrier == "xdp" else device.split("=")[1]
+    far.run(f"ip address add 2001:db8::2/64 dev {name} nodad; ip route add 239.0.0.0/8 dev {name}")
+    capture = Capture(lab, far, name)
+    arguments = f"{device} {address} 9000 --group {group} {options} --count 2"
+    handler = lab.host.start(f"{example('feed')} {arguments}")
+    handler.wait_for("listening")
+    far.await_carrier(name)
+    far.run(peer(lab, f"feed {group} 9000 1 2"))
+    assert "2 received" in handler.wait().stdout
+
+    about = f"icmpv6.mldr.mar.multicast_address == {group}" if ":" in group else "igmp"
+
+    def reports() -> list[str]:
+        where = f"{about} && !_ws.malformed && !(_ws.expert.severity >= warning)"
+        return [it for [it] in lab.dissect(capture.file, field, where=where)]
+
+    wait_until(lambda: values[-1] in reports(), "the capture to have the leave")
+    assert list(dict.fromkeys(reports())) == values
 
 
 def test_the_forwarder_routes_between_two_subnets(lab: Lab, carrier: str) -> None:

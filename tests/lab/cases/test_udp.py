@@ -11,6 +11,7 @@ import pytest
 
 from lab import Lab, nft, parts, preload, veth
 from lab.cache import UnavailableError
+from lab.capture import Capture
 from lab.preload import End, talk, two_hosts
 from lab.rxe import UNPRIVILEGED
 from lab.session import binaries
@@ -38,20 +39,6 @@ def transfer(host: Shell, options: str) -> Any:
     report = host.run(line).json()
     assert report["bad_icrc"] == 0
     return report
-
-
-class Capture:
-    """The frames on a host's interface."""
-
-    def __init__(self, lab: Lab, host: Shell, interface: str = "eth0") -> None:
-        self._lab, self.file = lab, lab.folder / "wire.pcapng"
-        dumpcap = parts.tshark() / "bin/dumpcap"
-        self._job = host.start(f"{dumpcap} -q -B 64 -i {interface} -w - >{self.file}")
-        self._job.wait_for("File:")
-
-    def dissect(self, *fields: str, where: str) -> list[list[str]]:
-        self._job.stop(SIGINT)
-        return self._lab.dissect(self.file, *fields, where=f"{where} && !icmp && !icmpv6")
 
 
 def test_segments_have_the_right_icrc_and_marks_and_take_several_paths(lab: Lab) -> None:

@@ -1,5 +1,8 @@
 //! Any frame through the IP host, the header parser, the checksums and the transmit offloads, with
-//! etherparse as the second opinion.
+//! etherparse as the second opinion. Queries and fragments are in [`groups`] and [`fragments`].
+
+mod fragments;
+mod groups;
 
 use std::cell::RefCell;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -20,6 +23,10 @@ const OWN6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1);
 const PEER6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2);
 const PEER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 
+/// Values of an input's first seven bits that choose another script.
+const GROUPS: u8 = 0x60;
+const FRAGMENTS: u8 = 0x61;
+
 thread_local! {
     /// They outlive an input, as opening a port costs many inputs' time.
     static RIGS: RefCell<[Rig; 2]> = RefCell::new(
@@ -29,9 +36,15 @@ thread_local! {
 
 pub fn run(mut input: Input<'_>) {
     RIGS.with_borrow_mut(|rigs| {
-        let rig = &mut rigs[usize::from(input.u8() % 2)];
+        let script = input.u8();
+        let rig = &mut rigs[usize::from(script % 2)];
         let addresses = ["192.0.2.1/24", "2001:db8::1/64"].map(|text| text.parse().unwrap());
         let host = Host::new(&rig.port, addresses, []).unwrap();
+        match script / 2 {
+            GROUPS => return groups::run(rig, &host, input),
+            FRAGMENTS => return fragments::run(rig, &host, input),
+            _ => {}
+        }
         // A host learns only of neighbours that it has asked for.
         let resolve = |rig: &mut Rig| {
             for peer in [IpAddr::from(PEER), PEER6.into()] {
