@@ -9,17 +9,19 @@ mod bpf;
 mod close_signal;
 #[expect(unsafe_code, reason = "the ethtool ioctl")]
 pub mod ethtool;
+mod groups;
 pub mod guard;
 #[expect(unsafe_code, reason = "interface ioctls")]
 mod interface;
 mod links;
-#[expect(unsafe_code, reason = "binds a packet socket")]
+#[expect(unsafe_code, reason = "binds and queries a packet socket")]
 mod neighbours;
 mod options;
 mod port;
 mod program;
 mod queue;
 mod ring;
+mod segmenter;
 #[expect(unsafe_code, reason = "lends buffers to the kernel")]
 mod socket;
 mod zero_copy;
