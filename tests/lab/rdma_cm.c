@@ -16,6 +16,8 @@ static struct rdma_event_channel *channel;
 static struct rdma_cm_event last;
 /* What the peer has said that its next event will hold. */
 static uint32_t peer_qp;
+/* The source port of the request that was last refused. */
+static uint16_t refused_port;
 
 /* Waits for the other end to get here too, and swaps a number with it. */
 static uint32_t meet(uint32_t number)
@@ -58,6 +60,13 @@ static struct rdma_cm_id *with(int option, int value)
 	return id;
 }
 
+/* Linux forgets a request that it has refused, so a copy that was already on its way looks new. */
+static int is_late_copy_on_linux(void)
+{
+	return last.event == RDMA_CM_EVENT_CONNECT_REQUEST && rdma_get_dst_port(last.id) == refused_port &&
+	       !strncmp(ibv_get_device_name(last.id->verbs->device), "rxe", 3) && !rdma_destroy_id(last.id);
+}
+
 /* Takes the next event into `last`. We have no TIMEWAIT_EXIT. */
 static int take(int ms)
 {
@@ -71,7 +80,7 @@ static int take(int ms)
 		memset(data, 0, sizeof data);
 		last.param.conn.private_data = memcpy(data, event->param.conn.private_data ?: "", event->param.conn.private_data_len);
 		CHECK(!rdma_ack_cm_event(event));
-	} while (last.event == RDMA_CM_EVENT_TIMEWAIT_EXIT);
+	} while (last.event == RDMA_CM_EVENT_TIMEWAIT_EXIT || is_late_copy_on_linux());
 	return 1;
 }
 
@@ -391,7 +400,7 @@ static void be_refused(enum rdma_port_space space, int is_heard, const char *dat
 		SAY(rdma_connect(id, text("please", (struct rdma_conn_param){})));
 		show(), show_qp(id);
 	} else if (is_heard) {
-		id = show();
+		refused_port = rdma_get_dst_port(id = show());
 		SAY(data ? rdma_reject(id, data, strlen(data)) : rdma_destroy_id(id));
 	}
 	meet(0);
