@@ -8,7 +8,7 @@ use crate::rss::{self, HashFunction};
 use crate::{Error, MAX_ROOM, NEAR, Pool, fail};
 
 /// The most queues on a port.
-pub const MAX_QUEUES: usize = 32;
+pub const MAX_QUEUES: usize = 128;
 
 /// The largest MTU of any port.
 pub const MAX_MTU: usize = 9216;

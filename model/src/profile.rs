@@ -208,11 +208,13 @@ impl Profile {
         }
     }
 
-    /// Like m8i: an LLQ is required. The larger RSS table and the delay unit are unusual on
-    /// purpose.
+    /// Like m8i: an LLQ is required, and there are 128 queues. The larger RSS table and the delay
+    /// unit are unusual on purpose.
     pub fn nitro_v6() -> Self {
         Self {
             name: "nitro-v6",
+            queues: Self::MAX_QUEUES,
+            vectors: Self::MAX_QUEUES + 1,
             host_tx: false,
             rss_table_log_sizes: 7..=9,
             moderation_unit_us: Some(2),

@@ -25,7 +25,7 @@ impl Config {
         Self::default()
     }
 
-    /// The number of queues, from 1 to 32. Incoming flows are spread over all, so poll them all.
+    /// The number of queues, from 1 to 128. Incoming flows are spread over all, so poll them all.
     pub fn queues(mut self, count: usize) -> Self {
         self.settings.queues = count;
         self

@@ -142,13 +142,21 @@ fn the_least_and_the_largest_mtu_work() {
 }
 
 #[test]
-fn all_32_queues_receive() {
-    let config = Config::new().queues(32).rx_ring(256).buffers(32 * 400);
-    let mut rig = Rig::new(Profile::nitro_v4(), config);
-    frames::several(1000, 64).iter().for_each(|frame| rig.model.deliver(frame));
-    assert_eq!(rig.receive().len(), 1000);
-    assert!(rig.port.stats().queues.iter().all(|queue| queue.rx_cnt > 0));
-    rig.assert_echoes();
+fn every_queue_that_a_device_offers_receives_and_sends() {
+    for (profile, queues) in [(Profile::nitro_v4(), 32), (Profile::nitro_v6(), 128)] {
+        let mut rig =
+            Rig::new(profile, Config::new().queues(queues).rx_ring(256).buffers(queues * 400));
+        assert_eq!(rig.port.info().max_queues, queues);
+        frames::several(queues * 20, 64).iter().for_each(|frame| rig.model.deliver(frame));
+        assert_eq!(rig.receive().len(), queues * 20);
+        for index in 0..queues {
+            let mut batch = rig.batch(&[frames::arp()]);
+            rig.queues[index].send(&mut batch).unwrap();
+        }
+        assert_eq!(rig.wire().len(), queues);
+        assert!(rig.port.stats().queues.iter().all(|queue| queue.rx_cnt > 0 && queue.tx_cnt == 1));
+        rig.assert_echoes();
+    }
 }
 
 #[test]

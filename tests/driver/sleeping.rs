@@ -168,3 +168,13 @@ fn an_idle_queue_uses_under_a_hundredth_of_a_core() {
     port.model().unwrap().deliver(&frames::arp());
     assert!(queue.wait(Duration::ZERO, TIMEOUT).unwrap());
 }
+
+#[test]
+fn the_last_of_128_queues_has_its_own_vector() {
+    let config = sleepy().queues(128).rss_table([127]).rx_ring(256).buffers(128 * 330);
+    let mut rig = Rig::new(Profile::nitro_v6(), config);
+    [126, 127].into_iter().for_each(|index| fall_asleep(&mut rig, index));
+    rig.model.deliver(&frames::of(frames::flow(1), 64));
+    rig.settle();
+    assert_eq!((is_woken(&rig.queues[126]), is_woken(&rig.queues[127])), (false, true));
+}

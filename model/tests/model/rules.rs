@@ -182,7 +182,7 @@ const QUEUES: &[Case] = &[
         refused_cq(d, |cq| cq.ring = ring);
     }),
     (Rule::CqVector, NEW, |d| refused_cq(d, |cq| (cq.flags, cq.vector) = (0, 0))),
-    (Rule::CqVector, NEW, |d| refused_cq(d, |cq| cq.vector = 33)),
+    (Rule::CqVector, NEW, |d| refused_cq(d, |cq| cq.vector = 129)),
     (Rule::LlqNotConfigured, NEW, |d| {
         let before_the_reset = d.llq;
         d.reset(ResetReason::NORMAL);

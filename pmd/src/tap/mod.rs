@@ -21,10 +21,15 @@ pub(crate) fn is_anyone_capturing() -> bool {
     CAPTURES.load(Relaxed) != 0
 }
 
-#[derive(Default)]
 pub(crate) struct Tap {
     claimed: AtomicBool,
     queues: [QueueTap; MAX_QUEUES],
+}
+
+impl Default for Tap {
+    fn default() -> Self {
+        Self { claimed: AtomicBool::new(false), queues: std::array::from_fn(|_| <_>::default()) }
+    }
 }
 
 #[derive(Default)]
