@@ -22,17 +22,19 @@ pub struct Flow {
     pub from: SocketAddr,
     /// The receiver.
     pub to: SocketAddr,
+    /// IPv4's type of service, which only [steering rules](Rule::tos) look at. It starts as 0.
+    pub tos: u8,
 }
 
 impl Flow {
     /// A UDP flow.
     pub fn udp(from: SocketAddr, to: SocketAddr) -> Self {
-        Self { protocol: Protocol::Udp, from, to }
+        Self { protocol: Protocol::Udp, from, to, tos: 0 }
     }
 
     /// A TCP flow.
     pub fn tcp(from: SocketAddr, to: SocketAddr) -> Self {
-        Self { protocol: Protocol::Tcp, from, to }
+        Self { protocol: Protocol::Tcp, from, to, tos: 0 }
     }
 
     /// The flow of the replies.
@@ -47,7 +49,8 @@ impl Flow {
 #[must_use]
 pub struct Rule(pub(crate) RuleFields);
 
-/// The contents of a [`Rule`], for drivers. A network is an address and a prefix length.
+/// The contents of a [`Rule`], for drivers. A network is an address and a prefix length. Ports and
+/// the TOS are a value and a mask.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "documented on the rule's methods")]
 pub struct RuleFields {
@@ -56,8 +59,9 @@ pub struct RuleFields {
     pub protocol: Option<Protocol>,
     pub source: Option<(IpAddr, u8)>,
     pub destination: Option<(IpAddr, u8)>,
-    pub source_port: Option<u16>,
-    pub destination_port: Option<u16>,
+    pub source_port: Option<(u16, u16)>,
+    pub destination_port: Option<(u16, u16)>,
+    pub tos: Option<(u8, u8)>,
 }
 
 /// Names a [`Rule`] that a port has taken. It stays valid across resets.
@@ -75,7 +79,7 @@ impl Rule {
         Self(RuleFields { queue, ipv6: true, ..RuleFields::default() })
     }
 
-    /// Exactly the packets of `flow` go to `queue`.
+    /// Exactly the packets of `flow` go to `queue`, whatever their TOS.
     pub fn flow(flow: Flow, queue: usize) -> Self {
         let (rule, bits) =
             if flow.to.is_ipv4() { (Self::ipv4(queue), 32) } else { (Self::ipv6(queue), 128) };
@@ -103,12 +107,30 @@ impl Rule {
 
     /// Only from this port.
     pub fn source_port(self, port: u16) -> Self {
-        Self(RuleFields { source_port: Some(port), ..self.0 })
+        self.source_ports(port, u16::MAX)
     }
 
     /// Only to this port.
     pub fn destination_port(self, port: u16) -> Self {
-        Self(RuleFields { destination_port: Some(port), ..self.0 })
+        self.destination_ports(port, u16::MAX)
+    }
+
+    /// Only from ports that equal `port` in the bits of `mask`.
+    pub fn source_ports(self, port: u16, mask: u16) -> Self {
+        Self(RuleFields { source_port: Some((port & mask, mask)), ..self.0 })
+    }
+
+    /// Only to ports that equal `port` in the bits of `mask`. With 8192 and `0xff00`, those are 8192
+    /// to 8447.
+    pub fn destination_ports(self, port: u16, mask: u16) -> Self {
+        Self(RuleFields { destination_port: Some((port & mask, mask)), ..self.0 })
+    }
+
+    /// Only packets whose type of service equals `tos` in the bits of `mask`. For a DSCP, give
+    /// `dscp << 2` and `0xfc`. An IPv6 rule cannot have one.
+    #[doc(alias = "dscp")]
+    pub fn tos(self, tos: u8, mask: u8) -> Self {
+        Self(RuleFields { tos: Some((tos & mask, mask)), ..self.0 })
     }
 }
 
@@ -128,8 +150,9 @@ impl RuleFields {
             && self.protocol.is_none_or(|protocol| protocol == flow.protocol)
             && address_fits(self.source, flow.from.ip())
             && address_fits(self.destination, flow.to.ip())
-            && self.source_port.is_none_or(|port| port == flow.from.port())
-            && self.destination_port.is_none_or(|port| port == flow.to.port())
+            && self.source_port.is_none_or(|(port, mask)| port == flow.from.port() & mask)
+            && self.destination_port.is_none_or(|(port, mask)| port == flow.to.port() & mask)
+            && self.tos.is_none_or(|(tos, mask)| tos == flow.tos & mask)
     }
 }
 

@@ -48,6 +48,39 @@ fn prefixes_and_single_ports_match() {
 }
 
 #[test]
+fn port_masks_take_blocks_and_stripes() {
+    let mut rig = rig();
+    for (rule, mut flow) in
+        [(Rule::ipv4 as fn(_) -> _, frames::flow(1)), (Rule::ipv6, frames::flow6(1))]
+    {
+        let udp = |queue| rule(queue).protocol(Protocol::Udp);
+        let block = rig.port.add_rule(udp(1).destination_ports(0x2077, 0xff00)).unwrap();
+        for (port, queue) in [(0x1fff, 0), (0x2000, 1), (0x20ff, 1), (0x2100, 0), (0x0020, 0)] {
+            flow.to.set_port(port);
+            assert_eq!(queue_of(&mut rig, flow), queue, "to port {port:#x}");
+        }
+        rig.port.remove_rule(block).unwrap();
+        rig.port.add_rule(udp(2).source_ports(1, 1)).unwrap();
+        for (port, queue) in [(0x0100, 0), (0x0001, 2), (0xfffe, 0), (0xffff, 2)] {
+            flow.from.set_port(port);
+            assert_eq!(queue_of(&mut rig, flow), queue, "from port {port:#x}");
+        }
+    }
+}
+
+#[test]
+fn a_tos_rule_takes_its_dscp_whatever_the_ecn_bits() {
+    let mut rig = rig();
+    rig.port.add_rule(Rule::ipv4(1).tos(46 << 2, 0xfc)).unwrap();
+    for mut flow in [frames::flow(1), frames::tcp(frames::flow(2))] {
+        for (tos, queue) in [(0, 0), (46 << 2, 1), (46 << 2 | 3, 1), (47 << 2, 0), (46, 0)] {
+            flow.tos = tos;
+            assert_eq!(queue_of(&mut rig, flow), queue, "TOS {tos:#x}");
+        }
+    }
+}
+
+#[test]
 fn rules_that_disagree_make_a_flow_unpredictable() {
     let rig = rig();
     [1, 2].into_iter().for_each(|queue| _ = rig.port.add_rule(Rule::ipv4(queue)).unwrap());
@@ -76,6 +109,8 @@ fn rules_that_cannot_work_are_refused() {
     for rule in [
         Rule::ipv4(3),
         Rule::ipv4(0).source_port(1),
+        Rule::ipv4(0).destination_ports(1, 1),
+        Rule::ipv6(0).tos(4, 0xfc),
         Rule::ipv4(0).source(v4, 33),
         Rule::ipv6(0).destination(v4, 8),
     ] {

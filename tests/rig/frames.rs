@@ -140,6 +140,8 @@ impl Shape {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let header = Ipv4Header {
                     options: vec![1; self.ip_options][..].try_into().unwrap(),
+                    dscp: (flow.tos >> 2).try_into().unwrap(),
+                    ecn: (flow.tos & 3).try_into().unwrap(),
                     identification: self.id,
                     more_fragments: self.fragment,
                     dont_fragment: !self.fragment && flow.protocol == Protocol::Tcp,

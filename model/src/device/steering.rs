@@ -89,7 +89,9 @@ impl Rule {
             "a rule for queue {queue}"
         );
         let address = request.buffer(cx, size_of::<FlowRule>())?;
-        Ok(Self { v6, protocol, flow: cx.dma.load(&mut cx.log, address)?, queue: queue.into() })
+        let flow: FlowRule = cx.dma.load(&mut cx.log, address)?;
+        advise!(cx.log, !v6 || flow.tos_mask == 0, NoPrecedent, "an IPv6 rule has a TOS");
+        Ok(Self { v6, protocol, flow, queue: queue.into() })
     }
 
     fn matches(&self, ip: &Ip, frame: &[u8]) -> bool {

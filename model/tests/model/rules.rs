@@ -9,7 +9,8 @@ use enara_defs::admin::{
 };
 use enara_defs::aenq::Groups;
 use enara_defs::feature::{
-    AenqConfig, DriverFeatures, FeatureId, Llq, Mtu, Phc, RssFunction, RssKey,
+    AenqConfig, DriverFeatures, FeatureId, FlowRule, FlowType, Llq, Mtu, Phc, RssFunction, RssKey,
+    Steering, SteeringAction,
 };
 use enara_defs::io::{RxDescriptor, l3, l4, meta, meta_headers, rx, tx, tx_offload};
 use enara_defs::regs::{self, ResetReason, readless};
@@ -94,6 +95,13 @@ const COMMANDS: &[Case] = &[
         d.empty_rx(16);
         let reply = Address::new(d.alloc(64));
         d.set(FeatureId::PHC, &Phc { reply, reply_len: 64, ..Phc::default() });
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        let (action, flow_type) = (SteeringAction::ADD, FlowType::UDP6);
+        let add = Steering { action, flow_type, ..Steering::default() };
+        let rule = FlowRule { tos_mask: 0xfc, ..FlowRule::default() };
+        let command = d.setting(FeatureId::STEERING, &add, rule.as_bytes());
+        d.run::<()>(command);
     }),
     (Rule::Phase, NEW, |d| d.submit(Command { flags: CommandFlags::PHASE, ..attributes() })),
     (Rule::IdInUse, NEW, |d| {

@@ -99,6 +99,13 @@ fn encode(rule: &RuleFields) -> Result<(FlowType, FlowRule), Error> {
     if rule.protocol.is_none() && rule.source_port.or(rule.destination_port).is_some() {
         fail!(InvalidInput, "a steering rule with a port needs a protocol: set TCP or UDP");
     }
+    if rule.ipv6 && rule.tos.is_some() {
+        // Amazon's driver gives the device a TOS only for IPv4.
+        fail!(
+            InvalidInput,
+            "only an IPv4 steering rule can have a TOS: match IPv6 by address or port"
+        );
+    }
     let flow_type = match (rule.protocol, rule.ipv6) {
         (None, false) => FlowType::IPV4,
         (None, true) => FlowType::IPV6,
@@ -107,13 +114,14 @@ fn encode(rule: &RuleFields) -> Result<(FlowType, FlowRule), Error> {
         (Some(_), false) => FlowType::UDP4,
         (Some(_), true) => FlowType::UDP6,
     };
-    let port = |port: Option<u16>| port.map_or((0, 0), |port| (port, u16::MAX));
     let mut encoded = FlowRule::default();
     (encoded.source_ip, encoded.source_ip_mask) = encode_network(rule.source, rule.ipv6)?;
     (encoded.destination_ip, encoded.destination_ip_mask) =
         encode_network(rule.destination, rule.ipv6)?;
-    (encoded.source_port, encoded.source_port_mask) = port(rule.source_port);
-    (encoded.destination_port, encoded.destination_port_mask) = port(rule.destination_port);
+    (encoded.source_port, encoded.source_port_mask) = rule.source_port.unwrap_or_default();
+    (encoded.destination_port, encoded.destination_port_mask) =
+        rule.destination_port.unwrap_or_default();
+    (encoded.tos, encoded.tos_mask) = rule.tos.unwrap_or_default();
     Ok((flow_type, encoded))
 }
 
