@@ -43,8 +43,8 @@ impl Default for Options {
     }
 }
 
-/// Rates above which traffic is dropped and counted. Each allows a burst of 10 ms; the packet limit
-/// allows at least two packets.
+/// Rates above which traffic is dropped and counted. Each allows a burst of 10 ms; a limit on
+/// packets allows at least two packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Allowances {
     /// Packets a second, both ways together.
@@ -53,6 +53,8 @@ pub struct Allowances {
     pub bits_in: Option<u64>,
     /// Bits a second sent.
     pub bits_out: Option<u64>,
+    /// IP fragments a second sent, unless the driver has turned the fragment bypass on.
+    pub fragments: Option<u64>,
 }
 
 bitflags::bitflags! {

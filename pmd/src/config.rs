@@ -96,6 +96,13 @@ impl Config {
         self
     }
 
+    /// Lifts EC2's limit on the rate of outgoing IP fragments. Many fragments can then slow the
+    /// instance's other traffic. A device [without this](crate::Info::fragment_bypass) refuses it.
+    pub fn fragment_bypass(mut self, on: bool) -> Self {
+        self.settings.fragment_bypass = on;
+        self
+    }
+
     /// The RSS key. A device whose key is fixed refuses it.
     pub fn rss_key(mut self, key: Key) -> Self {
         self.settings.rss_key = Some(key);

@@ -203,6 +203,13 @@ impl Builder {
         self
     }
 
+    /// Outgoing IP fragments beyond this many a second are dropped and counted, unless the port has
+    /// the [fragment bypass](crate::Config::fragment_bypass) on.
+    pub fn fragment_allowance(mut self, per_second: u64) -> Self {
+        self.allowances.fragments = Some(per_second);
+        self
+    }
+
     /// Time moves only in [`Model::advance`] and while the driver waits. There is no thread.
     pub fn virtual_time(self) -> Self {
         Self { inner: self.inner.virtual_time(), ..self }

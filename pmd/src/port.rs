@@ -211,8 +211,9 @@ impl Port {
     /// Changes settings while traffic flows. Queues and packets stay valid.
     ///
     /// A change to the rings, MTU, pool or interrupts pauses each queue briefly, and frames on their
-    /// way through it may be lost. One to the LLQ or hardware timestamps resets the device. Queues
-    /// that are removed deliver what they have received and then report that they are closed.
+    /// way through it may be lost. One to the LLQ or hardware timestamps resets the device, as does
+    /// ending the fragment bypass. Queues that are removed deliver what they have received and then
+    /// report that they are closed.
     ///
     /// ```
     /// # #[cfg(feature = "model")] {

@@ -67,6 +67,28 @@ fn each_allowance_counts_what_it_drops() {
 }
 
 #[test]
+fn the_fragment_bypass_lifts_only_the_limit_on_fragments_and_survives_a_reset() {
+    let allowances = Allowances { fragments: Some(1000), ..Allowances::default() };
+    let mut rig = Rig::on(model(Profile::nitro_v5()).allowances(allowances), Config::new());
+    let fragment = frames::Shape { fragment: true, ..<_>::default() }.sized(frames::flow(1), 98);
+    let dropped = |rig: &mut Rig| {
+        rig.model.advance(Duration::from_secs(1));
+        let before = rig.port.stats().device.pps_allowance_exceeded;
+        rig.send(&[vec![fragment.clone(); 100], frames::several(100, 98)].concat());
+        let lost = 200 - rig.wire().len() as u64;
+        assert_eq!(rig.port.stats().device.pps_allowance_exceeded - before, lost);
+        lost
+    };
+    assert_eq!(dropped(&mut rig), 90, "10 ms of the allowance get through");
+    rig.reconfigure(|config| config.fragment_bypass(true));
+    assert_eq!((dropped(&mut rig), rig.resets().len()), (0, 0));
+    rig.port.reset().unwrap();
+    assert_eq!(dropped(&mut rig), 0);
+    rig.reconfigure(|config| config.fragment_bypass(false));
+    assert_eq!(dropped(&mut rig), 90);
+}
+
+#[test]
 fn the_lowest_packet_allowance_still_lets_a_reply_in() {
     for rate in [1, 50, 100] {
         let allowances = Allowances { packets: Some(rate), ..Allowances::default() };

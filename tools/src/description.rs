@@ -68,6 +68,7 @@ struct Offered {
     steering_slots: usize,
     hardware_clock: bool,
     hardware_timestamps: bool,
+    fragment_bypass: bool,
 }
 
 impl Description {
@@ -164,6 +165,7 @@ impl Offered {
             steering_slots: info.steering_slots,
             hardware_clock: info.hardware_clock,
             hardware_timestamps: info.hardware_timestamps,
+            fragment_bypass: info.fragment_bypass,
         }
     }
 }
@@ -219,6 +221,7 @@ impl fmt::Display for Description {
             offer("steering rules", &offered.steering_slots),
             offer("hardware clock", &yes(offered.hardware_clock)),
             offer("hardware timestamps", &yes(offered.hardware_timestamps)),
+            offer("fragment bypass", &yes(offered.fragment_bypass)),
         ]);
         table(f, rows)
     }

@@ -67,6 +67,10 @@ pub struct PortArgs {
     #[arg(long, value_name = "WHEN", default_value = "per-doorbell", ignore_case = true)]
     fencing: FencingName,
 
+    /// Lift EC2's limit on the rate of outgoing IP fragments
+    #[arg(long)]
+    fragment_bypass: bool,
+
     /// Accept a device with no IOMMU, if it was not bound with `enara bind --no-iommu`
     #[arg(long)]
     no_iommu: bool,
@@ -177,6 +181,7 @@ impl PortArgs {
         let config = Config::new()
             .allow_no_iommu(self.no_iommu)
             .force(self.force)
+            .fragment_bypass(self.fragment_bypass)
             .tx_mode(match self.tx_mode {
                 TxModeName::Auto => TxMode::Auto,
                 TxModeName::Llq128 => TxMode::Llq128,

@@ -224,6 +224,10 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
         || settings.rss_table.is_some()
     {
         return invalid(format!("the kernel controls the RSS of {name}: set it with `ethtool -X`"));
+    } else if settings.fragment_bypass {
+        return invalid(format!(
+            "the kernel controls the fragment bypass of {name}: load Amazon's driver with enable_frag_bypass=1"
+        ));
     }
     let mut info = Info::default();
     info.name = format!("xdp:{name}");

@@ -55,6 +55,7 @@ pub struct Settings {
     pub mtu: u32,
     pub llq: Option<LlqFormat>,
     pub rx_timestamps: bool,
+    pub fragment_bypass: bool,
 }
 
 impl Settings {
@@ -66,6 +67,7 @@ impl Settings {
         mtu: 1500,
         llq: None,
         rx_timestamps: false,
+        fragment_bypass: false,
     };
 }
 

@@ -3,9 +3,9 @@
 use enara_defs::admin::{Command, FeatureCommand, Status};
 use enara_defs::aenq::Groups;
 use enara_defs::feature::{
-    AenqConfig, DeviceAttributes, DriverFeatures, FeatureId, Features, HeaderPlace, HostAttributes,
-    HostPage, Llq, LlqFlags, Moderation, Mtu, Offloads, OldQueueLimits, QueueLimits, Stride,
-    Timestamps,
+    AenqConfig, DeviceAttributes, DriverFeatures, FeatureId, Features, FragmentBypass, HeaderPlace,
+    HostAttributes, HostPage, Llq, LlqFlags, Moderation, Mtu, Offloads, OldQueueLimits,
+    QueueLimits, Stride, Timestamps,
 };
 use enara_defs::io::DESCRIPTOR_BYTES;
 
@@ -59,20 +59,19 @@ impl Device {
         if cx.options.profile.refused_features.contains(&command.id) {
             return cx.refuse(command);
         }
+        let has_queues = state.queues.rx.iter().any(Option::is_some);
         match command.id {
             FeatureId::HOST_ATTRIBUTES => cx.set_host_attributes(command.body()),
             FeatureId::LLQ => cx.set_llq(command.body()),
             FeatureId::MTU => cx.set_mtu(command.body()),
             FeatureId::TIMESTAMPS => cx.set_timestamps(command.body()),
-            // The model does not limit fragments, so this has no effect.
-            FeatureId::FRAGMENT_BYPASS => cx.reply(()),
+            FeatureId::FRAGMENT_BYPASS => cx.set_fragment_bypass(command.body(), has_queues),
             FeatureId::RSS_FUNCTION => state.rss.set_function(cx, &request),
             FeatureId::RSS_INPUT => state.rss.set_input(cx, &request),
             FeatureId::RSS_TABLE => state.rss.set_table(cx, &request, &state.queues),
             FeatureId::STEERING => state.rules.set(cx, &request),
             FeatureId::PHC => {
-                let is_early = state.queues.rx.iter().all(Option::is_none);
-                advise!(cx.log, is_early, NoPrecedent, "the clock is set up after a queue");
+                advise!(cx.log, !has_queues, NoPrecedent, "the clock is set up after a queue");
                 state.clock.set(cx, command.body())
             }
             FeatureId::AENQ => {
@@ -209,6 +208,20 @@ impl Context {
     fn set_timestamps(&mut self, wanted: Timestamps) -> AdminResult {
         require!(self.log, wanted.tx == 0 && wanted.rx <= 1, BadParameter, "{wanted:?}");
         self.settings.rx_timestamps = wanted.rx == 1;
+        self.reply(())
+    }
+
+    fn set_fragment_bypass(&mut self, bypass: FragmentBypass, has_queues: bool) -> AdminResult {
+        require!(self.log, bypass.enable <= 1, BadParameter, "{bypass:?}");
+        advise!(self.log, bypass.reserved == [0; 3], ReservedBits, "{bypass:?}");
+        let usual = bypass.enable == 1 && has_queues;
+        advise!(
+            self.log,
+            usual,
+            NoPrecedent,
+            "the fragment bypass is ended, or precedes the queues"
+        );
+        self.settings.fragment_bypass = bypass.enable == 1;
         self.reply(())
     }
 

@@ -13,6 +13,7 @@ pub struct Meter {
     pub packets: Bucket,
     pub bits_in: Bucket,
     pub bits_out: Bucket,
+    pub fragments: Bucket,
 }
 
 /// A token bucket, stored as the time at which the admitted traffic will have drained.

@@ -17,7 +17,13 @@ impl Context {
     pub fn send(&mut self, frame: &[u8]) {
         let (meter, now, limits) = (&mut self.meter, self.now, self.options.allowances);
         let eni = &mut meter.eni;
+        let fragments = limits.fragments.filter(|_| {
+            !self.settings.fragment_bypass
+                && Ip::parse(frame).is_some_and(|ip| ip.fragment.is_some())
+        });
         let sent = !self.faults.has(Fault::LinkDown)
+            && (fragments.is_none()
+                || meter.fragments.admit_packet(now, fragments, &mut eni.packet_rate))
             && meter.packets.admit_packet(now, limits.packets, &mut eni.packet_rate)
             && meter.bits_out.admit_bits(now, limits.bits_out, frame, &mut eni.bandwidth_out)
             && self.sent.push(frame).is_some();

@@ -172,7 +172,7 @@ fn offer_traffic(allowances: Allowances) -> ([usize; 2], [u64; 3]) {
 #[test]
 fn allowances_let_their_rate_and_a_burst_through_and_count_the_rest() {
     let bandwidth =
-        Allowances { packets: None, bits_in: Some(1_000_000), bits_out: Some(2_000_000) };
+        Allowances { bits_in: Some(1_000_000), bits_out: Some(2_000_000), ..Allowances::default() };
     assert_eq!(offer_traffic(bandwidth), ([2020, 1010], [8990, 7980, 0]));
     let ([sent, received], counters) =
         offer_traffic(Allowances { packets: Some(1000), ..Allowances::default() });

@@ -9,8 +9,8 @@ use enara_defs::admin::{
 };
 use enara_defs::aenq::Groups;
 use enara_defs::feature::{
-    AenqConfig, DriverFeatures, FeatureId, FlowRule, FlowType, Llq, Mtu, Phc, RssFunction, RssKey,
-    Steering, SteeringAction,
+    AenqConfig, DriverFeatures, FeatureId, FlowRule, FlowType, FragmentBypass, Llq, Mtu, Phc,
+    RssFunction, RssKey, Steering, SteeringAction,
 };
 use enara_defs::io::{RxDescriptor, l3, l4, meta, meta_headers, rx, tx, tx_offload};
 use enara_defs::regs::{self, ResetReason, readless};
@@ -102,6 +102,13 @@ const COMMANDS: &[Case] = &[
         let rule = FlowRule { tos_mask: 0xfc, ..FlowRule::default() };
         let command = d.setting(FeatureId::STEERING, &add, rule.as_bytes());
         d.run::<()>(command);
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.set(FeatureId::FRAGMENT_BYPASS, &FragmentBypass { enable: 1, reserved: [0; 3] });
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.empty_rx(16);
+        d.set(FeatureId::FRAGMENT_BYPASS, &FragmentBypass::default());
     }),
     (Rule::Phase, NEW, |d| d.submit(Command { flags: CommandFlags::PHASE, ..attributes() })),
     (Rule::IdInUse, NEW, |d| {

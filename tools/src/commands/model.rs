@@ -53,6 +53,11 @@ pub struct Args {
     #[arg(long, value_name = "RATE", value_parser = units::rate)]
     allowance: Vec<Rate>,
 
+    /// Drop and count outgoing IP fragments above this many a second, unless the driver bypasses
+    /// the limit
+    #[arg(long, value_name = "N", value_parser = units::count::<u64>)]
+    fragment_allowance: Option<u64>,
+
     /// Enable legal but unusual device behaviour, such as reordered-tx,split-frames
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = quirk)]
     quirks: Vec<Quirks>,
@@ -90,7 +95,8 @@ fn kebab(constant: &str) -> String {
 
 impl Args {
     fn allowances(&self) -> Allowances {
-        self.allowance.iter().fold(Allowances::default(), |others, &rate| match rate {
+        let fragments = Allowances { fragments: self.fragment_allowance, ..Allowances::default() };
+        self.allowance.iter().fold(fragments, |others, &rate| match rate {
             Rate::Packets(rate) => Allowances { packets: Some(rate as u64), ..others },
             Rate::Bits(rate) => {
                 Allowances { bits_in: Some(rate as u64), bits_out: Some(rate as u64), ..others }

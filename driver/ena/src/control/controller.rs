@@ -12,7 +12,7 @@ use enara_base::{
     Settings, TxMode, fail,
 };
 use enara_defs::aenq::Groups;
-use enara_defs::feature::{AenqConfig, Capabilities, FeatureId, Mtu, Timestamps};
+use enara_defs::feature::{AenqConfig, Capabilities, FeatureId, FragmentBypass, Mtu, Timestamps};
 use enara_defs::regs::ResetReason;
 use enara_hal::Bus;
 
@@ -323,6 +323,11 @@ impl Controller {
             }
         }
         self.set_table(&plan)?;
+        if plan.fragment_bypass {
+            // Linux repeats this whenever it has created its queues, so it may not outlast them.
+            let bypass = FragmentBypass { enable: 1, ..FragmentBypass::default() };
+            self.device.set("lift its limit on fragments", FeatureId::FRAGMENT_BYPASS, &bypass)?;
+        }
         let outcome = plan.rss.set_function(&mut self.device);
         self.tolerate_rss_refusal(
             outcome,

@@ -10,7 +10,7 @@ use enara_base::{
     Chain, Error, Info, LlqInfo, LlqMapping, Moderation, Offloads, Settings, TxMode, fail,
 };
 use enara_defs::feature::{
-    self, Capabilities, EntrySize, HeaderPlace, LlqFlags, RxOffloads, Stride, TxOffloads,
+    self, Capabilities, EntrySize, FeatureId, HeaderPlace, LlqFlags, RxOffloads, Stride, TxOffloads,
 };
 use enara_defs::io::DESCRIPTOR_BYTES;
 use enara_hal::Identity;
@@ -29,6 +29,7 @@ pub(super) struct Plan {
     pub queue: QueuePlan,
     /// The LLQ settings to send, if there is to be one.
     pub llq: Option<feature::Llq>,
+    pub fragment_bypass: bool,
     pub memory: Memory,
     pub rss: Rss,
     pub info: Info,
@@ -55,6 +56,13 @@ impl Plan {
         let limits = Limits::new(settings, features, identity, llq.as_ref())?;
         check_range("the number of queues", settings.queues, 1..=limits.queues)?;
         check_range("the MTU", settings.mtu, limits.mtu.clone())?;
+        let fragment_bypass = settings.fragment_bypass;
+        if fragment_bypass && !features.has(FeatureId::FRAGMENT_BYPASS) {
+            fail!(
+                Unsupported,
+                "the device has no fragment bypass: leave it off, or use a newer instance type"
+            );
+        }
         let must_be_zero = features.attributes.capabilities.contains(Capabilities::MUST_BE_ZERO);
         let tx = TxConfig {
             depth: ring_depth("Tx", settings.tx_ring, limits.tx_ring)?,
@@ -110,15 +118,19 @@ impl Plan {
         info.steering_slots = features.steering_slots();
         info.hardware_clock = features.clock.is_some();
         info.hardware_timestamps = features.rx_timestamps;
+        info.fragment_bypass = features.has(FeatureId::FRAGMENT_BYPASS);
 
         let queue = QueuePlan { tx, rx, moderation: settings.interrupts, moderation_unit };
-        Ok(Self { queue, llq: llq.map(|llq| llq.request), memory, rss, info })
+        Ok(Self { queue, llq: llq.map(|llq| llq.request), fragment_bypass, memory, rss, info })
     }
 
-    /// Whether going from this plan to `next` changes what can be set only before any queue exists.
+    /// Whether going from this plan to `next` changes what can be set only before any queue exists,
+    /// or ends the fragment bypass, which Amazon's driver never does by a command.
     pub fn needs_reset_for(&self, next: &Self) -> bool {
         let long_completions = |plan: &Self| plan.queue.rx.stamping == Stamping::Hardware;
-        self.llq != next.llq || long_completions(self) != long_completions(next)
+        self.llq != next.llq
+            || long_completions(self) != long_completions(next)
+            || (self.fragment_bypass && !next.fragment_bypass)
     }
 }
 
