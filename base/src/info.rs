@@ -58,6 +58,8 @@ pub struct Info {
     pub offloads: Offloads,
     /// The flow steering rules that the device has room for.
     pub steering_slots: usize,
+    /// Whether the device can interrupt. If not, a sleeping queue is woken every millisecond.
+    pub interrupts: bool,
     /// Whether the device has a clock that can be read.
     pub hardware_clock: bool,
     /// Whether the device can timestamp received frames.

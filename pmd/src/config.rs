@@ -83,7 +83,8 @@ impl Config {
     }
 
     /// Gives each queue an MSI-X vector, so that it can [sleep](crate::Queue::wait). `None`, the
-    /// default, only polls.
+    /// default, only polls. On a device [without interrupts](crate::Info::interrupts) the watchdog's
+    /// tick wakes the queue instead.
     pub fn interrupts(mut self, moderation: impl Into<Option<Moderation>>) -> Self {
         self.settings.interrupts = moderation.into();
         self

@@ -178,3 +178,36 @@ fn the_last_of_128_queues_has_its_own_vector() {
     rig.settle();
     assert_eq!((is_woken(&rig.queues[126]), is_woken(&rig.queues[127])), (false, true));
 }
+
+#[test]
+fn without_vectors_the_watchdog_wakes_a_sleeper() {
+    let profile = Profile { vectors: 0, ..Profile::nitro_v4() };
+    let mut rig = Rig::new(profile.clone(), sleepy().queues(2));
+    assert!(!rig.port.info().interrupts && rig.rx_rings().iter().all(|ring| ring.vector.is_none()));
+    fall_asleep(&mut rig, 0);
+    rig.model.deliver(&frames::arp());
+    assert!(!is_woken(&rig.queues[0]));
+    rig.port.tick();
+    assert!(is_woken(&rig.queues[0]) && !rig.queues[0].arm().unwrap());
+
+    let mut polled = Rig::new(profile, Config::new());
+    assert_eq!(polled.queues[0].arm().unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+#[test]
+fn without_vectors_the_watchdog_ticks_faster() {
+    let model =
+        enara_model::Model::builder().profile(Profile { vectors: 0, ..Profile::nitro_v4() });
+    let port = Port::open_model(&model.build().unwrap().into(), sleepy()).unwrap();
+    let mut queue = port.take_queue(0).unwrap();
+    let mut sleeps: Vec<Duration> = (0..41)
+        .map(|_| {
+            assert!(queue.arm().unwrap());
+            let start = Instant::now();
+            assert!(wakes_within(&queue, TIMEOUT));
+            start.elapsed()
+        })
+        .collect();
+    sleeps.sort();
+    assert!(sleeps[20] < Duration::from_millis(15), "the usual tick is 25 ms: {sleeps:?}");
+}

@@ -19,6 +19,9 @@ use crate::control::{Controller, SharedStatus};
 /// How soon the device's events are seen. A queue that finds a fault wakes the thread at once.
 const TICK: Duration = Duration::from_millis(25);
 
+/// The tick while it stands in for interrupts.
+const FAST_TICK: Duration = Duration::from_millis(1);
+
 /// An open ENA. `enara::Port` documents the calls. Dropping it stops the device.
 pub struct Nic {
     shared: Arc<Shared>,
@@ -124,8 +127,11 @@ fn watch(shared: Arc<Shared>) -> std::io::Result<JoinHandle<()>> {
     thread::Builder::new().name("enara-watchdog".into()).spawn(move || {
         lock(&shared.controller).set_watchdog_thread(thread::current());
         while !shared.stop.load(Ordering::Acquire) {
-            lock(&shared.controller).tick();
-            thread::park_timeout(TICK);
+            let mut controller = lock(&shared.controller);
+            controller.tick();
+            let pause = if controller.wakes_queues() { FAST_TICK } else { TICK };
+            drop(controller);
+            thread::park_timeout(pause);
         }
     })
 }

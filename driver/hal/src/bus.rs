@@ -77,6 +77,6 @@ pub struct Identity {
     pub revision: u8,
     /// The function's NUMA node, where known.
     pub numa_node: Option<u32>,
-    /// The size of the MSI-X table.
+    /// The size of the MSI-X table, or 0 if its interrupts cannot be routed.
     pub vectors: u16,
 }

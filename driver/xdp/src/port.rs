@@ -241,6 +241,7 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
     info.tx_ring = settings.tx_ring.unwrap_or(DEFAULT_RING);
     info.max_tx_ring = MAX_RING;
     info.max_tx_segments = Chain::MAX_SEGMENTS;
+    info.interrupts = true;
     check_range("the MTU", info.mtu, 128..=info.max_mtu)?;
     check_range("the number of queues", info.queues, 1..=info.max_queues)?;
     match [info.rx_ring, info.tx_ring]

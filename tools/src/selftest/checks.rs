@@ -138,6 +138,7 @@ fn resize_under_traffic(fixture: &Fixture) -> Outcome {
 /// second is subtracted.
 fn sleep_under_traffic(fixture: &Fixture) -> Outcome {
     fixture.peer()?;
+    require(fixture.port.info().interrupts, Skip::NotOffered)?;
     fixture.configure(|config| config.queues(1).interrupts(Moderation::Immediate))?;
     let (mut traffic, start) = (fixture.traffic()?, Instant::now());
     let (mut woken, mut interrupts) = (0_u64, 0);

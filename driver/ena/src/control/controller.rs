@@ -183,6 +183,11 @@ impl Controller {
         outcome
     }
 
+    /// Whether each tick stands in for the queues' interrupts.
+    pub fn wakes_queues(&self) -> bool {
+        self.closed.is_none() && self.plan.as_ref().is_some_and(|plan| plan.queue.woken_by_timer)
+    }
+
     pub(super) fn check_running(&self) -> Result<(), Error> {
         match &self.closed {
             Some(error) => Err(error.clone()),

@@ -114,7 +114,9 @@ impl IoQueue {
                 doorbell(device, tx.sq.doorbell)?,
             ),
             rx: RxRing::new(plan.rx, room, rx_rings, doorbell(device, rx.sq.doorbell)?),
-            interrupt: interrupt.transpose()?,
+            interrupt: interrupt
+                .transpose()?
+                .or(plan.woken_by_timer.then(Interrupt::without_vector)),
             _memory: memory.clone(),
         };
         Ok((

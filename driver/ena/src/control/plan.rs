@@ -40,7 +40,10 @@ pub(super) struct Plan {
 pub(super) struct QueuePlan {
     pub tx: TxConfig,
     pub rx: RxConfig,
+    /// `None` if the queues have no vectors.
     pub moderation: Option<Moderation>,
+    /// The queues may sleep although they have none, as the watchdog wakes them.
+    pub woken_by_timer: bool,
     pub moderation_unit: Option<Duration>,
 }
 
@@ -116,11 +119,14 @@ impl Plan {
             .collect();
         info.offloads = describe_offloads(features);
         info.steering_slots = features.steering_slots();
+        info.interrupts = io_vectors(identity).is_some();
         info.hardware_clock = features.clock.is_some();
         info.hardware_timestamps = features.rx_timestamps;
         info.fragment_bypass = features.has(FeatureId::FRAGMENT_BYPASS);
 
-        let queue = QueuePlan { tx, rx, moderation: settings.interrupts, moderation_unit };
+        let moderation = settings.interrupts.filter(|_| info.interrupts);
+        let woken_by_timer = settings.interrupts.is_some() && !info.interrupts;
+        let queue = QueuePlan { tx, rx, moderation, woken_by_timer, moderation_unit };
         Ok(Self { queue, llq: llq.map(|llq| llq.request), fragment_bypass, memory, rss, info })
     }
 
@@ -154,9 +160,8 @@ impl Limits {
         let device = &features.limits;
         let (tx_sqs, tx_sq_depth) =
             llq.map_or((device.tx_sqs, device.tx_sq_depth), |llq| (llq.queues, llq.depth));
-        // Vector 0 is the admin queue's, and without a table all traffic goes to one queue.
-        let vectors =
-            settings.interrupts.map_or(u32::MAX, |_| identity.vectors.saturating_sub(1).into());
+        let vectors = settings.interrupts.and(io_vectors(identity)).unwrap_or(u32::MAX);
+        // Without a table all traffic goes to one queue.
         let rss_queues = features.rss_table.map_or(1, |_| u32::MAX);
         let counts = [tx_sqs, device.tx_cqs, device.rx_sqs, device.rx_cqs, vectors, rss_queues];
         let depth = |sq: u32, cq: u32, most: usize| {
@@ -261,6 +266,11 @@ impl LlqPlan {
     fn fits_a_burst(&self, descriptors: usize) -> bool {
         self.config.burst_entries.is_none_or(|burst| self.config.entries(descriptors) <= burst)
     }
+}
+
+/// The vectors for queues, if there are any. Vector 0 is the admin queue's.
+fn io_vectors(identity: &Identity) -> Option<u32> {
+    (identity.vectors > 1).then(|| u32::from(identity.vectors) - 1)
 }
 
 fn ring_depth(side: &str, wanted: Option<usize>, most: usize) -> Result<usize, Error> {

@@ -31,6 +31,9 @@ impl Controller {
             let _ = self.attempt_recovery(); // Announced as an event.
         }
         self.shared_queues.iter().for_each(|shared| while shared.old_rings.pop().is_some() {});
+        if self.wakes_queues() {
+            self.shared_queues.iter().for_each(|shared| shared.wake_owner());
+        }
     }
 
     /// Resets without waiting for a back-off. If it fails, the watchdog takes over.

@@ -18,7 +18,8 @@ const DELAYS: [(u64, Duration); 4] = [
 ];
 
 pub(crate) struct Interrupt {
-    register: Doorbell,
+    /// `None` if the queue has no vector.
+    register: Option<Doorbell>,
     moderation: Moderation,
     /// The device's unit of delay, if it can delay at all.
     unit: Option<Duration>,
@@ -27,11 +28,18 @@ pub(crate) struct Interrupt {
 
 impl Interrupt {
     pub fn new(register: Doorbell, moderation: Moderation, unit: Option<Duration>) -> Self {
-        Self { register, moderation, unit, meter: RateMeter::default() }
+        Self { register: Some(register), moderation, unit, meter: RateMeter::default() }
+    }
+
+    /// For a queue that the watchdog's timer wakes.
+    pub fn without_vector() -> Self {
+        let (moderation, meter) = (Moderation::Immediate, RateMeter::default());
+        Self { register: None, moderation, unit: None, meter }
     }
 
     /// Lets the vector fire once. `packets` is the queue's running total.
     pub(super) fn unmask(&mut self, packets: u64) {
+        let Some(register) = &self.register else { return };
         let delay = match self.moderation {
             Moderation::Fixed(delay) => delay,
             Moderation::Adaptive => self.meter.delay(Instant::now(), packets),
@@ -39,8 +47,7 @@ impl Interrupt {
         };
         let units = self.unit.and_then(|unit| delay.as_micros().checked_div(unit.as_micros()));
         let units = units.unwrap_or(0).min(unmask::RX_DELAY.max().into()) as u32;
-        self.register
-            .ring(unmask::UNMASK | unmask::RX_DELAY.put(units) | unmask::TX_DELAY.put(units));
+        register.ring(unmask::UNMASK | unmask::RX_DELAY.put(units) | unmask::TX_DELAY.put(units));
     }
 }
 
