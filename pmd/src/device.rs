@@ -11,7 +11,7 @@ use crate::Error;
 #[non_exhaustive]
 #[doc(alias = "DeviceKind")]
 pub enum Carrier {
-    /// A PCI device, through VFIO.
+    /// A PCI device, through VFIO or UIO.
     Card,
     /// The device model in this process.
     Model,

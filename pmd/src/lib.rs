@@ -34,7 +34,7 @@
 //! | TCP, RDMA and UDP on one queue | [`reactor`] | |
 //! | Sending without a copy | [`RegisteredMemory`], [`Queue::send_gather`] | |
 //! | Which queue a flow will reach | [`rss`], [`Rule`] | |
-//! | An ENA, through VFIO | A PCI address in [`Port::open`] | `ena`, a default |
+//! | An ENA, through VFIO or UIO | A PCI address in [`Port::open`] | `ena`, a default |
 //! | A device in software, for tests | `model` | `model`, a default |
 //! | TCP | `tcp` | `smoltcp-0_14` |
 //! | Writing pcapng | `capture` | `capture` |

@@ -71,7 +71,7 @@ impl Port {
     ///
     /// | `device` | Meaning |
     /// |---|---|
-    /// | `0000:00:06.0`, `00:06.0` | An ENA bound to vfio-pci |
+    /// | `0000:00:06.0`, `00:06.0` | An ENA bound to vfio-pci or uio_pci_generic |
     /// | `xdp:IFACE` | Everything that arrives on a kernel interface, through AF_XDP |
     /// | `xdp:IFACE,udp=4791,tcp=8000-8099` | Only these destination ports; the kernel keeps the rest |
     /// | `xdp:IFACE,mode=native`, or `mode=generic` | Attached only in the interface's driver, or only in the stack |
@@ -90,7 +90,7 @@ impl Port {
         match Device::parse(device)? {
             #[cfg(feature = "ena")]
             Device::Pci(address) => {
-                Shared::open(enara_hal::vfio::open(address, config.allow_no_iommu)?, config)
+                Shared::open(enara_hal::card::open(address, config.allow_no_iommu)?, config)
                     .map(Self::from_shared)
             }
             Device::Xdp(options) => {

@@ -1,4 +1,4 @@
-//! The interface between the driver and the device's transport: VFIO or the model.
+//! The interface between the driver and the device's transport: a card or the model.
 
 use std::io;
 use std::os::fd::BorrowedFd;

@@ -5,10 +5,17 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, fs, io};
 
-use enara_defs::pci::{LLQ_BAR, is_ena};
+use enara_defs::pci::{LLQ_BAR, REGISTER_BAR, is_ena};
 
 /// The driver that hands a function to userspace.
 pub const VFIO_DRIVER: &str = "vfio-pci";
+/// The one that does so with no IOMMU and no MSI-X, for kernels that lack VFIO's no-IOMMU mode.
+pub const UIO_DRIVER: &str = "uio_pci_generic";
+
+/// Whether `driver` hands its functions to userspace.
+pub fn is_userspace_driver(driver: &str) -> bool {
+    [VFIO_DRIVER, UIO_DRIVER].contains(&driver)
+}
 
 const DEVICES: &str = "bus/pci/devices";
 
@@ -131,6 +138,11 @@ impl Function {
         self.link("driver")
     }
 
+    /// Whether a program can open it.
+    pub fn is_bound_to_userspace(&self) -> bool {
+        self.driver().as_deref().is_some_and(is_userspace_driver)
+    }
+
     /// The NUMA node, where the platform names one.
     pub fn numa_node(&self) -> Option<u32> {
         self.read("numa_node")?.parse().ok()
@@ -150,6 +162,17 @@ impl Function {
     /// The physical addresses of a BAR, if the function has it.
     pub fn bar(&self, index: u32) -> Option<Range<u64>> {
         inclusive_range(self.read("resource")?.lines().nth(index as usize)?)
+    }
+
+    /// The file that maps a BAR uncached. Only root can open it.
+    pub fn bar_file(&self, index: u32) -> PathBuf {
+        self.attribute(&format!("resource{index}"))
+    }
+
+    /// The file that a program locks while it has the function through UIO, which lets any number
+    /// open it. UIO's own node will not do: closing that turns bus mastering off for everyone.
+    pub fn uio_lock_file(&self) -> PathBuf {
+        self.bar_file(REGISTER_BAR)
     }
 
     /// The file that maps the LLQ window write-combined. Only a prefetchable BAR has one.

@@ -1,4 +1,4 @@
-"""devices, doctor, bind and unbind against the kernel's own ena and vfio-pci."""
+"""devices, doctor, bind and unbind against the kernel's own ena, vfio-pci and UIO."""
 
 import pytest
 
@@ -54,11 +54,11 @@ def check_traffic_uses_the_record(lab: Lab, instance: Instance) -> None:
     sink.wait_for("from AF=2 192.0.2.1:")
 
 
-def check_crashes_are_undone(instance: Instance, flags: str) -> None:
+def check_crashes_are_undone(instance: Instance, flags: str, driver: str = "vfio-pci") -> None:
     guest, device = instance.guest, instance.device
     before = instance.state()
     attach = f"echo {device} >/sys/bus/pci/drivers/ena/bind"
-    detach = f"echo {device} >/sys/bus/pci/drivers/vfio-pci/unbind"
+    detach = f"echo {device} >/sys/bus/pci/drivers/{driver}/unbind"
     clear = f"echo >/sys/bus/pci/devices/{device}/driver_override"
 
     # The state left by a bind that dies between the two drivers.
@@ -112,7 +112,7 @@ def test_bind_without_an_iommu(lab: Lab) -> None:
     refusal(guest, f"enara info -d {device}", "no IOMMU group", "--no-iommu")
     refusal(guest, "enara bind second", "no IOMMU", "--no-iommu")
     refusal(guest, "enara bind second --no-iommu", "CONFIG_VFIO_NOIOMMU")
-    assert "CONFIG_VFIO_NOIOMMU" in failed_checks(instance)["iommu"]
+    assert "--no-iommu --uio" in failed_checks(instance)["iommu"]
     guest.run("modprobe --remove vfio-pci vfio_iommu_type1 vfio")
     guest.load_no_iommu_vfio()
     refusal(guest, "enara bind second --no-iommu --hugepages 100000", "would starve", "--hugepages")
@@ -125,4 +125,22 @@ def test_bind_without_an_iommu(lab: Lab) -> None:
     assert instance.state() == before
     assert guest.run(f"cat {NO_IOMMU_MODE}").stdout == "N\n"
     check_crashes_are_undone(instance, "--no-iommu")
+    instance.model.stop()
+
+
+@pytest.mark.full
+def test_bind_to_uio_on_a_stock_kernel(lab: Lab) -> None:
+    instance = Instance.boot(lab, "6.1", iommu=False)
+    guest = instance.guest
+    before = instance.state()
+
+    refusal(guest, "enara bind second --uio", "no IOMMU", "--no-iommu")
+    refusal(guest, "enara bind second --no-iommu", "without VFIO's no-IOMMU mode", "--uio")
+    guest.run(failed_checks(instance)["iommu"].removeprefix("sudo "))
+    assert failed_checks(instance) == {}
+    assert guest.run("enara bind second --json").json()["driver"] == "uio_pci_generic"
+    check_traffic_uses_the_record(lab, instance)
+    assert guest.run("enara unbind second --json").json()["driver"] == "ena"
+    assert instance.state() == before
+    check_crashes_are_undone(instance, "--no-iommu --uio", "uio_pci_generic")
     instance.model.stop()

@@ -1,4 +1,4 @@
-"""RDMA through the kernel's own vfio-pci, so that the device reads registered memory by DMA."""
+"""RDMA through the kernel's own vfio-pci and UIO, so that the device reads memory by DMA."""
 
 import pytest
 
@@ -8,17 +8,21 @@ from lab import Lab
 PAYLOAD = 8896
 
 
-@pytest.mark.parametrize("iommu", [True, pytest.param(False, marks=pytest.mark.full)])
-def test_payloads_leave_in_place_and_arrive_intact(lab: Lab, iommu: bool) -> None:
+@pytest.mark.parametrize(
+    "flags",
+    ["", *(pytest.param(it, marks=pytest.mark.full) for it in ("--no-iommu", "--no-iommu --uio"))],
+    ids=["iommu", "no-iommu", "uio"],
+)
+def test_payloads_leave_in_place_and_arrive_intact(lab: Lab, flags: str) -> None:
     lab.host.add_tap("tap0", "192.0.2.2/24", mtu=9001)
     link = "--mtu 9001 --timeout 120s --json"
     server = lab.host.start(f"enara rdma serve -d udp --listen 192.0.2.2:7471 {link}")
     model = lab.model("nitro-v4", "--strict --tap tap0")
-    guest = lab.boot("6.1", [model], iommu=iommu)
+    guest = lab.boot("6.1", [model], iommu=not flags)
     [device] = guest.devices
-    if not iommu:
+    if flags == "--no-iommu":
         guest.load_no_iommu_vfio()
-    guest.run(f"enara bind {device} --hugepages 128 {'' if iommu else '--no-iommu'}")
+    guest.run(f"enara bind {device} --hugepages 128 {flags}")
     server.wait_for("listening")
 
     bw = f"enara rdma bw --verify -d {device} --address 192.0.2.1/24 --to 192.0.2.2:7471 {link}"

@@ -1,4 +1,4 @@
-"""Our driver on a strict model, through the kernel's own vfio-pci."""
+"""Our driver on a strict model, through the kernel's own vfio-pci and uio_pci_generic."""
 
 from signal import SIGKILL
 from typing import Any
@@ -19,17 +19,23 @@ def pktgen(guest: Guest, prefix: str = "") -> Any:
     return report
 
 
-def check_selftest(guest: Guest) -> None:
-    """It covers a reset, a resize and a sleep on MSI-X under traffic, so none may be skipped."""
+def check_selftest(guest: Guest, *skipped: str) -> None:
+    """It covers a reset, a resize and a sleep on MSI-X under traffic."""
     command = f"enara selftest --json -d {guest.devices[0]} --report /tmp/report.json"
     checks = guest.run(f"{command} {PEER} --mtu 9001", timeout=600).json()["checks"]
-    assert {check["status"] for check in checks} == {"passed"}, checks
+    others = {check["name"]: check["status"] for check in checks if check["status"] != "passed"}
+    assert others == dict.fromkeys(skipped, "skipped"), checks
     assert sum(check["name"].endswith("-under-traffic") for check in checks) == 3
 
 
 def pinned_pages(guest: Guest) -> int:
     counts = dict(line.split() for line in guest.run("cat /proc/vmstat").stdout.splitlines())
     return int(counts["nr_foll_pin_acquired"]) - int(counts["nr_foll_pin_released"])
+
+
+def is_bus_master(guest: Guest) -> bool:
+    command = guest.run(f"od -An -tu1 -j4 -N1 /sys/bus/pci/devices/{guest.devices[0]}/config")
+    return bool(int(command.stdout) & 4)
 
 
 def check_a_running_program(guest: Guest) -> None:
@@ -51,11 +57,11 @@ def check_a_reset_that_needs_bus_mastering(guest: Guest, model: Model) -> None:
 
 
 def check_a_removal(guest: Guest) -> None:
-    """The kernel waits for the program, so that must notice and end."""
+    """The program must notice and end. VFIO waits for that, and UIO does not."""
     device = guest.devices[0]
     job = guest.start(f"enara pktgen -d {device} {PEER} --rate 2000 --duration 10m")
     job.wait_for("received")
-    guest.run(f"echo {device} >/sys/bus/pci/drivers/vfio-pci/unbind")
+    guest.run(f"echo {device} >/sys/bus/pci/devices/{device}/driver/unbind")
     assert "wants the device back" in str(job.wait(check=False))
 
 
@@ -112,6 +118,31 @@ def test_without_an_iommu(lab: Lab) -> None:
     check_selftest(guest)
     check_a_running_program(guest)
     guest.run(f"enara unbind {device}")
+    model.stop()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_through_uio(lab: Lab, kernel: Kernel) -> None:
+    model = lab.model("nitro-v4", "--strict")
+    guest = lab.boot(kernel, [model])
+    device = guest.devices[0]
+    guest.run(f"enara bind --no-iommu --uio {device}")
+    info = guest.run(f"enara info --json -d {device}").json()
+    assert (info["llq"], info["offered"]["interrupts"]) == ("write-combined", False)
+    refusal(guest, f"{AS_USER} enara info -d {device}", "no-IOMMU mode", "as root")
+    check_selftest(guest, "sleep-under-traffic")
+    check_a_running_program(guest)
+    # Closing UIO's node ends bus mastering, which a kill must do and a refused command must not.
+    job = guest.start(f"enara pktgen --json -d {device} {PEER} --rate 500 --duration 10m")
+    job.wait_for("received")
+    refusal(guest, f"enara unbind {device}", "in use")
+    refusal(guest, f"enara info -d {device}", "in use")
+    assert is_bus_master(guest)
+    job.stop(SIGKILL, check=False)
+    assert not is_bus_master(guest)
+    check_a_removal(guest)
+    assert guest.run(f"enara unbind --json {device}").json()["warnings"] == []
     model.stop()
 
 

@@ -24,6 +24,10 @@ pub struct BindArgs {
     #[arg(long)]
     no_iommu: bool,
 
+    /// Use uio_pci_generic, for a kernel whose VFIO has no no-IOMMU mode; it has no interrupts
+    #[arg(long)]
+    uio: bool,
+
     /// How many 2 MiB pages to add to the kernel's pool [default: 128]
     #[arg(long, value_name = "COUNT")]
     hugepages: Option<u32>,
@@ -45,6 +49,10 @@ pub struct UnbindArgs {
     /// Has no effect, so that bind's flags can be repeated
     #[arg(long)]
     no_iommu: bool,
+
+    /// Has no effect either
+    #[arg(long)]
+    uio: bool,
 }
 
 #[derive(clap::Args)]
@@ -71,6 +79,7 @@ pub fn bind(args: &BindArgs) -> Result<Changes, Failure> {
     let options = BindOptions {
         force: args.force,
         no_iommu: args.no_iommu,
+        uio: args.uio,
         hugepages: args.hugepages.map(Into::into),
         user: args.user,
     };

@@ -1,6 +1,6 @@
-//! Plans the move of a function from the kernel's driver to vfio-pci.
+//! Plans the move of a function from the kernel's driver to vfio-pci or uio_pci_generic.
 
-use enara_hal::pci::{Function, VFIO_DRIVER};
+use enara_hal::pci::Function;
 
 use super::error::Hazard;
 use super::hugepages::{Pool, Reservation};
@@ -14,6 +14,7 @@ use super::{Error, Host, Plan, Step};
 pub struct BindOptions {
     pub force: bool,
     pub no_iommu: bool,
+    pub uio: bool,
     /// `None` keeps what an earlier bind reserved, or else takes the default.
     pub hugepages: Option<u64>,
     pub user: Option<u32>,
@@ -42,6 +43,9 @@ impl Host {
         }
         let earlier = self.record(ena.address())?;
         let record = self.new_record(ena, options, interface, earlier.clone())?;
+        if ena.driver().as_deref() != Some(record.new_driver()) && self.in_use(ena) {
+            return Err(Error::InUse(ena.address()));
+        }
         Ok(Plan {
             address: ena.address(),
             steps: self.bind_steps(ena, &record, earlier.as_ref())?,
@@ -52,12 +56,12 @@ impl Host {
     /// Executes the plan. If it fails for a function that had no record, every step is undone.
     pub fn bind(&self, plan: &mut Plan) -> Result<(), Error> {
         let first = self.record(plan.address)?.is_none();
-        let was_on_vfio = self.ena_at(plan.address)?.driver().as_deref() == Some(VFIO_DRIVER);
+        let stays = !plan.steps.iter().any(|step| matches!(step, Step::Attach(_)));
         self.execute(plan).map_err(|cause| {
             let undo = || {
                 let mut undo = self.plan_unbind(plan.address, false)?;
-                // The function was on vfio-pci before this bind, so leave it there.
-                undo.steps.retain(|step| !(was_on_vfio && step.moves_the_function()));
+                // The function had its new driver before this bind, so leave it there.
+                undo.steps.retain(|step| !(stays && step.moves_the_function()));
                 self.execute(&mut undo)
             };
             match first.then(undo) {
@@ -94,18 +98,19 @@ impl Host {
         record.interface = interface.or(record.interface);
         record.hugepages.added = options.hugepages.unwrap_or(record.hugepages.added);
         record.user = options.user.or(record.user);
+        record.uio |= options.uio;
         if ena.has_iommu() {
-            return Ok(record);
+            return if record.uio { Err(Error::UioBehindIommu(address)) } else { Ok(record) };
         }
 
         record.no_iommu |= options.no_iommu;
-        record.no_iommu_was_off |=
-            self.no_iommu_mode() != Some(true) || others.iter().any(|it| it.no_iommu_was_off);
+        record.no_iommu_was_off |= !record.uio
+            && (self.no_iommu_mode() != Some(true) || others.iter().any(|it| it.no_iommu_was_off));
         if !record.no_iommu {
             Err(Error::NoIommu(address))
         } else if record.user.is_some_and(|user| user != 0) {
             Err(Error::UserNeedsIommu(address))
-        } else if self.has_module("vfio") && self.no_iommu_mode().is_none() {
+        } else if !record.uio && self.has_module("vfio") && self.no_iommu_mode().is_none() {
             Err(Error::NoIommuModeMissing)
         } else {
             Ok(record)
@@ -124,10 +129,11 @@ impl Host {
         if earlier != Some(record) {
             steps.push(Step::Save(record.clone().into()));
         }
-        let modules = [Some(VFIO_DRIVER), ena.has_iommu().then_some("vfio_iommu_type1")];
+        let new_driver = record.new_driver();
+        let modules = [Some(new_driver), ena.has_iommu().then_some("vfio_iommu_type1")];
         let missing = modules.into_iter().flatten().filter(|module| !self.has_module(module));
         steps.extend(missing.map(|module| Step::Load(module.into())));
-        if record.no_iommu && self.no_iommu_mode() != Some(true) {
+        if record.needs_no_iommu_mode() && self.no_iommu_mode() != Some(true) {
             steps.push(Step::NoIommuMode(true));
         }
 
@@ -143,10 +149,10 @@ impl Host {
         }
 
         let driver = ena.driver();
-        if driver.as_deref() != Some(VFIO_DRIVER) {
-            steps.push(Step::Override(Some(VFIO_DRIVER)));
+        if driver.as_deref() != Some(new_driver) {
+            steps.push(Step::Override(Some(new_driver)));
             steps.extend(driver.map(Step::Detach));
-            steps.push(Step::Attach(VFIO_DRIVER.into()));
+            steps.push(Step::Attach(new_driver.into()));
         }
         steps.extend(record.user.map(Step::Grant));
         Ok(steps)
@@ -212,6 +218,24 @@ mod tests {
         assert!(matches!(as_user, Err(Error::UserNeedsIommu(_))));
         machine.put("sys/module/vfio/refcnt", "0");
         assert!(matches!(plan(&machine, consent()), Err(Error::NoIommuModeMissing)));
+    }
+
+    #[test]
+    fn uio_needs_consent_and_no_iommu_but_nothing_of_vfio() {
+        let machine = FakeHost::new();
+        machine.load_vfio();
+        let uio = |no_iommu| BindOptions { uio: true, no_iommu, ..<_>::default() };
+        let expected = [
+            "load the module uio_pci_generic",
+            "grow the pool of 2 MiB pages to 138",
+            "keep the device for uio_pci_generic",
+            "detach it from ena",
+            "attach it to uio_pci_generic",
+        ];
+        assert_eq!(lines(plan(&machine, uio(true)))[1..], expected);
+        assert!(matches!(plan(&machine, uio(false)), Err(Error::NoIommu(_))));
+        assert!(matches!(plan(&machine.with_iommu(), uio(true)), Err(Error::UioBehindIommu(_))));
+        assert_eq!(lines(plan(&FakeHost::new().bound_to_uio(), BindOptions::default())), [""; 0]);
     }
 
     #[test]

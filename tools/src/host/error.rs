@@ -38,13 +38,18 @@ pub enum Error {
     )]
     NoIommu(Address),
     #[error(
-        "this kernel was built without VFIO's no-IOMMU mode, as Debian's are; boot one built \
-         with CONFIG_VFIO_NOIOMMU=y"
+        "this kernel was built without VFIO's no-IOMMU mode, as Debian's are; add --uio to do \
+         without interrupts, or boot a kernel built with CONFIG_VFIO_NOIOMMU=y"
     )]
     NoIommuModeMissing,
+    #[error("{0} has an IOMMU, which uio_pci_generic cannot program; leave out --uio")]
+    UioBehindIommu(Address),
     #[error("without an IOMMU only root can drive {0}; leave out --user")]
     UserNeedsIommu(Address),
-    #[error("{0} is in use; stop the program that has it (`sudo fuser -v /dev/vfio/*` names it)")]
+    #[error(
+        "{0} is in use; stop the program that has it (`sudo fuser -v /dev/vfio/* /dev/uio*` names \
+         it)"
+    )]
     InUse(Address),
     #[error(
         "the settings recorded for {0} have not been restored yet; run `sudo enara unbind {0}` \

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::{fs, io};
 
-use enara_hal::pci::{Address, Function};
+use enara_hal::pci::{Address, Function, UIO_DRIVER, VFIO_DRIVER};
 use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
 use netlink_packet_route::route::RouteMessage;
@@ -52,6 +52,7 @@ impl FakeHost {
             ("numa_node", "-1"),
             ("driver_override", "(null)"),
             ("resource", "0xfe800000 0xfe803fff 0x0\n0x0 0x0 0x0\n0xfd000000 0xfd0fffff 0x0"),
+            ("resource0", ""),
             ("resource2_wc", ""),
             ("net/eth1/ifindex", "3"),
         ] {
@@ -71,17 +72,29 @@ impl FakeHost {
 
     /// The machine in the state that a bind leaves.
     pub fn bound(self) -> Self {
-        let options = BindOptions { no_iommu: true, ..BindOptions::default() };
         self.put(NO_IOMMU_MODE, "N");
-        let mut plan = self.plan_bind(&self.ena(), &options, &self).unwrap();
+        self.bind_to(VFIO_DRIVER);
+        self.load_vfio();
+        self
+    }
+
+    /// The same after `bind --uio`.
+    pub fn bound_to_uio(self) -> Self {
+        self.bind_to(UIO_DRIVER);
+        self.put("sys/module/uio_pci_generic/refcnt", "0");
+        self
+    }
+
+    fn bind_to(&self, driver: &str) {
+        let options =
+            BindOptions { no_iommu: true, uio: driver == UIO_DRIVER, ..BindOptions::default() };
+        let mut plan = self.plan_bind(&self.ena(), &options, self).unwrap();
         plan.steps
             .retain(|step| !matches!(step, Step::Load(_) | Step::Detach(_) | Step::Attach(_)));
         self.execute(&mut plan).unwrap();
-        self.load_vfio();
         fs::remove_dir_all(self.path(attribute("net"))).unwrap();
         self.remove(&attribute("driver"));
-        self.link(&attribute("driver"), "../drivers/vfio-pci");
-        self
+        self.link(&attribute("driver"), &format!("../drivers/{driver}"));
     }
 
     pub fn load_vfio(&self) {

@@ -1,10 +1,10 @@
 //! Access to the kernel's files in `/sys` and `/proc`.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use enara_hal::pci::{Address, Function};
+use enara_hal::pci::{Address, Function, UIO_DRIVER};
 
 use super::Error;
 
@@ -82,8 +82,12 @@ impl Host {
         self.read(NO_IOMMU_MODE).map(|mode| mode == "Y")
     }
 
-    /// Whether a program has the function's VFIO group open. Only one can.
+    /// Whether a program has the function open. Only one can.
     pub(super) fn in_use(&self, ena: &Function) -> bool {
+        if ena.driver().as_deref() == Some(UIO_DRIVER) {
+            let locked = File::open(ena.uio_lock_file()).map(|file| file.try_lock());
+            return matches!(locked, Ok(Err(TryLockError::WouldBlock)));
+        }
         let opened = ena.group().map(|group| File::open(group.node(&self.path("dev"))));
         matches!(opened, Some(Err(error)) if error.kind() == io::ErrorKind::ResourceBusy)
     }

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 
-use enara_hal::pci::Address;
+use enara_hal::pci::{Address, UIO_DRIVER, VFIO_DRIVER};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -18,6 +18,8 @@ use super::{Error, Host};
 
 const FOLDER: &str = "run/enara";
 const VERSION: u32 = 1;
+/// For a record with [`Record::uio`], which a release that reads only version 1 could not undo.
+const UIO_VERSION: u32 = 2;
 /// Room for about a million routes.
 const MAX_BYTES: u64 = 256 << 20;
 
@@ -27,12 +29,26 @@ pub struct Record {
     pub driver: Option<String>,
     pub interface: Option<Settings>,
     pub hugepages: Reservation,
-    /// The user accepted no-IOMMU mode for this function.
+    /// The user accepted that no IOMMU confines this function.
     pub no_iommu: bool,
     /// No-IOMMU mode was off until this or another bind turned it on.
     pub no_iommu_was_off: bool,
     /// The user who was given access.
     pub user: Option<u32>,
+    /// The function goes to uio_pci_generic, not to vfio-pci.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uio: bool,
+}
+
+impl Record {
+    /// The driver that the function is bound to.
+    pub fn new_driver(&self) -> &'static str {
+        if self.uio { UIO_DRIVER } else { VFIO_DRIVER }
+    }
+
+    pub fn needs_no_iommu_mode(&self) -> bool {
+        self.no_iommu && !self.uio
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,7 +102,8 @@ impl Host {
     pub(super) fn save(&self, address: Address, record: &Record) -> Result<(), Error> {
         let (folder, path) = (self.record_folder()?, self.record_path(address));
         let write = || {
-            let stored = Stored { version: VERSION, boot: self.boot(), record };
+            let version = if record.uio { UIO_VERSION } else { VERSION };
+            let stored = Stored { version, boot: self.boot(), record };
             let mut file = NamedTempFile::new_in(folder)?;
             file.write_all((serde_json::to_string_pretty(&stored)? + "\n").as_bytes())?;
             file.as_file().set_permissions(Permissions::from_mode(0o644))?;
@@ -131,7 +148,7 @@ impl Host {
 
 fn parse(bytes: &[u8]) -> Result<Stored<Record>, String> {
     match serde_json::from_slice(bytes).map_err(|error| error.to_string())? {
-        Versioned { version: VERSION } => {
+        Versioned { version: VERSION | UIO_VERSION } => {
             serde_json::from_slice(bytes).map_err(|error| error.to_string())
         }
         Versioned { version } => {
@@ -163,6 +180,17 @@ mod tests {
     }
 
     #[test]
+    fn only_a_record_for_uio_has_the_second_version() {
+        let (machine, record) = saved();
+        for (uio, version) in [(false, 1), (true, 2)] {
+            let record = Record { uio, ..record.clone() };
+            machine.save(address(), &record).unwrap();
+            assert!(machine.read(PATH).unwrap().contains(&format!("\"version\": {version},")));
+            assert_eq!(machine.record(address()).unwrap(), Some(record));
+        }
+    }
+
+    #[test]
     fn a_record_from_before_a_reboot_does_not_count() {
         let (machine, _) = saved();
         machine.put("proc/sys/kernel/random/boot_id", "another");
@@ -172,7 +200,7 @@ mod tests {
     #[test]
     fn a_damaged_or_newer_record_is_named() {
         let machine = FakeHost::new();
-        for (text, reason) in [("{\"version\": 2}", "of version 2"), ("{\"vers", "at line")] {
+        for (text, reason) in [("{\"version\": 3}", "of version 3"), ("{\"vers", "at line")] {
             machine.put(PATH, text);
             let error = machine.record(address()).unwrap_err().to_string();
             assert!(error.contains(PATH) && error.contains(reason), "{error}");

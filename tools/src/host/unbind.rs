@@ -1,6 +1,6 @@
 //! Plans the return of a function to the kernel, from wherever a bind or an unbind stopped.
 
-use enara_hal::pci::{Address, Function, VFIO_DRIVER};
+use enara_hal::pci::{Address, Function, is_userspace_driver};
 
 use super::record::Record;
 use super::{Error, Host, Plan, Step};
@@ -41,20 +41,18 @@ impl Host {
     fn device_steps(&self, ena: &Function, record: Option<&Record>, force: bool) -> Vec<Step> {
         let mut steps = Vec::new();
         let present = ena.driver();
-        let on_vfio = present.as_deref() == Some(VFIO_DRIVER);
+        let is_bound = ena.is_bound_to_userspace();
         steps.extend(record.and_then(|record| record.user).map(|_| Step::Revoke));
-        if self.read(ena.attribute("driver_override")).as_deref() == Some(VFIO_DRIVER) {
+        if self.read(ena.attribute("driver_override")).as_deref().is_some_and(is_userspace_driver) {
             steps.push(Step::Override(None));
         }
-        if on_vfio {
-            steps.push(Step::Detach(VFIO_DRIVER.into()));
-        }
+        steps.extend(present.clone().filter(|_| is_bound).map(Step::Detach));
 
         let home = match record.map(|record| record.driver.as_deref()) {
-            None | Some(Some(VFIO_DRIVER)) => on_vfio.then_some(KERNEL_DRIVER),
-            Some(recorded) => recorded,
+            Some(recorded) if !recorded.is_some_and(is_userspace_driver) => recorded,
+            _ => is_bound.then_some(KERNEL_DRIVER),
         };
-        if let Some(driver) = home.filter(|_| on_vfio || present.is_none()) {
+        if let Some(driver) = home.filter(|_| is_bound || present.is_none()) {
             steps.extend((!self.has_module(driver)).then(|| Step::Load(driver.into())));
             steps.push(Step::Attach(driver.into()));
         }
@@ -68,7 +66,7 @@ impl Host {
         let size =
             record.hugepages.size_after_release(pool.size(self), &self.other_reservations(address));
         let release = (size < pool.size(self)).then_some(Step::Release { pool, size });
-        let last = record.no_iommu_was_off && !others.iter().any(|other| other.no_iommu);
+        let last = record.no_iommu_was_off && !others.iter().any(Record::needs_no_iommu_mode);
         release.into_iter().chain(last.then_some(Step::NoIommuMode(false))).collect()
     }
 }
@@ -99,6 +97,18 @@ mod tests {
             "delete the record",
         ];
         assert_eq!(lines(&machine, false), expected);
+    }
+
+    #[test]
+    fn uio_gives_the_device_back_once_no_program_has_it() {
+        let machine = FakeHost::new().bound_to_uio();
+        let expected = ["detach it from uio_pci_generic", "attach it to ena", RESTORE, SHRINK];
+        assert_eq!(lines(&machine, false)[1..5], expected);
+        assert_eq!(lines(&machine, false).len(), 6, "VFIO's no-IOMMU mode is left alone");
+
+        let program = std::fs::File::open(machine.ena().uio_lock_file()).unwrap();
+        program.lock().unwrap();
+        assert!(matches!(machine.plan_unbind(address(), false), Err(Error::InUse(_))));
     }
 
     #[test]

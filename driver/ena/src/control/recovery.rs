@@ -16,7 +16,8 @@ impl Controller {
     /// Reads events, looks for faults, and resets the device if it is time to.
     pub fn tick(&mut self) {
         if self.closed.is_none() && self.device.bus.removal_requested() {
-            let message = "the kernel wants the device back, and waits until the port is dropped";
+            self.stop_queues(); // Under UIO another driver may have the device already.
+            let message = "the kernel wants the device back: drop the port and its queues";
             self.close_for_good(Error::new(ErrorKind::Gone, message));
         }
         if self.closed.is_none() {

@@ -62,10 +62,10 @@ fn describe(device: enara_rdma::Device) -> RdmaDeviceRow {
 }
 
 /// An ENA runs software RoCE: through AF_XDP while it is bound to the kernel, otherwise through
-/// VFIO.
+/// VFIO or UIO.
 fn on_ena(ena: &Function, interface: Option<String>, software: &RdmaDeviceRow) -> RdmaDeviceRow {
     let name = interface.as_ref().map_or(ena.address().to_string(), |name| format!("xdp:{name}"));
-    let usable = interface.is_some() || ena.driver().is_some_and(|driver| driver == "vfio-pci");
+    let usable = interface.is_some() || ena.is_bound_to_userspace();
     let (state, reason) = match usable {
         true => (software.state, None),
         false => ("unavailable", Some(format!("it has no driver: run `enara bind {name}`"))),

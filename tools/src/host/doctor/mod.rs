@@ -5,7 +5,7 @@ mod tuning;
 
 use std::fmt::Display;
 
-use enara_hal::pci::{Function, VFIO_DRIVER};
+use enara_hal::pci::Function;
 use serde::Serialize;
 
 use super::Host;
@@ -56,11 +56,11 @@ impl Finding {
 }
 
 impl Host {
-    /// Checks the machine and `chosen`, or else the ENAs on vfio-pci, or else all of them.
+    /// Checks the machine and `chosen`, or else the ENAs that are bound, or else all of them.
     pub fn run_checks(&self, chosen: Option<Function>) -> Vec<Check> {
         let mut enas = chosen.map_or_else(|| self.enas(), |ena| vec![ena]);
-        if enas.iter().any(is_bound) {
-            enas.retain(is_bound);
+        if enas.iter().any(Function::is_bound_to_userspace) {
+            enas.retain(Function::is_bound_to_userspace);
         }
         let mut checks = Vec::new();
         let mut add = |name, ena: Option<&Function>, finding| {
@@ -94,10 +94,6 @@ impl Host {
     }
 }
 
-fn is_bound(ena: &Function) -> bool {
-    ena.driver().as_deref() == Some(VFIO_DRIVER)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -115,6 +111,24 @@ mod tests {
         assert_eq!(finding(&FakeHost::new(), "iommu"), (CheckStatus::Failed, bind.into()));
         assert_eq!(finding(&FakeHost::new().bound(), "driver").0, CheckStatus::Passed);
         assert_eq!(finding(&FakeHost::new().bound(), "iommu").0, CheckStatus::Passed);
+    }
+
+    #[test]
+    fn a_kernel_without_no_iommu_mode_is_told_of_uio() {
+        let machine = FakeHost::new();
+        machine.load_vfio();
+        let bind = "sudo enara bind --no-iommu --uio 0000:00:06.0";
+        for name in ["driver", "iommu"] {
+            assert_eq!(finding(&machine, name), (CheckStatus::Failed, bind.into()));
+        }
+        let machine = machine.bound_to_uio();
+        machine.put("proc/self/status", "CapEff:\t000001ffffffffff");
+        for name in ["driver", "iommu", "permissions"] {
+            assert_eq!(finding(&machine, name).0, CheckStatus::Passed);
+        }
+        machine.put("sys/kernel/security/lockdown", "none [integrity] confidentiality");
+        assert_eq!(finding(&machine, "permissions").0, CheckStatus::Failed);
+        assert_eq!(finding(&machine.with_iommu(), "iommu").0, CheckStatus::Failed);
     }
 
     #[test]

@@ -7,48 +7,43 @@
 //! open, but on x86-64 VFIO's own mapping inherits the type. Elsewhere it is uncached.
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::{fs, io};
 
 use enara_base::{LlqMapping, SharedMemory};
 use enara_defs::pci::LLQ_BAR;
 
-use super::device::{Device, open_read_write};
 use super::error::Fault;
+use super::handle::Handle;
+use super::sysfs::map_bar;
 use crate::pci::{Function, hex};
 
 /// Where x86-64 kernels list the memory type of every mapped device range.
 pub const PAT_LIST: &str = "/sys/kernel/debug/x86/pat_memtype_list";
 
 /// The first mapping of the window, which is never accessed.
-pub struct Claim {
-    bar: Option<Range<u64>>,
-    file: PathBuf,
+pub struct Claim<'a> {
+    function: &'a Function,
     stake: Option<SharedMemory>,
 }
 
-impl Claim {
-    pub fn stake(function: &Function) -> Self {
-        let (bar, file) = (function.bar(LLQ_BAR), function.write_combining_file());
-        let mut claim = Self { bar, file, stake: None };
-        claim.stake = claim.map_through_sysfs().ok();
-        claim
+impl<'a> Claim<'a> {
+    pub fn stake(function: &'a Function) -> Self {
+        Self { function, stake: map_through_sysfs(function).ok() }
     }
 
-    pub fn map(self, device: &Device) -> Result<Option<(SharedMemory, LlqMapping)>, Fault> {
-        let Some(bar) = &self.bar else { return Ok(None) };
-        let from_sysfs = self.map_through_sysfs();
+    pub fn map(self, handle: &Handle) -> Result<Option<(SharedMemory, LlqMapping)>, Fault> {
+        let Some(bar) = &self.function.bar(LLQ_BAR) else { return Ok(None) };
+        let from_sysfs = map_through_sysfs(self.function);
         let inherits = self.stake.is_some() && cfg!(target_arch = "x86_64");
         let presumed = presume(from_sysfs.is_ok(), inherits);
-        let window = from_sysfs.or_else(|_| device.map_bar(LLQ_BAR))?;
+        let window = from_sysfs.or_else(|_| handle.map_bar(LLQ_BAR))?;
         let listed = fs::read_to_string(PAT_LIST).ok().and_then(|list| memory_type(&list, bar));
         Ok(Some((window, listed.unwrap_or(presumed))))
     }
+}
 
-    fn map_through_sysfs(&self) -> io::Result<SharedMemory> {
-        let bar = self.bar.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        SharedMemory::map_file(&open_read_write(&self.file)?, 0, (bar.end - bar.start) as usize)
-    }
+fn map_through_sysfs(function: &Function) -> io::Result<SharedMemory> {
+    map_bar(function, LLQ_BAR, &function.write_combining_file())
 }
 
 /// The mapping's type, for when the kernel does not list it.

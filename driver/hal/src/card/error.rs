@@ -1,4 +1,4 @@
-//! What can go wrong with VFIO, and what to tell the user about it.
+//! What can go wrong with a card, and what to tell the user about it.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -11,6 +11,8 @@ pub enum Fault {
     /// Holds the driver that has the function instead.
     NotBound(Option<String>),
     NoConsent,
+    UioBehindIommu,
+    LockedDown,
     InUse,
     SharedGroup(u32),
     NoAccess(PathBuf),
@@ -36,9 +38,11 @@ impl Fault {
 
     fn kind(&self) -> ErrorKind {
         match self {
-            Self::NoGroup | Self::NoInterruptRemapping => ErrorKind::Unsupported,
+            Self::NoGroup | Self::UioBehindIommu | Self::NoInterruptRemapping => {
+                ErrorKind::Unsupported
+            }
             Self::NotBound(_) | Self::InUse | Self::SharedGroup(_) => ErrorKind::ResourceBusy,
-            Self::NoConsent | Self::NoAccess(_) | Self::NotPrivileged => {
+            Self::NoConsent | Self::LockedDown | Self::NoAccess(_) | Self::NotPrivileged => {
                 ErrorKind::PermissionDenied
             }
             Self::LockedMemory { .. } | Self::NoBusAddresses => ErrorKind::OutOfMemory,
@@ -64,9 +68,17 @@ impl Fault {
                  `sudo enara bind --no-iommu {address}`, or in a program with \
                  `Config::allow_no_iommu`"
             ),
+            Self::UioBehindIommu => format!(
+                "{address} is bound to uio_pci_generic, which cannot map memory through its IOMMU; \
+                 move it to vfio-pci with `sudo enara bind {address}`"
+            ),
+            Self::LockedDown => format!(
+                "the kernel does not let sysfs map the registers of {address}, which \
+                 uio_pci_generic needs; boot without Secure Boot and without lockdown="
+            ),
             Self::InUse => format!(
                 "{address} is in use by another program; stop that one first (`sudo fuser -v \
-                 /dev/vfio/*` names it)"
+                 /dev/vfio/* /dev/uio*` names it)"
             ),
             Self::SharedGroup(id) => format!(
                 "{address} shares its IOMMU group with devices that the kernel still drives; bind \

@@ -12,10 +12,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use rustix::process::{Resource, getrlimit};
 use vfio_ioctls::{VfioContainer, VfioError};
 
-use super::device::{OpenGroup, open_read_write};
 use super::error::{Fault, Step};
 use super::iova::Space;
 use super::pagemap::Pagemap;
+use super::sysfs::open_read_write;
+use super::vfio::OpenGroup;
 use crate::pci::Function;
 
 const CONTAINER: &str = "/dev/vfio/vfio";
@@ -27,7 +28,7 @@ pub struct Dma {
 
 enum Addressing {
     Iommu { container: VfioContainer, space: Space },
-    Physical { _container: File, pagemap: Pagemap },
+    Physical { _container: Option<File>, pagemap: Pagemap },
 }
 
 struct Mapping {
@@ -48,8 +49,14 @@ impl Dma {
         } else {
             let container = open_read_write(Path::new(CONTAINER)).step("open /dev/vfio/vfio")?;
             group.join(&container)?;
-            Addressing::Physical { _container: container, pagemap: Pagemap::open()? }
+            Addressing::Physical { _container: Some(container), pagemap: Pagemap::open()? }
         };
+        Ok(Self { addressing, mapped: Vec::new() })
+    }
+
+    /// For UIO, which knows nothing of DMA.
+    pub fn physical() -> Result<Self, Fault> {
+        let addressing = Addressing::Physical { _container: None, pagemap: Pagemap::open()? };
         Ok(Self { addressing, mapped: Vec::new() })
     }
 
@@ -125,7 +132,7 @@ impl Drop for Dma {
 }
 
 /// The kernel may migrate even a locked hugepage, and the device would go on using the old one.
-/// No-IOMMU VFIO pins nothing, but an AF_XDP socket that is never bound does.
+/// UIO and no-IOMMU VFIO pin nothing, but an AF_XDP socket that is never bound does.
 fn pin(memory: &SharedMemory) -> Option<OwnedFd> {
     let registration = XdpUmemReg {
         addr: memory.as_ptr().expose_provenance().get() as u64,

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::device::Device;
 use super::error::{Fault, Step};
+use super::handle::Handle;
 
 const COMMAND: u8 = 0x04;
 const MEMORY_DECODING: u16 = 1 << 1;
@@ -29,8 +29,8 @@ pub struct Msix {
 }
 
 impl Config {
-    pub fn new(device: &Device) -> Result<Self, Fault> {
-        let (file, start) = device.config_space().step("find its configuration space")?;
+    pub fn new(handle: &Handle) -> Result<Self, Fault> {
+        let (file, start) = handle.config_space().step("find its configuration space")?;
         Ok(Self { file, start })
     }
 

@@ -1,74 +1,82 @@
-//! A real ENA, reached through the kernel's vfio-pci driver.
+//! A real ENA, reached through the kernel's vfio-pci or uio_pci_generic driver.
 
 mod config;
-mod device;
 mod dma;
 mod error;
+mod handle;
 mod ioctl;
 mod iova;
 mod pagemap;
 mod quiesce;
+mod sysfs;
+mod uio;
+mod vfio;
 mod window;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use enara_base::wake::EventFd;
 use enara_base::{LlqMapping, PageKind, SharedMemory, lock};
 use enara_defs::pci::REGISTER_BAR;
 
 use self::config::{Config, Msix};
-use self::device::{Device, OpenGroup};
 use self::dma::Dma;
 use self::error::{Fault, Step};
+use self::handle::Handle;
+use self::vfio::OpenGroup;
 use self::window::Claim;
 pub use self::window::PAT_LIST;
-use crate::pci::{Address, Function, Group, VFIO_DRIVER};
+use crate::pci::{Address, Function, Group, UIO_DRIVER, VFIO_DRIVER};
 use crate::{Bus, Doorbell, Identity, Register};
 
-/// Takes over the ENA at `address`, which must be bound to vfio-pci, and leaves it idle.
+/// Takes over the ENA at `address`, which must be bound to one of those drivers, and leaves it idle.
 ///
 /// Where the machine has no IOMMU, nothing keeps the device from the rest of its memory. That mode
 /// is refused unless `allow_no_iommu` is set.
 pub fn open(address: Address, allow_no_iommu: bool) -> io::Result<Arc<dyn Bus>> {
     let function = Function::find(Path::new("/sys"), address)?;
-    match Vfio::open(&function, allow_no_iommu) {
+    match Card::open(&function, allow_no_iommu) {
         Ok(bus) => Ok(Arc::new(bus)),
         Err(fault) => Err(fault.at(address)),
     }
 }
 
-struct Vfio {
+struct Card {
     address: Address,
     identity: Identity,
     registers: SharedMemory,
     msix: Msix,
     llq: Option<(SharedMemory, LlqMapping)>,
     config: Config,
-    device: Device,
+    handle: Handle,
     dma: Mutex<Dma>,
-    /// Signalled when the kernel wants the function back.
-    request: EventFd,
     opened: Instant,
 }
 
-impl Vfio {
+impl Card {
     fn open(function: &Function, allow_no_iommu: bool) -> Result<Self, Fault> {
         let address = function.address();
-        let group = usable_group(function.driver(), function.group(), allow_no_iommu)?;
-        let open_group = OpenGroup::open(group)?;
-        let dma = Dma::attach(&open_group, function)?;
-        let claim = Claim::stake(function);
-        let device = open_group.into_device(address)?;
+        let (dma, claim, handle) =
+            match usable_driver(function.driver(), function.group(), allow_no_iommu)? {
+                Driver::Vfio(group) => {
+                    let group = OpenGroup::open(group)?;
+                    let (dma, claim) = (Dma::attach(&group, function)?, Claim::stake(function));
+                    (dma, claim, Handle::Vfio(group.into_device(address)?))
+                }
+                Driver::Uio => {
+                    let device = uio::Device::open(function)?;
+                    (Dma::physical()?, Claim::stake(function), Handle::Uio(device))
+                }
+            };
 
-        let config = Config::new(&device)?;
+        let config = Config::new(&handle)?;
         config.decode_memory_only()?;
-        let registers = device.map_bar(REGISTER_BAR)?;
+        let registers = handle.map_bar(REGISTER_BAR)?;
         quiesce::stop_leftovers(&config, &registers)?;
-        let llq = claim.map(&device)?;
+        let llq = claim.map(&handle)?;
 
         let msix = config.msix()?;
         let identity = Identity {
@@ -76,35 +84,43 @@ impl Vfio {
             function: address.routing_id(),
             revision: config.revision()?,
             numa_node: function.numa_node(),
-            vectors: msix.vectors,
+            vectors: handle.with_msix().map_or(0, |_| msix.vectors),
         };
-        let request = EventFd::new().step("make an eventfd")?;
-        device.route_request(request.as_fd()).step("listen for its removal")?;
         config.start_mastering()?;
         let (dma, opened) = (Mutex::new(dma), Instant::now());
-        Ok(Self { address, identity, registers, msix, llq, config, device, dma, request, opened })
+        Ok(Self { address, identity, registers, msix, llq, config, handle, dma, opened })
     }
 
     /// Doorbell offsets come from the device, and the MSI-X table is the kernel's to write.
     fn register(&self, offset: u32) -> Option<Register> {
-        Register::new(&self.registers, offset).filter(|_| !self.msix.covers(REGISTER_BAR, offset))
+        let is_ours = !self.handle.is_lost() && !self.msix.covers(REGISTER_BAR, offset);
+        Register::new(&self.registers, offset).filter(|_| is_ours)
     }
 }
 
-fn usable_group(
+enum Driver {
+    Vfio(Group),
+    Uio,
+}
+
+fn usable_driver(
     driver: Option<String>,
     group: Option<Group>,
     allow_no_iommu: bool,
-) -> Result<Group, Fault> {
-    let group = group.ok_or(Fault::NoGroup)?;
-    if driver.as_deref() != Some(VFIO_DRIVER) {
-        return Err(Fault::NotBound(driver));
-    }
-    if group.has_iommu || allow_no_iommu { Ok(group) } else { Err(Fault::NoConsent) }
+) -> Result<Driver, Fault> {
+    let has_iommu = group.is_some_and(|group| group.has_iommu);
+    let usable = match (driver.as_deref(), group) {
+        (Some(UIO_DRIVER), _) if has_iommu => return Err(Fault::UioBehindIommu),
+        (Some(UIO_DRIVER), _) => Driver::Uio,
+        (_, None) => return Err(Fault::NoGroup),
+        (Some(VFIO_DRIVER), Some(group)) => Driver::Vfio(group),
+        _ => return Err(Fault::NotBound(driver)),
+    };
+    if has_iommu || allow_no_iommu { Ok(usable) } else { Err(Fault::NoConsent) }
 }
 
 // SAFETY: only the device accesses what is mapped, and this crate's axiom covers it.
-unsafe impl Bus for Vfio {
+unsafe impl Bus for Card {
     fn identity(&self) -> Identity {
         self.identity.clone()
     }
@@ -140,8 +156,9 @@ unsafe impl Bus for Vfio {
     }
 
     fn route_interrupts(&self, events: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let routed = self.device.route_msix(events).step("route its MSI-X interrupts");
-        routed.map_err(|fault| fault.at(self.address))
+        let device = self.handle.with_msix().ok_or(io::ErrorKind::Unsupported.into());
+        let routed = device.and_then(|device| device.route_msix(events));
+        routed.step("route its MSI-X interrupts").map_err(|fault| fault.at(self.address))
     }
 
     fn now(&self) -> Duration {
@@ -157,15 +174,17 @@ unsafe impl Bus for Vfio {
     }
 
     fn removal_requested(&self) -> bool {
-        self.request.clear()
+        self.handle.removal_requested()
     }
 }
 
-impl Drop for Vfio {
+impl Drop for Card {
     fn drop(&mut self) {
         // The kernel would do this too, but only once the last mapping of a BAR is gone. If it
         // fails, `Dma` still leaks whatever the device may reach.
-        let _ = self.config.decode_memory_only();
+        if !self.handle.is_lost() {
+            let _ = self.config.decode_memory_only();
+        }
     }
 }
 
@@ -175,7 +194,7 @@ mod tests {
 
     fn refusal(driver: &str, has_iommu: Option<bool>, allow: bool) -> Option<io::Error> {
         let group = has_iommu.map(|has_iommu| Group { id: 3, has_iommu });
-        let fault = usable_group(Some(driver.into()), group, allow).err()?;
+        let fault = usable_driver(Some(driver.into()), group, allow).err()?;
         Some(fault.at("00:06.0".parse().unwrap()))
     }
 
@@ -189,6 +208,14 @@ mod tests {
     fn the_kernels_device_is_left_alone() {
         let error = refusal("ena", Some(true), true).unwrap();
         assert_eq!(error.kind(), io::ErrorKind::ResourceBusy);
+    }
+
+    #[test]
+    fn uio_needs_consent_and_no_iommu() {
+        let kind = |has_iommu, allow| refusal(UIO_DRIVER, has_iommu, allow).map(|it| it.kind());
+        assert_eq!(kind(None, false), Some(io::ErrorKind::PermissionDenied));
+        assert_eq!(kind(Some(true), true), Some(io::ErrorKind::Unsupported));
+        assert_eq!(kind(None, true), None);
     }
 
     #[test]

@@ -1,12 +1,14 @@
-//! The way from a group's node to its device, which is the same with and without an IOMMU.
+//! A function on vfio-pci. The way from a group's node to its device is the same with and without
+//! an IOMMU.
 
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 
 use enara_base::SharedMemory;
+use enara_base::wake::EventFd;
 use vfio_bindings::bindings::vfio::{
     VFIO_NOIOMMU_IOMMU, VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_MSIX_IRQ_INDEX,
     VFIO_PCI_REQ_IRQ_INDEX, VFIO_TYPE1v2_IOMMU,
@@ -14,11 +16,8 @@ use vfio_bindings::bindings::vfio::{
 
 use super::error::{Fault, Step};
 use super::ioctl;
+use super::sysfs::open_read_write;
 use crate::pci::{Address, Group};
-
-pub fn open_read_write(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).open(path)
-}
 
 /// A group that is ours alone: the kernel lets one program open it at a time.
 pub struct OpenGroup {
@@ -54,13 +53,18 @@ impl OpenGroup {
     pub fn into_device(self, address: Address) -> Result<Device, Fault> {
         let name = CString::new(address.to_string()).map_err(io::Error::from);
         let file = name.and_then(|name| ioctl::open_device(&self.file, &name)).step("open it")?;
-        Ok(Device { file, _group: self })
+        let request = EventFd::new().step("make an eventfd")?;
+        ioctl::set_irqs(&file, VFIO_PCI_REQ_IRQ_INDEX, &[request.as_fd()])
+            .step("listen for its removal")?;
+        Ok(Device { file, request, _group: self })
     }
 }
 
 /// An open function: its regions and interrupts.
 pub struct Device {
     file: File,
+    /// Signalled when the kernel wants the function back.
+    request: EventFd,
     _group: OpenGroup,
 }
 
@@ -77,9 +81,9 @@ impl Device {
         Ok((self.file.try_clone()?, region.offset))
     }
 
-    /// Has the kernel signal `event` when it wants the function back.
-    pub fn route_request(&self, event: BorrowedFd<'_>) -> io::Result<()> {
-        ioctl::set_irqs(&self.file, VFIO_PCI_REQ_IRQ_INDEX, &[event])
+    /// Whether the kernel has asked for the function back. It waits until the device is closed.
+    pub fn removal_requested(&self) -> bool {
+        self.request.clear()
     }
 
     /// The kernel keeps its own references to `events`.
