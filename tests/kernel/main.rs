@@ -4,6 +4,7 @@
 //! network namespace. With no name this lists them.
 
 mod filter;
+mod hints;
 mod rig;
 mod tcp;
 mod xdp;
@@ -25,6 +26,8 @@ fn main() {
         xdp::what_stands_in_the_way_is_named,
         xdp::the_default_route_and_ssh_are_not_taken_unless_forced,
         filter::only_the_listed_ports_are_taken,
+        hints::a_native_port_has_the_drivers_hash,
+        hints::without_hints_a_frame_has_no_hash,
         tcp::fifty_connections_on_each_of_four_queues,
         tcp::a_transfer_survives_drops_and_a_reset,
         tcp::the_kernel_dials_us,

@@ -8,6 +8,7 @@ from lab.host import Namespace
 from lab.session import Lab
 
 AF_XDP = 44
+LEAST_PRIVILEGE = "setpriv --bounding-set=-all,+net_raw,+net_admin,+bpf,+ipc_lock"
 
 
 def require_xdp() -> None:

@@ -23,11 +23,14 @@ pub(super) fn attach(
     pool: &Pool,
     info: &Info,
     zero_copy: Option<bool>,
+    timestamps: bool,
 ) -> Result<(Vec<Socket>, Program, XdpMode), Error> {
     let attach_in = |mode| {
         let zero_copy = if mode == XdpMode::Native { zero_copy } else { Some(false) };
-        let sockets = bind_all(interface, pool, info, zero_copy)?;
-        Ok((sockets, Program::attach(interface, &options.filter, mode)?, mode))
+        let mut sockets = bind_all(interface, pool, info, zero_copy)?;
+        let program = Program::attach(interface, &options.filter, mode, timestamps)?;
+        sockets.iter_mut().for_each(|socket| socket.hints = program.hints);
+        Ok((sockets, program, mode))
     };
     let demanded = options.mode.or((zero_copy == Some(true)).then_some(XdpMode::Native));
     let mode = demanded.unwrap_or_else(|| best_mode(interface, &options.filter, info));

@@ -13,6 +13,7 @@ const MAP_OF_SOCKETS: u32 = 17;
 const PROGRAM_XDP: u32 = 6;
 const ATTACH_XDP: u32 = 37;
 const HAS_FRAGMENTS: u32 = 1 << 5;
+const BOUND_TO_DEVICE: u32 = 1 << 6;
 
 /// The start of `union bpf_attr` for loading a program.
 #[repr(C)]
@@ -42,17 +43,23 @@ pub(super) fn insert(map: &OwnedFd, queue: u32, socket: BorrowedFd<'_>) -> io::R
     unsafe { call(MAP_UPDATE, &update) }.map(drop)
 }
 
-/// `fragments` declares that the program can bear frames that span several buffers.
-pub(super) fn load(instructions: &[u64], fragments: bool) -> io::Result<OwnedFd> {
+/// `fragments` declares that the program can bear frames that span several buffers. One that
+/// is `bound_to` an interface can call its driver's functions.
+pub(super) fn load(
+    instructions: &[u64],
+    fragments: bool,
+    bound_to: Option<u32>,
+) -> io::Result<OwnedFd> {
     let load = Load {
         kind: PROGRAM_XDP,
         len: instructions.len() as u32,
         instructions: address(instructions.as_ptr()),
-        licence: address(c"MIT OR Apache-2.0".as_ptr()),
+        // The kernel's name for MIT. It allows kfuncs only under a licence that it knows suits the GPL.
+        licence: address(c"Dual MIT/GPL".as_ptr()),
         log_and_version: [0; 5],
-        flags: if fragments { HAS_FRAGMENTS } else { 0 },
+        flags: if fragments { HAS_FRAGMENTS } else { 0 } | bound_to.map_or(0, |_| BOUND_TO_DEVICE),
         name: *b"enara\0\0\0\0\0\0\0\0\0\0\0",
-        interface: 0,
+        interface: bound_to.unwrap_or(0),
         attach_type: ATTACH_XDP,
     };
     // SAFETY: both pointers are to live data of the length that the kernel reads.

@@ -3,13 +3,16 @@
 //! A [`Port`] loads an XDP program and binds one socket to each Rx queue of the interface. A
 //! [`Queue`] polls some of those sockets. The UMEM is the port's packet pool.
 
+mod assembler;
 mod attach;
 #[expect(unsafe_code, reason = "the bpf system call")]
 mod bpf;
+mod btf;
 mod close_signal;
 #[expect(unsafe_code, reason = "the ethtool ioctl")]
 pub mod ethtool;
 pub mod guard;
+mod hints;
 #[expect(unsafe_code, reason = "interface ioctls")]
 mod interface;
 mod links;

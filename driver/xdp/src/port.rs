@@ -64,7 +64,7 @@ impl Port {
         }
         let mapped = make_pool(&interface, settings, &mut info)?;
         let (sockets, program, mode) =
-            attach(&interface, &options, mapped.pool(), &info, zero_copy)?;
+            attach(&interface, &options, mapped.pool(), &info, zero_copy, settings.timestamps)?;
         let handles: Vec<_> = sockets.iter().map(|socket| socket.handle().clone()).collect();
         let shared = !options.filter.takes_everything();
         info.xdp =

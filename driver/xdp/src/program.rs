@@ -6,7 +6,12 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use enara_base::XdpMode;
 
+use crate::assembler::{
+    ADD, Assembler, CALL, EXIT, FROM_BIG_ENDIAN, IF_ANY_BIT, IF_AT_MOST, IF_BELOW, IF_EQUAL,
+    IF_UNEQUAL, JUMP, LOAD_8, LOAD_16, LOAD_32, LOAD_MAP, Label, MOVE, REGISTER,
+};
 use crate::bpf;
+use crate::hints::Hints;
 use crate::interface::Interface;
 use crate::socket::{CHUNK_ROOM, SocketHandle};
 
@@ -44,19 +49,37 @@ impl Filter {
 pub struct Program {
     link: OwnedFd,
     map: OwnedFd,
+    /// What it writes in front of each frame, if the kernel lets it.
+    pub hints: Option<Hints>,
 }
 
 impl Program {
     /// Attaches a program that leaves every frame to the kernel, until [`Program::feed`].
-    pub fn attach(interface: &Interface, filter: &Filter, mode: XdpMode) -> io::Result<Self> {
+    /// `timestamps` is whether its hints should have them.
+    pub fn attach(
+        interface: &Interface,
+        filter: &Filter,
+        mode: XdpMode,
+        timestamps: bool,
+    ) -> io::Result<Self> {
         let map = bpf::socket_map(interface.rx_queues as u32)?;
         let may_be_split = interface.mtu + VLAN_FRAME > CHUNK_ROOM - DRIVER_TAILROOM;
-        let program = bpf::load(&assemble(filter, &map), may_be_split)?;
         let flags = match mode {
             XdpMode::Native => 1 << 2,
             _ => 1 << 1,
         };
-        bpf::attach(&program, interface.index, flags).map(|link| Self { link, map })
+        // Hints come from the driver, so their program is bound to the interface and runs only there.
+        let attach = |hints: Option<Hints>| {
+            let bound_to = hints.map(|_| interface.index);
+            let program = bpf::load(&assemble(filter, &map, hints), may_be_split, bound_to)?;
+            bpf::attach(&program, interface.index, flags).map(|link| (link, hints))
+        };
+        let hints = (mode == XdpMode::Native).then(|| Hints::of_kernel(timestamps)).flatten();
+        let (link, hints) = match attach(hints) {
+            Err(_) if hints.is_some() => attach(None)?,
+            outcome => outcome?,
+        };
+        Ok(Self { link, map, hints })
     }
 
     /// Sends what the filter takes from Rx queue `n` to `sockets[n]`, which should have buffers.
@@ -76,26 +99,6 @@ impl Drop for Program {
 const VLAN_FRAME: usize = 18;
 const DRIVER_TAILROOM: usize = 384;
 
-// Instruction classes and operations, from the kernel's eBPF instruction set (RFC 9669).
-const LOAD_8: u8 = 0x71;
-const LOAD_16: u8 = 0x69;
-const LOAD_32: u8 = 0x61;
-const LOAD_MAP: u8 = 0x18;
-const MOVE: u8 = 0xb7;
-const ADD: u8 = 0x07;
-const FROM_BIG_ENDIAN: u8 = 0xdc;
-const JUMP: u8 = 0x05;
-const IF_EQUAL: u8 = 0x15;
-const IF_UNEQUAL: u8 = 0x55;
-const IF_ANY_BIT: u8 = 0x45;
-const IF_ABOVE: u8 = 0x25;
-const IF_BELOW: u8 = 0xa5;
-const IF_AT_MOST: u8 = 0xb5;
-const CALL: u8 = 0x85;
-const EXIT: u8 = 0x95;
-/// Takes the operand from a register and not from the instruction.
-const REGISTER: u8 = 0x08;
-
 const REDIRECT_MAP: i32 = 51;
 const XDP_PASS: i32 = 2;
 
@@ -107,17 +110,7 @@ const END: u8 = 3;
 const SCRATCH: u8 = 4;
 const PROTOCOL: u8 = 5;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Label {
-    Network,
-    Ipv6,
-    Ports,
-    Tcp,
-    Take,
-    Leave,
-}
-
-fn assemble(filter: &Filter, map: &OwnedFd) -> Vec<u64> {
+fn assemble(filter: &Filter, map: &OwnedFd, hints: Option<Hints>) -> Vec<u64> {
     let mut code = Assembler::default();
     if !filter.takes_everything() {
         code.find_port();
@@ -131,6 +124,9 @@ fn assemble(filter: &Filter, map: &OwnedFd) -> Vec<u64> {
         code.emit(EXIT, 0, 0, 0, 0);
     }
     code.place(Label::Take);
+    if let Some(hints) = hints {
+        hints.assemble(&mut code);
+    }
     code.emit(LOAD_32, 2, CONTEXT, 16, 0); // The Rx queue's number.
     code.emit(LOAD_MAP, 1, 1, 0, map.as_raw_fd());
     code.emit(0, 0, 0, 0, 0); // The upper half of that load.
@@ -138,13 +134,6 @@ fn assemble(filter: &Filter, map: &OwnedFd) -> Vec<u64> {
     code.emit(CALL, 0, 0, 0, REDIRECT_MAP);
     code.emit(EXIT, 0, 0, 0, 0);
     code.instructions
-}
-
-/// Instructions whose jumps all go forward.
-#[derive(Default)]
-struct Assembler {
-    instructions: Vec<u64>,
-    unresolved: Vec<(usize, Label)>,
 }
 
 impl Assembler {
@@ -201,26 +190,6 @@ impl Assembler {
     fn require(&mut self, len: i32) {
         self.emit(MOVE | REGISTER, SCRATCH, DATA, 0, 0);
         self.emit(ADD, SCRATCH, 0, 0, len);
-        self.unresolved.push((self.instructions.len(), Label::Leave));
-        self.emit(IF_ABOVE | REGISTER, SCRATCH, END, 0, 0);
-    }
-
-    fn jump(&mut self, condition: u8, register: u8, value: i32, to: Label) {
-        self.unresolved.push((self.instructions.len(), to));
-        self.emit(condition, register, 0, 0, value);
-    }
-
-    fn place(&mut self, label: Label) {
-        let here = self.instructions.len();
-        for (from, _) in self.unresolved.extract_if(.., |(_, to)| *to == label) {
-            self.instructions[from] |= ((here - from - 1) as u64) << 16;
-        }
-    }
-
-    fn emit(&mut self, operation: u8, destination: u8, source: u8, offset: u16, value: i32) {
-        let registers = u64::from(destination | source << 4);
-        let value = u64::from(value.cast_unsigned());
-        self.instructions
-            .push(u64::from(operation) | registers << 8 | u64::from(offset) << 16 | value << 32);
+        self.jump_if_past(SCRATCH, END, Label::Leave);
     }
 }

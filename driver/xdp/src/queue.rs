@@ -190,6 +190,7 @@ impl Queue {
         {
             if let Some(since_epoch) =
                 now.and_then(|now| now.duration_since(SystemTime::UNIX_EPOCH).ok())
+                && !packet.flags().contains(PacketFlags::HARDWARE_TIME)
             {
                 packet.set_timestamp(since_epoch.as_nanos() as u64, Clock::Software);
             }

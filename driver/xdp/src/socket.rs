@@ -15,6 +15,7 @@ use rustix::net::xdp::{
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::hints::{Hints, Record};
 use crate::interface::Interface;
 use crate::ring::KernelRing;
 
@@ -82,6 +83,8 @@ pub struct Options {
 
 /// The rings of one of an interface's queues.
 pub struct Socket {
+    /// What the XDP program writes in front of each frame.
+    pub hints: Option<Hints>,
     handle: SocketHandle,
     pool: Pool,
     fill: KernelRing<u64>,
@@ -133,6 +136,7 @@ impl Socket {
                 offsets.cr,
                 options.tx_ring,
             )?,
+            hints: None,
             handle: SocketHandle(Arc::new(fd)),
             pool: pool.clone(),
             lent: vec![0; memory.len() / CHUNK].into(),
@@ -192,8 +196,24 @@ impl Socket {
         let dma_buffer =
             self.release(offset).filter(|_| usize::from(shift) + len as usize <= CHUNK_ROOM)?;
         self.posted -= 1;
+        let hinted = self.hints.and_then(|hints| Some((hints, self.take_record(offset)?)));
         // SAFETY: the kernel has returned the buffer, and the frame lies in its first chunk.
-        Some((unsafe { dma_buffer.reclaim_frame(shift, len as u16) }, options & CONTINUED == 0))
+        let mut packet = unsafe { dma_buffer.reclaim_frame(shift, len as u16) };
+        if let Some((hints, record)) = hinted {
+            hints.apply(record, &mut packet);
+        }
+        Some((packet, options & CONTINUED == 0))
+    }
+
+    /// Reads the bytes in front of the frame at `offset`, and clears them so that no later frame
+    /// inherits them.
+    fn take_record(&self, offset: u64) -> Option<Record> {
+        // SAFETY: they are in the headroom of a buffer that the caller still holds as lent.
+        let memory = unsafe { self.pool.dma_memory() };
+        let (at, mut record) = (offset as usize - size_of::<Record>(), Record::default());
+        memory.read(at, record.as_mut_bytes()).ok()?;
+        memory.write(at, Record::default().as_bytes()).ok()?;
+        Some(record)
     }
 
     /// Whether the Tx ring has room for a packet of any size.

@@ -8,9 +8,8 @@ from lab import Lab, Shell, wait_until
 from lab.linux import GUEST, Linux
 from lab.programs import peer
 from lab.traffic import ping, transfer
-from lab.veth import pair
+from lab.veth import LEAST_PRIVILEGE, pair
 
-LEAST_PRIVILEGE = "setpriv --bounding-set=-all,+net_raw,+net_admin,+bpf,+ipc_lock"
 MODES = ["native", "generic"]
 A_FEW = "--count 20 --rate 1kpps --linger 60s --timeout 60s --json"
 
