@@ -76,6 +76,8 @@ pub struct Profile {
     pub clock: bool,
     /// Whether received frames can be timestamped.
     pub rx_timestamps: bool,
+    /// Whether sent frames can be.
+    pub tx_timestamps: bool,
     /// Whether the cap on outgoing fragments can be lifted.
     pub fragment_bypass: bool,
     /// How ENA Express is configured.
@@ -155,6 +157,7 @@ impl Profile {
             hints: None,
             clock: false,
             rx_timestamps: false,
+            tx_timestamps: false,
             fragment_bypass: false,
             express: ExpressMode::empty(),
             counts_overruns: false,
@@ -208,14 +211,15 @@ impl Profile {
         }
     }
 
-    /// Like m8i: an LLQ is required, and there are 128 queues. The larger RSS table and the delay
-    /// unit are unusual on purpose.
+    /// Like m8i: an LLQ is required, and there are 128 queues. Tx timestamps, the larger RSS table
+    /// and the delay unit are unusual on purpose.
     pub fn nitro_v6() -> Self {
         Self {
             name: "nitro-v6",
             queues: Self::MAX_QUEUES,
             vectors: Self::MAX_QUEUES + 1,
             host_tx: false,
+            tx_timestamps: true,
             rss_table_log_sizes: 7..=9,
             moderation_unit_us: Some(2),
             ..Self::nitro_v5()

@@ -55,6 +55,7 @@ pub struct Settings {
     pub mtu: u32,
     pub llq: Option<LlqFormat>,
     pub rx_timestamps: bool,
+    pub tx_timestamps: bool,
     pub fragment_bypass: bool,
 }
 
@@ -67,6 +68,7 @@ impl Settings {
         mtu: 1500,
         llq: None,
         rx_timestamps: false,
+        tx_timestamps: false,
         fragment_bypass: false,
     };
 }

@@ -47,7 +47,11 @@ impl Device {
             FeatureId::AENQ => cx
                 .reply(AenqConfig { supported: profile.event_groups, enabled: state.aenq.enabled }),
             FeatureId::PHC => HardwareClock::get(cx),
-            FeatureId::TIMESTAMPS => cx.reply(Timestamps { version, tx: 0, rx: version }),
+            FeatureId::TIMESTAMPS => {
+                let [tx, rx] =
+                    [profile.tx_timestamps, profile.rx_timestamps].map(|on| version * u8::from(on));
+                cx.reply(Timestamps { version, tx, rx })
+            }
             id => Err(not_offered(cx, id)),
         }
     }
@@ -64,7 +68,10 @@ impl Device {
             FeatureId::HOST_ATTRIBUTES => cx.set_host_attributes(command.body()),
             FeatureId::LLQ => cx.set_llq(command.body()),
             FeatureId::MTU => cx.set_mtu(command.body()),
-            FeatureId::TIMESTAMPS => cx.set_timestamps(command.body()),
+            FeatureId::TIMESTAMPS => {
+                advise!(cx.log, !has_queues, NoPrecedent, "timestamps are set after a queue");
+                cx.set_timestamps(command.body())
+            }
             FeatureId::FRAGMENT_BYPASS => cx.set_fragment_bypass(command.body(), has_queues),
             FeatureId::RSS_FUNCTION => state.rss.set_function(cx, &request),
             FeatureId::RSS_INPUT => state.rss.set_input(cx, &request),
@@ -105,7 +112,7 @@ impl Context {
             (FeatureId::MODERATION, moderation && self.declared(DriverFeatures::MODERATION)),
             (FeatureId::PHC, profile.clock && self.declared(DriverFeatures::PHC)),
             (FeatureId::STEERING, profile.steering_slots != 0),
-            (FeatureId::TIMESTAMPS, profile.rx_timestamps),
+            (FeatureId::TIMESTAMPS, profile.rx_timestamps || profile.tx_timestamps),
         ];
         let always = [
             FeatureId::DEVICE_ATTRIBUTES,
@@ -206,7 +213,11 @@ impl Context {
     }
 
     fn set_timestamps(&mut self, wanted: Timestamps) -> AdminResult {
-        require!(self.log, wanted.tx == 0 && wanted.rx <= 1, BadParameter, "{wanted:?}");
+        let profile = &self.options.profile;
+        let offered =
+            wanted.tx <= profile.tx_timestamps.into() && wanted.rx <= profile.rx_timestamps.into();
+        require!(self.log, offered, BadParameter, "{wanted:?}");
+        self.settings.tx_timestamps = wanted.tx == 1;
         self.settings.rx_timestamps = wanted.rx == 1;
         self.reply(())
     }

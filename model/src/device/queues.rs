@@ -265,8 +265,20 @@ fn check_pairing(
     max_depth: u16,
 ) -> Result<(), Broken> {
     let bytes = cq.ring.entry_bytes;
-    let suits = bytes == short || (bytes == long && cx.options.profile.rx_timestamps);
-    require!(cx.log, suits, EntrySize, "{bytes}-byte completions for {:?}", request.direction);
+    let (direction, profile, settings) = (request.direction, &cx.options.profile, &cx.settings);
+    let (offered, stamped) = match direction {
+        Direction::TX => (profile.tx_timestamps, settings.tx_timestamps),
+        _ => (profile.rx_timestamps, settings.rx_timestamps),
+    };
+    let suits = bytes == short || (bytes == long && offered);
+    require!(cx.log, suits, EntrySize, "{bytes}-byte completions for {direction:?}");
+    let usual = (bytes == long) == stamped;
+    advise!(
+        cx.log,
+        usual,
+        NoPrecedent,
+        "{bytes}-byte completions for {direction:?}, with timestamps {stamped}"
+    );
     check_depth(&mut cx.log, cq.ring.depth, max_depth)?;
     check_depth(&mut cx.log, request.depth, cq.ring.depth)
 }

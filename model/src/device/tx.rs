@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use enara_defs::admin::Direction;
 use enara_defs::feature::Capabilities;
-use enara_defs::io::{TxCompletion, TxDescriptor, TxMeta, tx, tx_done};
+use enara_defs::io::{LongTxCompletion, TxCompletion, TxDescriptor, TxMeta, tx, tx_done};
 use zerocopy::{IntoBytes, transmute};
 
 use super::context::Context;
@@ -180,7 +180,9 @@ impl TxQueue {
         } else if !cx.options.profile.capabilities.contains(Capabilities::MUST_BE_ZERO) {
             status |= cx.noise() & tx_done::MUST_BE_ZERO.mask;
         }
-        let entry = TxCompletion { status, queue: cx.noise() as u16, sq_head: self.queue.head };
+        let base = TxCompletion { status, queue: cx.noise() as u16, sq_head: self.queue.head };
+        let nanoseconds = if cx.settings.tx_timestamps { cx.nanoseconds() } else { 0 };
+        let entry = LongTxCompletion { base, nanoseconds };
         let completion = Completion::new(entry.as_bytes(), id, slots, cx.due(Quirks::LATE_TX));
         self.queue.complete(cx, completion, Fault::RepeatedTxId);
         let waiting = &mut self.queue.completions;

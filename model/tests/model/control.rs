@@ -220,6 +220,23 @@ fn long_completions_carry_the_time_of_arrival() {
 }
 
 #[test]
+fn long_tx_completions_carry_the_time_of_departure() {
+    let mut driver = Driver::new(bench(Profile::nitro_v6()));
+    let offer: Timestamps = driver.get(FeatureId::TIMESTAMPS);
+    assert_eq!(offer, Timestamps { version: 1, tx: 1, rx: 1 });
+    driver.set(FeatureId::TIMESTAMPS, &Timestamps { version: 0, tx: 1, rx: 0 });
+    let cq = driver.cq_request(4, 16);
+    let mut ring = driver.ring(Direction::TX, cq);
+    for _ in 0..20 {
+        driver.model.advance(Duration::from_micros(7));
+        driver.send(&mut ring, &arp_request(2));
+        let stamp = Duration::from_nanos(driver.long_tx_completions(&mut ring)[0].nanoseconds);
+        assert_eq!(stamp, Options::default().epoch + driver.model.now());
+    }
+    driver.assert_clean();
+}
+
+#[test]
 fn the_bus_scatters_pages_within_the_dma_width_and_watches_unmapping() {
     let model = bench(Profile { dma_bits: 32, ..Profile::nitro_v4() }).build().unwrap();
     let (bus, memory) = (model.bus(), SharedMemory::anonymous(64 * HUGE_PAGE).unwrap());

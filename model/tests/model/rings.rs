@@ -6,8 +6,8 @@ use enara_defs::admin::{
 };
 use enara_defs::feature::{FeatureId, RssSlot, RssTable};
 use enara_defs::io::{
-    LongRxCompletion, RxCompletion, RxDescriptor, TxCompletion, TxDescriptor, TxMeta, rx, rx_done,
-    tx, tx_offload,
+    LongRxCompletion, LongTxCompletion, RxCompletion, RxDescriptor, TxCompletion, TxDescriptor,
+    TxMeta, rx, rx_done, tx, tx_offload,
 };
 use enara_defs::{Address, Layout};
 use zerocopy::{IntoBytes, transmute};
@@ -154,6 +154,10 @@ impl Driver {
     }
 
     pub fn tx_completions(&self, ring: &mut Ring) -> Vec<TxCompletion> {
+        self.completions(ring)
+    }
+
+    pub fn long_tx_completions(&self, ring: &mut Ring) -> Vec<LongTxCompletion> {
         self.completions(ring)
     }
 

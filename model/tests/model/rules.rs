@@ -10,7 +10,7 @@ use enara_defs::admin::{
 use enara_defs::aenq::Groups;
 use enara_defs::feature::{
     AenqConfig, DriverFeatures, FeatureId, FlowRule, FlowType, FragmentBypass, Llq, Mtu, Phc,
-    RssFunction, RssKey, Steering, SteeringAction,
+    RssFunction, RssKey, Steering, SteeringAction, Timestamps,
 };
 use enara_defs::io::{RxDescriptor, l3, l4, meta, meta_headers, rx, tx, tx_offload};
 use enara_defs::regs::{self, ResetReason, readless};
@@ -109,6 +109,18 @@ const COMMANDS: &[Case] = &[
     (Rule::NoPrecedent, NEW, |d| {
         d.empty_rx(16);
         d.set(FeatureId::FRAGMENT_BYPASS, &FragmentBypass::default());
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.empty_rx(16);
+        d.set(FeatureId::TIMESTAMPS, &Timestamps { version: 0, tx: 0, rx: 1 });
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.set(FeatureId::TIMESTAMPS, &Timestamps { version: 0, tx: 1, rx: 0 });
+        d.tx(16);
+    }),
+    (Rule::BadParameter, Profile::nitro_v5, |d| {
+        let wanted = Timestamps { version: 0, tx: 1, rx: 1 };
+        refused(d, Command::set_feature(FeatureId::TIMESTAMPS, &wanted, None));
     }),
     (Rule::Phase, NEW, |d| d.submit(Command { flags: CommandFlags::PHASE, ..attributes() })),
     (Rule::IdInUse, NEW, |d| {
