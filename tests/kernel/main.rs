@@ -22,6 +22,7 @@ fn main() {
         xdp::a_sleeper_wakes_for_a_frame_a_close_and_a_removal,
         xdp::a_poller_learns_of_a_removal_and_outlasts_a_link_that_goes_down,
         xdp::every_buffer_comes_home,
+        xdp::a_poller_with_no_frames_waiting_keeps_no_buffer_from_the_kernel,
         xdp::foreign_packets_and_chains_are_copied,
         xdp::what_stands_in_the_way_is_named,
         xdp::the_default_route_and_ssh_are_not_taken_unless_forced,

@@ -136,6 +136,17 @@ pub fn every_buffer_comes_home() {
     }
 }
 
+pub fn a_poller_with_no_frames_waiting_keeps_no_buffer_from_the_kernel() {
+    let _veth = Veth::new("");
+    ip("-6 address flush dev peer"); // So that the kernel says nothing unasked.
+    let mut mirror = mirror("native", Config::new().rx_ring(256).buffers(512).lpc_size(0));
+    for _ in 0..3 {
+        mirror.round_trip(US[0], b"one frame");
+        mirror.poll();
+        assert_eq!(mirror.port.stats().buffers_free, 512 - 256);
+    }
+}
+
 pub fn foreign_packets_and_chains_are_copied() {
     let _veth = Veth::new("");
     let Mirror { port, mut queues, host } = mirror("native", Config::new().timestamps(true));

@@ -62,6 +62,7 @@ impl Port {
             // Our buffers fill the card's ring, and some cards drop flows if it is partly empty.
             info.rx_ring = interface.rx_ring.next_power_of_two().clamp(DEFAULT_RING, MAX_RING);
         }
+        zero_copy::check_ring(&interface, &options, info.rx_ring)?;
         let mapped = make_pool(&interface, settings, &mut info)?;
         let (sockets, program, mode) =
             attach(&interface, &options, mapped.pool(), &info, zero_copy, settings.timestamps)?;

@@ -19,7 +19,7 @@ use crate::links::LinkChanges;
 use crate::neighbours::Neighbours;
 use crate::socket::Socket;
 
-/// Buffers are given to the kernel this many at a time.
+/// While frames are waiting, buffers are given to the kernel this many at a time.
 const REFILL: usize = 32;
 
 /// How often the queue makes the system calls that check for neighbour frames and a removed
@@ -173,7 +173,7 @@ impl Queue {
         self.link_changes.clear();
         self.housekeeping();
         self.poll_sent()?;
-        self.refill(1);
+        self.refill();
         self.sockets.iter().for_each(Socket::resume_receiving);
         self.counters.unmask_interrupt.add(1);
         Ok(!self.is_ready())
@@ -203,7 +203,7 @@ impl Queue {
         }
         self.turn = (self.turn + 1) % self.sockets.len();
         let count = batch.len() - before;
-        self.refill(REFILL);
+        self.refill();
         // A single frame is probably a request awaiting its reply, so skip the clock read.
         if count != 1 || limit == 1 {
             if Instant::now() >= self.next_housekeeping {
@@ -241,8 +241,15 @@ impl Queue {
         None
     }
 
-    fn refill(&mut self, at_least: usize) {
-        for socket in self.sockets.iter_mut().filter(|socket| socket.vacancies() >= at_least) {
+    /// A socket with no frames waiting gets every buffer back. With zero-copy, Amazon's driver refills
+    /// its ring in order and stops at the first gap, so one missing buffer can starve the queue.
+    fn refill(&mut self) {
+        let is_due = |socket: &Socket| match socket.vacancies() {
+            0 => false,
+            1..REFILL => !socket.is_ready(),
+            _ => true,
+        };
+        for socket in self.sockets.iter_mut().filter(|socket| is_due(socket)) {
             self.counters.rx_page_alloc_fail.add((!socket.refill(&mut self.cache)).into());
         }
     }

@@ -3,7 +3,7 @@
 //! With zero-copy every frame of a queue lands in our buffers, the kernel's own included, and
 //! drivers drop a frame that needs two of them before our program can pass it on.
 
-use enara_base::{Error, ErrorKind, XdpMode};
+use enara_base::{Error, ErrorKind, XdpMode, fail};
 
 use crate::interface::Interface;
 use crate::options::Options;
@@ -43,6 +43,24 @@ pub(super) fn choose(
     }
 }
 
+/// Refuses to share an interface with fewer buffers than its own ring holds. Amazon's driver keeps
+/// the buffer of a frame for the kernel until the ring comes round, which it then never would.
+pub(super) fn check_ring(
+    interface: &Interface,
+    options: &Options<'_>,
+    rx_ring: usize,
+) -> Result<(), Error> {
+    let Interface { name, rx_ring: own, .. } = interface;
+    if options.zero_copy == Some(true) && !options.filter.takes_everything() && rx_ring < *own {
+        fail!(
+            InvalidInput,
+            "with zero-copy {name} would stop receiving, as its Rx ring is deeper than the port's: \
+             make the port's {own} deep, or run `ethtool -G {name} rx {rx_ring}`"
+        );
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -67,6 +85,16 @@ mod tests {
         assert_eq!(choice("eth0", "ena", 9001, true).unwrap(), None);
         let error = choice("eth0,udp=9000,zero-copy=on", "ena", 9001, false).unwrap_err();
         assert!(error.to_string().contains("mtu 3498"), "{error}");
+    }
+
+    #[test]
+    fn a_shared_interface_needs_a_buffer_for_each_slot_of_its_ring() {
+        let interface = Interface { name: "eth0".into(), rx_ring: 2048, ..Interface::default() };
+        let check = |device, depth| check_ring(&interface, &Options::parse(device).unwrap(), depth);
+        let error = check("eth0,udp=9000,zero-copy=on", 1024).unwrap_err();
+        assert!(error.to_string().contains("ethtool -G eth0 rx 1024"), "{error}");
+        assert!(check("eth0,udp=9000,zero-copy=on", 2048).is_ok());
+        assert!(check("eth0,udp=9000", 256).is_ok() && check("eth0,zero-copy=on", 256).is_ok());
     }
 
     #[test]
