@@ -47,7 +47,7 @@ fn each_fault_causes_one_reset_with_its_reason_and_counter() {
         (Fault::MalformedRxCompletion, BadRxCompletion, 16, "rx_desc_malformed"),
         (Fault::MalformedTxCompletion, BadTxCompletion, 17, "tx_desc_malformed"),
         (Fault::ResetRequest, DeviceRequest, 19, "device_request_reset"),
-        (Fault::RefreshCapabilities, DeviceRequest, 19, "device_request_reset"),
+        (Fault::RefreshCapabilities, DeviceRequest, 0, "device_request_reset"),
     ] {
         let mut rig = Rig::new(Profile::nitro_v4(), Config::new());
         trigger_fault(&mut rig, fault);

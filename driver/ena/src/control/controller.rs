@@ -41,6 +41,8 @@ pub(crate) struct Controller {
     pub(super) io_queues: Vec<IoQueue>,
     pub(super) settings: Settings,
     pub(super) closed: Option<Error>,
+    /// The device has reported itself unhealthy since it last came up.
+    pub(super) unhealthy: bool,
     plan: Option<Plan>,
     pool: Option<MappedPool>,
     rules: Rules,
@@ -71,6 +73,7 @@ impl Controller {
             io_queues: Vec::new(),
             settings,
             closed: None,
+            unhealthy: false,
             plan: None,
             pool: None,
             rules: Rules::default(),

@@ -56,6 +56,7 @@ impl Controller {
 
     /// The last step of bring-up. `groups` are the events that were enabled.
     pub(super) fn come_up(&mut self, groups: Groups) {
+        self.unhealthy = false;
         let now = self.device.bus.now();
         let outage =
             self.watchdog.on_up(now, groups.contains(Groups::KEEP_ALIVE), &self.features.hints);
@@ -87,7 +88,8 @@ impl Controller {
     }
 
     fn attempt_recovery(&mut self) -> Result<(), Error> {
-        let reason = reset_reason(self.watchdog.cause().unwrap_or(ResetCause::Requested));
+        let reason =
+            reset_reason(self.watchdog.cause().unwrap_or(ResetCause::Requested), self.unhealthy);
         let Err(error) = self.reset(reason).and_then(|()| self.bring_up()) else { return Ok(()) };
         self.stop_queues();
         self.counters.note_failure();
@@ -162,6 +164,7 @@ impl Controller {
                 }
             }
             Group::REFRESH_CAPABILITIES | Group::RESET_REQUEST => {
+                self.unhealthy |= event.group == Group::RESET_REQUEST;
                 return Some(ResetCause::DeviceRequest);
             }
             _ => {}
@@ -176,11 +179,12 @@ impl Controller {
     }
 }
 
-/// The reset reason that the device is given.
-fn reset_reason(cause: ResetCause) -> ResetReason {
+/// The reset reason that the device is given. As in Linux, a refresh of capabilities is a normal one.
+fn reset_reason(cause: ResetCause, unhealthy: bool) -> ResetReason {
     match cause {
         ResetCause::Requested => ResetReason::USER,
-        ResetCause::DeviceRequest => ResetReason::DEVICE_REQUEST,
+        ResetCause::DeviceRequest if unhealthy => ResetReason::DEVICE_REQUEST,
+        ResetCause::DeviceRequest => ResetReason::NORMAL,
         ResetCause::KeepAliveLost => ResetReason::KEEP_ALIVE_TIMEOUT,
         ResetCause::AdminTimeout => ResetReason::ADMIN_TIMEOUT,
         ResetCause::FailedChange => ResetReason::BAD_DRIVER_STATE,
