@@ -2,8 +2,8 @@
 
 use enara_defs::admin::{Command, Status};
 use enara_defs::feature::{
-    FeatureId, FlowRule, FlowType, HashFields, HashFunctions, RssFields, RssFunction, RssInput,
-    RssKey, Steering, SteeringAction, SteeringReply,
+    FeatureId, FlowRule, FlowType, FragmentBypass, HashFields, HashFunctions, RssFields,
+    RssFunction, RssInput, RssKey, Steering, SteeringAction, SteeringReply, Timestamps,
 };
 use enara_model::{Level, Profile};
 use zerocopy::IntoBytes;
@@ -136,5 +136,23 @@ fn a_steering_rule_comes_before_rss_until_it_is_removed() {
     let remove = Steering { action: SteeringAction::REMOVE, slot, ..Steering::default() };
     driver.run::<()>(Command::set_feature(FeatureId::STEERING, &remove, None));
     assert_eq!(queue_of(&driver, &mut rings, &udp(V4, 0)), Some(2));
+    driver.assert_clean();
+}
+
+/// After a reset, Amazon's driver restores its rules and sets timestamps, even to off, before it has
+/// a queue. The fragment bypass comes last.
+#[test]
+fn rules_that_precede_their_queue_take_effect_once_it_exists() {
+    let mut driver = Driver::new(bench(Profile::nitro_v6()));
+    let rule = FlowRule::default();
+    let (action, flow_type) = (SteeringAction::ADD, FlowType::UDP4);
+    let add = Steering { action, flow_type, queue: 1, slot: 63, ..Steering::default() };
+    let add = driver.setting(FeatureId::STEERING, &add, rule.as_bytes());
+    driver.run::<()>(add);
+    driver.set(FeatureId::TIMESTAMPS, &Timestamps::default());
+    let mut rings = [(); 3].map(|()| driver.rx(16));
+    driver.set(FeatureId::FRAGMENT_BYPASS, &FragmentBypass { enable: 1, reserved: [0; 3] });
+    assert_eq!(queue_of(&driver, &mut rings, &udp(V4, 0)), Some(1));
+    assert_eq!(queue_of(&driver, &mut rings, &tcp(V4, 0)), Some(2));
     driver.assert_clean();
 }
