@@ -41,6 +41,7 @@ fn no_packet_allocates() {
     }
     let config = Config::new().tx_mode(TxMode::Llq128).timestamps(true).lpc_size(0);
     assert_eq!(allocations(Profile::nitro_v5(), config), 0);
+    assert_eq!(allocations(Profile::nitro_v6(), Config::new().tx_timestamps(true)), 0);
 }
 
 #[test]

@@ -8,7 +8,7 @@ pub use crate::registered::{bus_addresses, page_count, register};
 use crate::rss::{Flavour, Key, Predictor, Unpredictable};
 use crate::{
     Batch, Chain, ClockReading, DeviceStats, Event, Fencing, LlqInfo, LlqMapping, QueueStats,
-    ResetCause, Rule, RuleFields, RuleId, Stats, XdpInfo, XdpMode,
+    ResetCause, Rule, RuleFields, RuleId, Stats, TxTimestamp, XdpInfo, XdpMode,
 };
 
 /// [`Event::DeviceWarning`].
@@ -35,6 +35,11 @@ pub fn chain_parts(chain: &mut Chain) -> (&mut Batch, u16) {
 /// A reading that came from the device itself.
 pub fn clock_reading(time: SystemTime, error_bound: Option<Duration>) -> ClockReading {
     ClockReading { time, error_bound, interpolated: false }
+}
+
+/// The timestamp of a queue's frame with this number.
+pub fn tx_timestamp(number: u64, nanoseconds: u64) -> TxTimestamp {
+    TxTimestamp { number, time: SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds) }
 }
 
 /// The description of an LLQ.

@@ -64,6 +64,8 @@ pub struct Info {
     pub hardware_clock: bool,
     /// Whether the device can timestamp received frames.
     pub hardware_timestamps: bool,
+    /// Whether it can timestamp sent frames.
+    pub tx_timestamps: bool,
     /// Whether the device can lift EC2's limit on the rate of outgoing IP fragments.
     pub fragment_bypass: bool,
 }

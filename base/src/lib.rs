@@ -50,7 +50,7 @@ pub use memory::{HUGE_PAGE, OutOfRange, SharedMemory};
 pub use pages::PageKind;
 pub use prefetch::{CACHE_LINE, prefetch, prefetch_lines};
 pub use registered::RegisteredMemory;
-pub use sent::{Refusal, Sent};
+pub use sent::{Refusal, Sent, TxTimestamp};
 pub use settings::{Fencing, Moderation, Settings, TxMode};
 pub use stats::{Accumulate, DeviceStats, QueueCounters, QueueStats, Stats};
 

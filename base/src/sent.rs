@@ -1,5 +1,7 @@
 //! The result of a send.
 
+use std::time::SystemTime;
+
 use crate::QueueCounters;
 
 /// How a send went. Packets that were not sent are still in the batch or chain, in order.
@@ -32,6 +34,16 @@ impl QueueCounters {
         }
         Sent { count: count as u32, refusal }
     }
+}
+
+/// When a frame left, by the device's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct TxTimestamp {
+    /// How many frames the queue had sent before this one: its `tx_cnt` just before the send.
+    pub number: u64,
+    /// The time of departure.
+    pub time: SystemTime,
 }
 
 /// Why a frame was not sent. The caller still has it.

@@ -97,6 +97,14 @@ impl Config {
         self
     }
 
+    /// Has the device timestamp each sent frame, for
+    /// [`Queue::next_tx_timestamp`](crate::Queue::next_tx_timestamp). A device
+    /// [without this](crate::Info::tx_timestamps) refuses it.
+    pub fn tx_timestamps(mut self, on: bool) -> Self {
+        self.settings.tx_timestamps = on;
+        self
+    }
+
     /// Lifts EC2's limit on the rate of outgoing IP fragments. Many fragments can then slow the
     /// instance's other traffic. A device [without this](crate::Info::fragment_bypass) refuses it.
     pub fn fragment_bypass(mut self, on: bool) -> Self {

@@ -75,7 +75,7 @@ pub use enara_base::{
     Batch, Chain, Clock, ClockReading, DeviceStats, Drain, Error, ErrorKind, Event, Fencing, Flow,
     GatherBatch, Info, LlqInfo, LlqMapping, Moderation, NoRoom, Offloads, Packet, Protocol,
     QueueStats, Refusal, RegisteredMemory, ResetCause, Rule, RuleId, Sent, Stats, Timestamp,
-    TxMode, XdpInfo, XdpMode,
+    TxMode, TxTimestamp, XdpInfo, XdpMode,
 };
 
 pub use port::Port;

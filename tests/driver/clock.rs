@@ -6,7 +6,7 @@ use enara::{Clock, ClockReading, Config, ErrorKind};
 use enara_model::{Fault, Options, Profile, Quirks};
 use enara_tests::{Rig, frames, model};
 
-fn device_time(rig: &Rig) -> SystemTime {
+pub fn device_time(rig: &Rig) -> SystemTime {
     SystemTime::UNIX_EPOCH + Options::default().epoch + rig.model.now()
 }
 

@@ -26,6 +26,7 @@ fn bad_settings() -> Vec<(Config, ErrorKind, &'static str)> {
         (new().rss_table(std::iter::repeat(0)), InvalidInput, "give 1 to 128 entries"),
         (new().tx_mode(TxMode::Llq256), Unsupported, "no LLQ"),
         (new().fragment_bypass(true), Unsupported, "no fragment bypass"),
+        (new().tx_timestamps(true), Unsupported, "no Tx timestamps"),
         (new().rss_key([1; 40]), Unsupported, "RSS key"),
         (new().rss_function(HashFunction::Crc32), Unsupported, "RSS key or function"),
     ]

@@ -19,7 +19,9 @@ fn config(rng: &mut Rng) -> Config {
 }
 
 fn rig(seed: u64, rng: &mut Rng) -> Rig {
-    Rig::on(model(Profile::all()[seed as usize % 5].clone()).seed(seed), config(rng))
+    let profile = Profile::all()[seed as usize % 5].clone();
+    let config = config(rng).tx_timestamps(profile.tx_timestamps && seed.is_multiple_of(2));
+    Rig::on(model(profile).seed(seed), config)
 }
 
 /// Reads all of each packet, so that Valgrind sees a byte in a free buffer or past its own.

@@ -22,4 +22,5 @@ mod soak;
 mod soundness;
 mod steering;
 mod transmit;
+mod tx_timestamps;
 mod watchdog;

@@ -196,6 +196,7 @@ pub fn what_stands_in_the_way_is_named() {
         ("xdp:ours", Config::new().queues(0), ErrorKind::InvalidInput, "from 1 to 1"),
         ("xdp:ours", Config::new().rx_ring(1000), ErrorKind::InvalidInput, "power of two"),
         ("xdp:ours", Config::new().fragment_bypass(true), ErrorKind::InvalidInput, "frag_bypass=1"),
+        ("xdp:ours", Config::new().tx_timestamps(true), ErrorKind::Unsupported, "no Tx timestamps"),
         ("xdp:peer", Config::new(), ErrorKind::InUse, "stop the program"),
         ("xdp:ours,zero-copy=on", Config::new(), ErrorKind::Unsupported, "leave out zero-copy"),
         ("xdp:bridge0,mode=native", Config::new(), ErrorKind::Unsupported, "mode=generic"),

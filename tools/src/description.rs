@@ -69,6 +69,7 @@ struct Offered {
     interrupts: bool,
     hardware_clock: bool,
     hardware_timestamps: bool,
+    tx_timestamps: bool,
     fragment_bypass: bool,
 }
 
@@ -167,6 +168,7 @@ impl Offered {
             interrupts: info.interrupts,
             hardware_clock: info.hardware_clock,
             hardware_timestamps: info.hardware_timestamps,
+            tx_timestamps: info.tx_timestamps,
             fragment_bypass: info.fragment_bypass,
         }
     }
@@ -224,6 +226,7 @@ impl fmt::Display for Description {
             offer("interrupts", &yes(offered.interrupts)),
             offer("hardware clock", &yes(offered.hardware_clock)),
             offer("hardware timestamps", &yes(offered.hardware_timestamps)),
+            offer("Tx timestamps", &yes(offered.tx_timestamps)),
             offer("fragment bypass", &yes(offered.fragment_bypass)),
         ]);
         table(f, rows)

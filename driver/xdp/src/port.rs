@@ -230,6 +230,10 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
             "the kernel controls the fragment bypass of {name}: load Amazon's driver with enable_frag_bypass=1"
         ));
     }
+    if settings.tx_timestamps {
+        let message = "an AF_XDP port has no Tx timestamps: leave them off, or bind the ENA";
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
     let mut info = Info::default();
     info.name = format!("xdp:{name}");
     info.mac = interface.mac;

@@ -12,7 +12,7 @@ use enara_base::wake::sleep_on;
 use crate::backend::{Backend, Control, backend, control};
 #[cfg(feature = "capture")]
 use crate::tap::is_anyone_capturing;
-use crate::{Batch, Chain, Error, Packet, Port, QueueStats, Sent};
+use crate::{Batch, Chain, Error, Packet, Port, QueueStats, Sent, TxTimestamp};
 
 /// Devices do lose interrupts, so no sleep is longer than this.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -231,6 +231,30 @@ impl Queue {
     /// If the queue is closed for good.
     pub fn poll_sent(&mut self) -> Result<usize, Error> {
         backend!(&mut self.backend, queue => queue.poll_sent())
+    }
+
+    /// The oldest unread time of departure, if the port has
+    /// [Tx timestamps](crate::Config::tx_timestamps) on. It does not wait.
+    ///
+    /// They come in the order of the device's completions, which need not be that of sending. The
+    /// queue keeps the last 2,048. A frame that a reset or resize cut off has none.
+    ///
+    /// ```
+    /// # #[cfg(feature = "model")] {
+    /// let port = enara::Port::open("model:nitro-v6", enara::Config::new().tx_timestamps(true))?;
+    /// let mut queue = port.take_queue(0)?;
+    /// let mut batch = enara::Batch::new();
+    /// queue.alloc_batch(&mut batch, 1);
+    /// batch[0].append(60)?;
+    /// let number = queue.stats().tx_cnt;
+    /// queue.send(&mut batch)?;
+    /// while queue.poll_sent()? > 0 {}
+    /// assert_eq!(queue.next_tx_timestamp().unwrap().number, number);
+    /// # }
+    /// # Ok::<(), enara::Error>(())
+    /// ```
+    pub fn next_tx_timestamp(&mut self) -> Option<TxTimestamp> {
+        backend!(&mut self.backend, queue => queue.next_tx_timestamp(), _ => None)
     }
 
     /// Asks for the queue's descriptor to become readable when there is something to do, and says

@@ -27,7 +27,7 @@ use super::status::SharedStatus;
 use super::steering::Rules;
 use super::watchdog::Watchdog;
 use crate::Queue;
-use crate::data::{Attention, QueueShared, Stamping};
+use crate::data::{Attention, QueueShared};
 
 pub(crate) struct Controller {
     pub(super) device: Device,
@@ -262,12 +262,8 @@ impl Controller {
             plan = self.plan_for(&self.settings)?;
         }
         let pool = self.pool_for(&plan)?;
-        if plan.queue.rx.stamping == Stamping::Hardware {
-            self.device.set(
-                "turn timestamps on",
-                FeatureId::TIMESTAMPS,
-                &Timestamps { rx: 1, ..Timestamps::default() },
-            )?;
+        if plan.timestamps() != Timestamps::default() {
+            self.device.set("turn timestamps on", FeatureId::TIMESTAMPS, &plan.timestamps())?;
         }
         self.device.events.grant(&self.device.registers);
         self.apply(plan, pool)?;

@@ -22,6 +22,7 @@ pub(super) struct DeviceFeatures {
     pub moderation: Option<Moderation>,
     pub clock: Option<Phc>,
     pub rx_timestamps: bool,
+    pub tx_timestamps: bool,
 }
 
 impl DeviceFeatures {
@@ -40,7 +41,8 @@ impl DeviceFeatures {
             rss_function: reader.get(FeatureId::RSS_FUNCTION)?,
             moderation: reader.get(FeatureId::MODERATION)?,
             clock: reader.get::<Phc>(FeatureId::PHC)?.filter(|clock| clock.version == 0),
-            rx_timestamps: timestamps.is_some_and(|timestamps| timestamps.rx != 0),
+            rx_timestamps: timestamps.is_some_and(|timestamps| timestamps.rx == 1),
+            tx_timestamps: timestamps.is_some_and(|timestamps| timestamps.tx == 1),
         })
     }
 

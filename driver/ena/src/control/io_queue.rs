@@ -8,7 +8,7 @@ use enara_defs::admin::{
     Command, CqCreated, CreateCq, CreateSq, DestroyCq, DestroySq, Direction, NO_VECTOR, Opcode,
     Placement, SqCreated,
 };
-use enara_defs::io::{DESCRIPTOR_BYTES, TxCompletion};
+use enara_defs::io::{DESCRIPTOR_BYTES, LongTxCompletion, TxCompletion};
 use enara_defs::regs::numa;
 use enara_hal::llq::Window;
 use enara_hal::{Doorbell, Ring};
@@ -16,7 +16,7 @@ use enara_hal::{Doorbell, Ring};
 use super::device::Device;
 use super::dma::Block;
 use super::plan::QueuePlan;
-use crate::data::{Gate, Generation, Interrupt, RxRing, Submissions, TxRing};
+use crate::data::{Attention, Gate, Generation, Interrupt, RxRing, Submissions, TxRing, TxStamps};
 
 /// The host memory of an I/O queue's rings.
 pub(super) struct RingMemory {
@@ -30,13 +30,17 @@ pub(super) struct RingMemory {
 impl RingMemory {
     pub fn new(device: &mut Device, plan: &QueuePlan) -> Result<Self, Error> {
         let (dma, tx, rx) = (&mut device.dma, plan.tx, plan.rx);
+        let tx_completion = match plan.tx_timestamps {
+            true => size_of::<LongTxCompletion>(),
+            false => size_of::<TxCompletion>(),
+        };
         Ok(Self {
             tx_submissions: tx
                 .llq
                 .is_none()
                 .then(|| dma.block(tx.depth * DESCRIPTOR_BYTES))
                 .transpose()?,
-            tx_completions: dma.block(tx.depth * size_of::<TxCompletion>())?,
+            tx_completions: dma.block(tx.depth * tx_completion)?,
             rx_submissions: dma.block(rx.depth * DESCRIPTOR_BYTES)?,
             rx_completions: dma.block(rx.depth * rx.completion_size())?,
         })
@@ -102,10 +106,16 @@ impl IoQueue {
         });
         let rx_rings =
             [&memory.rx_submissions, &memory.rx_completions].map(|block| block.memory.clone());
-        let tx_completions = memory.tx_completions.memory.clone();
+        let (gate, mut tx_stamps) = (Arc::<Gate>::default(), None);
+        let mut tx_completions = memory.tx_completions.memory.clone();
+        if plan.tx_timestamps {
+            let (stamps, short) = TxStamps::new(tx_completions, plan.tx.depth)?;
+            (tx_stamps, tx_completions) = (Some(Box::new(stamps)), short);
+            gate.raise(Attention::Stamp);
+        }
         let memory = Arc::new(memory);
         let rings = Generation {
-            gate: Arc::default(),
+            gate,
             fault: Arc::default(),
             tx: TxRing::new(
                 plan.tx,
@@ -113,6 +123,7 @@ impl IoQueue {
                 tx_completions,
                 doorbell(device, tx.sq.doorbell)?,
             ),
+            tx_stamps,
             rx: RxRing::new(plan.rx, room, rx_rings, doorbell(device, rx.sq.doorbell)?),
             interrupt: interrupt
                 .transpose()?

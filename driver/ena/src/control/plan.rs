@@ -10,7 +10,8 @@ use enara_base::{
     Chain, Error, Info, LlqInfo, LlqMapping, Moderation, Offloads, Settings, TxMode, fail,
 };
 use enara_defs::feature::{
-    self, Capabilities, EntrySize, FeatureId, HeaderPlace, LlqFlags, RxOffloads, Stride, TxOffloads,
+    self, Capabilities, EntrySize, FeatureId, HeaderPlace, LlqFlags, RxOffloads, Stride,
+    Timestamps, TxOffloads,
 };
 use enara_defs::io::DESCRIPTOR_BYTES;
 use enara_hal::Identity;
@@ -39,6 +40,7 @@ pub(super) struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct QueuePlan {
     pub tx: TxConfig,
+    pub tx_timestamps: bool,
     pub rx: RxConfig,
     /// `None` if the queues have no vectors.
     pub moderation: Option<Moderation>,
@@ -65,6 +67,10 @@ impl Plan {
                 Unsupported,
                 "the device has no fragment bypass: leave it off, or use a newer instance type"
             );
+        }
+        let tx_timestamps = settings.tx_timestamps;
+        if tx_timestamps && !features.tx_timestamps {
+            fail!(Unsupported, "the device has no Tx timestamps: leave them off");
         }
         let must_be_zero = features.attributes.capabilities.contains(Capabilities::MUST_BE_ZERO);
         let tx = TxConfig {
@@ -122,20 +128,27 @@ impl Plan {
         info.interrupts = io_vectors(identity).is_some();
         info.hardware_clock = features.clock.is_some();
         info.hardware_timestamps = features.rx_timestamps;
+        info.tx_timestamps = features.tx_timestamps;
         info.fragment_bypass = features.has(FeatureId::FRAGMENT_BYPASS);
 
         let moderation = settings.interrupts.filter(|_| info.interrupts);
         let woken_by_timer = settings.interrupts.is_some() && !info.interrupts;
-        let queue = QueuePlan { tx, rx, moderation, woken_by_timer, moderation_unit };
+        let queue =
+            QueuePlan { tx, tx_timestamps, rx, moderation, woken_by_timer, moderation_unit };
         Ok(Self { queue, llq: llq.map(|llq| llq.request), fragment_bypass, memory, rss, info })
+    }
+
+    /// The directions that the device is to stamp.
+    pub fn timestamps(&self) -> Timestamps {
+        let rx = self.queue.rx.stamping == Stamping::Hardware;
+        Timestamps { tx: self.queue.tx_timestamps.into(), rx: rx.into(), ..Timestamps::default() }
     }
 
     /// Whether going from this plan to `next` changes what can be set only before any queue exists,
     /// or ends the fragment bypass, which Amazon's driver never does by a command.
     pub fn needs_reset_for(&self, next: &Self) -> bool {
-        let long_completions = |plan: &Self| plan.queue.rx.stamping == Stamping::Hardware;
         self.llq != next.llq
-            || long_completions(self) != long_completions(next)
+            || self.timestamps() != next.timestamps()
             || (self.fragment_bypass && !next.fragment_bypass)
     }
 }

@@ -29,6 +29,8 @@ pub(crate) enum Attention {
     Retune = 4,
     /// The rings before these still hold frames to deliver.
     Drain = 8,
+    /// The Tx completions have timestamps to collect. This is never cleared.
+    Stamp = 16,
 }
 
 /// The gate of one generation of rings. The owner writes it on each burst, so it has its own lines.

@@ -7,6 +7,7 @@ mod queue;
 mod rx;
 mod shared;
 mod tx;
+mod tx_stamps;
 
 pub(crate) use gate::{Attention, Gate};
 pub(crate) use interrupt::Interrupt;
@@ -15,3 +16,4 @@ pub(crate) use rx::{RxConfig, RxRing, Stamping};
 pub(crate) use shared::{Generation, QueueShared};
 
 pub(crate) use tx::{LlqConfig, MAX_TX_DEPTH, Submissions, TxConfig, TxRing, TxTimeout};
+pub(crate) use tx_stamps::TxStamps;

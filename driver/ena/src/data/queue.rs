@@ -7,7 +7,7 @@ use std::sync::Arc;
 use enara_base::driver::{bus_addresses, chain_parts, completed};
 use enara_base::{
     Batch, Cache, Chain, Error, GatherBatch, Packet, QueueCounters, Refusal, RegisteredMemory,
-    ResetCause, Sent, fail,
+    ResetCause, Sent, TxTimestamp, fail,
 };
 use enara_hal::barrier;
 
@@ -167,6 +167,11 @@ impl Queue {
         }
         self.rings.tx.release_external();
         Ok(self.rings.tx.in_flight())
+    }
+
+    pub fn next_tx_timestamp(&mut self) -> Option<TxTimestamp> {
+        self.poll_requests();
+        self.rings.tx_stamps.as_mut()?.pop()
     }
 
     pub fn arm(&mut self) -> Result<bool, Error> {
@@ -347,11 +352,23 @@ impl Queue {
     /// Handles the controller's requests. Returns whether the rings are running.
     #[cold]
     fn handle_requests(&mut self) -> Result<bool, Error> {
+        if !self.rings.gate.is_clear() {
+            self.serve_requests();
+        }
+        match self.shared.closed.get() {
+            Some(closed) => Err(closed.error.clone()),
+            None => Ok(!self.rings.gate.wants(Attention::Stop)),
+        }
+    }
+
+    #[cold]
+    fn serve_requests(&mut self) {
         if self.rings.gate.wants(Attention::Stop)
             && let Some(new_rings) = self.shared.new_rings.pop()
         {
             self.switch_rings(new_rings);
         }
+        self.collect_tx_stamps();
         if self.rings.gate.wants(Attention::Retune) {
             self.rings.gate.clear(Attention::Retune);
             self.cache.set_limit(self.shared.cache_limit());
@@ -364,9 +381,12 @@ impl Queue {
                 self.check(outcome);
             }
         }
-        match self.shared.closed.get() {
-            Some(closed) => Err(closed.error.clone()),
-            None => Ok(!self.rings.gate.wants(Attention::Stop)),
+    }
+
+    fn collect_tx_stamps(&mut self) {
+        if let Some(stamps) = &mut self.rings.tx_stamps {
+            stamps.collect(self.shared.counters.tx_cnt.get(), self.rings.tx.newest_ids());
+            self.reap();
         }
     }
 
@@ -378,6 +398,11 @@ impl Queue {
     }
 
     fn switch_rings(&mut self, mut new_rings: Box<NewRings>) {
+        self.collect_tx_stamps();
+        if let (Some(new), Some(old)) = (&mut new_rings.rings.tx_stamps, &mut self.rings.tx_stamps)
+        {
+            new.inherit(old);
+        }
         mem::swap(&mut self.rings, &mut new_rings.rings);
         if !self.cache.pool().is(new_rings.cache.pool()) {
             mem::swap(&mut self.cache, &mut new_rings.cache);

@@ -9,12 +9,13 @@ use crossbeam_queue::ArrayQueue;
 use enara_base::wake::EventFd;
 use enara_base::{Cache, Error, QueueCounters, ResetCause};
 
-use super::{Gate, Interrupt, RxRing, TxRing, TxTimeout};
+use super::{Gate, Interrupt, RxRing, TxRing, TxStamps, TxTimeout};
 
 /// A queue's rings between one reset or resize and the next.
 pub(crate) struct Generation {
     pub gate: Arc<Gate>,
     pub tx: TxRing,
+    pub tx_stamps: Option<Box<TxStamps>>,
     pub rx: RxRing,
     pub interrupt: Option<Interrupt>,
     /// The fault for which the polling thread stopped these rings.

@@ -200,9 +200,14 @@ impl InFlight {
     }
 
     /// The table indices of the requests in flight.
-    fn places(&self) -> impl Iterator<Item = usize> + use<> {
+    fn places(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
         let (head, depth) = (self.head.index(self.depth), self.depth);
         (head..head + self.len()).map(move |place| place & (depth - 1))
+    }
+
+    /// The ids in flight. Those sent since the last completion come first, newest first.
+    pub fn newest_ids(&self) -> impl Iterator<Item = u16> {
+        self.places().rev().filter_map(|place| Some(self.table.requests.get(place)?.id()))
     }
 
     /// The polling thread runs audits, so a packet ages only while its queue is polled, and a

@@ -94,6 +94,10 @@ impl TxRing {
         self.in_flight.len()
     }
 
+    pub(super) fn newest_ids(&self) -> impl Iterator<Item = u16> {
+        self.in_flight.newest_ids()
+    }
+
     #[inline(always)]
     pub(super) fn reap(&mut self, cache: &mut Cache) -> Result<(), ResetCause> {
         self.in_flight.reap(cache)
