@@ -8,7 +8,7 @@ use crate::rss::{self, HashFunction};
 use crate::{Error, MAX_ROOM, NEAR, Pool, fail};
 
 /// The most queues on a port.
-pub const MAX_QUEUES: usize = 32;
+pub const MAX_QUEUES: usize = 128;
 
 /// The largest MTU of any port.
 pub const MAX_MTU: usize = 9216;
@@ -41,6 +41,8 @@ pub struct Settings {
     pub fencing: Fencing,
     pub interrupts: Option<Moderation>,
     pub timestamps: bool,
+    pub tx_timestamps: bool,
+    pub fragment_bypass: bool,
     pub rss_key: Option<rss::Key>,
     pub rss_function: Option<HashFunction>,
     pub rss_table: Option<Vec<usize>>,
@@ -60,6 +62,8 @@ impl Default for Settings {
             fencing: Fencing::PerDoorbell,
             interrupts: None,
             timestamps: false,
+            tx_timestamps: false,
+            fragment_bypass: false,
             rss_key: None,
             rss_function: None,
             rss_table: None,

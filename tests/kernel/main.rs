@@ -4,6 +4,7 @@
 //! network namespace. With no name this lists them.
 
 mod filter;
+mod hints;
 mod multicast;
 mod rig;
 mod tcp;
@@ -22,6 +23,7 @@ fn main() {
         xdp::a_sleeper_wakes_for_a_frame_a_close_and_a_removal,
         xdp::a_poller_learns_of_a_removal_and_outlasts_a_link_that_goes_down,
         xdp::every_buffer_comes_home,
+        xdp::a_poller_with_no_frames_waiting_keeps_no_buffer_from_the_kernel,
         xdp::foreign_packets_and_chains_are_copied,
         xdp::what_stands_in_the_way_is_named,
         xdp::the_default_route_and_ssh_are_not_taken_unless_forced,
@@ -29,6 +31,8 @@ fn main() {
         multicast::a_snooping_bridge_learns_keeps_and_forgets_our_groups,
         multicast::the_kernels_fragments_and_broadcasts_are_delivered,
         multicast::the_kernel_receives_our_multicasts_and_broadcasts,
+        hints::a_native_port_has_the_drivers_hash,
+        hints::without_hints_a_frame_has_no_hash,
         tcp::fifty_connections_on_each_of_four_queues,
         tcp::a_transfer_survives_drops_and_a_reset,
         tcp::the_kernel_dials_us,

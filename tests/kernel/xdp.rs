@@ -136,6 +136,17 @@ pub fn every_buffer_comes_home() {
     }
 }
 
+pub fn a_poller_with_no_frames_waiting_keeps_no_buffer_from_the_kernel() {
+    let _veth = Veth::new("");
+    ip("-6 address flush dev peer"); // So that the kernel says nothing unasked.
+    let mut mirror = mirror("native", Config::new().rx_ring(256).buffers(512).lpc_size(0));
+    for _ in 0..3 {
+        mirror.round_trip(US[0], b"one frame");
+        mirror.poll();
+        assert_eq!(mirror.port.stats().buffers_free, 512 - 256);
+    }
+}
+
 pub fn foreign_packets_and_chains_are_copied() {
     let _veth = Veth::new("");
     let Mirror { port, mut queues, host } = mirror("native", Config::new().timestamps(true));
@@ -184,6 +195,8 @@ pub fn what_stands_in_the_way_is_named() {
         ("xdp:ours", Config::new().queues(2), ErrorKind::InvalidInput, "from 1 to 1"),
         ("xdp:ours", Config::new().queues(0), ErrorKind::InvalidInput, "from 1 to 1"),
         ("xdp:ours", Config::new().rx_ring(1000), ErrorKind::InvalidInput, "power of two"),
+        ("xdp:ours", Config::new().fragment_bypass(true), ErrorKind::InvalidInput, "frag_bypass=1"),
+        ("xdp:ours", Config::new().tx_timestamps(true), ErrorKind::Unsupported, "no Tx timestamps"),
         ("xdp:peer", Config::new(), ErrorKind::InUse, "stop the program"),
         ("xdp:ours,zero-copy=on", Config::new(), ErrorKind::Unsupported, "leave out zero-copy"),
         ("xdp:bridge0,mode=native", Config::new(), ErrorKind::Unsupported, "mode=generic"),

@@ -1,4 +1,4 @@
-//! The interface between the driver and the device's transport: VFIO or the model.
+//! The interface between the driver and the device's transport: a card or the model.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -77,6 +77,6 @@ pub struct Identity {
     pub revision: u8,
     /// The function's NUMA node, where known.
     pub numa_node: Option<u32>,
-    /// The size of the MSI-X table.
+    /// The size of the MSI-X table, or 0 if its interrupts cannot be routed.
     pub vectors: u16,
 }

@@ -64,9 +64,10 @@ impl Port {
             // Our buffers fill the card's ring, and some cards drop flows if it is partly empty.
             info.rx_ring = interface.rx_ring.next_power_of_two().clamp(DEFAULT_RING, MAX_RING);
         }
+        zero_copy::check_ring(&interface, &options, info.rx_ring)?;
         let mapped = make_pool(&interface, settings, &mut info)?;
         let (sockets, program, mode) =
-            attach(&interface, &options, mapped.pool(), &info, zero_copy)?;
+            attach(&interface, &options, mapped.pool(), &info, zero_copy, settings.timestamps)?;
         let handles: Vec<_> = sockets.iter().map(|socket| socket.handle().clone()).collect();
         let shared = !options.filter.takes_everything();
         info.xdp =
@@ -237,6 +238,14 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
         || settings.rss_table.is_some()
     {
         return invalid(format!("the kernel controls the RSS of {name}: set it with `ethtool -X`"));
+    } else if settings.fragment_bypass {
+        return invalid(format!(
+            "the kernel controls the fragment bypass of {name}: load Amazon's driver with enable_frag_bypass=1"
+        ));
+    }
+    if settings.tx_timestamps {
+        let message = "an AF_XDP port has no Tx timestamps: leave them off, or bind the ENA";
+        return Err(Error::new(ErrorKind::Unsupported, message));
     }
     let mut info = Info::default();
     info.name = format!("xdp:{name}");
@@ -250,6 +259,7 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
     info.tx_ring = settings.tx_ring.unwrap_or(DEFAULT_RING);
     info.max_tx_ring = MAX_RING;
     info.max_tx_segments = Chain::MAX_SEGMENTS;
+    info.interrupts = true;
     check_range("the MTU", info.mtu, 128..=info.max_mtu)?;
     check_range("the number of queues", info.queues, 1..=info.max_queues)?;
     match [info.rx_ring, info.tx_ring]

@@ -10,7 +10,8 @@ use enara_base::{
     Chain, Error, Info, LlqInfo, LlqMapping, Moderation, Offloads, Settings, TxMode, fail,
 };
 use enara_defs::feature::{
-    self, Capabilities, EntrySize, HeaderPlace, LlqFlags, RxOffloads, Stride, TxOffloads,
+    self, Capabilities, EntrySize, FeatureId, HeaderPlace, LlqFlags, RxOffloads, Stride,
+    Timestamps, TxOffloads,
 };
 use enara_defs::io::DESCRIPTOR_BYTES;
 use enara_hal::Identity;
@@ -29,6 +30,7 @@ pub(super) struct Plan {
     pub queue: QueuePlan,
     /// The LLQ settings to send, if there is to be one.
     pub llq: Option<feature::Llq>,
+    pub fragment_bypass: bool,
     pub memory: Memory,
     pub rss: Rss,
     pub info: Info,
@@ -38,8 +40,12 @@ pub(super) struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct QueuePlan {
     pub tx: TxConfig,
+    pub tx_timestamps: bool,
     pub rx: RxConfig,
+    /// `None` if the queues have no vectors.
     pub moderation: Option<Moderation>,
+    /// The queues may sleep although they have none, as the watchdog wakes them.
+    pub woken_by_timer: bool,
     pub moderation_unit: Option<Duration>,
 }
 
@@ -55,6 +61,17 @@ impl Plan {
         let limits = Limits::new(settings, features, identity, llq.as_ref())?;
         check_range("the number of queues", settings.queues, 1..=limits.queues)?;
         check_range("the MTU", settings.mtu, limits.mtu.clone())?;
+        let fragment_bypass = settings.fragment_bypass;
+        if fragment_bypass && !features.has(FeatureId::FRAGMENT_BYPASS) {
+            fail!(
+                Unsupported,
+                "the device has no fragment bypass: leave it off, or use a newer instance type"
+            );
+        }
+        let tx_timestamps = settings.tx_timestamps;
+        if tx_timestamps && !features.tx_timestamps {
+            fail!(Unsupported, "the device has no Tx timestamps: leave them off");
+        }
         let must_be_zero = features.attributes.capabilities.contains(Capabilities::MUST_BE_ZERO);
         let tx = TxConfig {
             depth: ring_depth("Tx", settings.tx_ring, limits.tx_ring)?,
@@ -108,17 +125,31 @@ impl Plan {
             .collect();
         info.offloads = describe_offloads(features);
         info.steering_slots = features.steering_slots();
+        info.interrupts = io_vectors(identity).is_some();
         info.hardware_clock = features.clock.is_some();
         info.hardware_timestamps = features.rx_timestamps;
+        info.tx_timestamps = features.tx_timestamps;
+        info.fragment_bypass = features.has(FeatureId::FRAGMENT_BYPASS);
 
-        let queue = QueuePlan { tx, rx, moderation: settings.interrupts, moderation_unit };
-        Ok(Self { queue, llq: llq.map(|llq| llq.request), memory, rss, info })
+        let moderation = settings.interrupts.filter(|_| info.interrupts);
+        let woken_by_timer = settings.interrupts.is_some() && !info.interrupts;
+        let queue =
+            QueuePlan { tx, tx_timestamps, rx, moderation, woken_by_timer, moderation_unit };
+        Ok(Self { queue, llq: llq.map(|llq| llq.request), fragment_bypass, memory, rss, info })
     }
 
-    /// Whether going from this plan to `next` changes what can be set only before any queue exists.
+    /// The directions that the device is to stamp.
+    pub fn timestamps(&self) -> Timestamps {
+        let rx = self.queue.rx.stamping == Stamping::Hardware;
+        Timestamps { tx: self.queue.tx_timestamps.into(), rx: rx.into(), ..Timestamps::default() }
+    }
+
+    /// Whether going from this plan to `next` changes what can be set only before any queue exists,
+    /// or ends the fragment bypass, which Amazon's driver never does by a command.
     pub fn needs_reset_for(&self, next: &Self) -> bool {
-        let long_completions = |plan: &Self| plan.queue.rx.stamping == Stamping::Hardware;
-        self.llq != next.llq || long_completions(self) != long_completions(next)
+        self.llq != next.llq
+            || self.timestamps() != next.timestamps()
+            || (self.fragment_bypass && !next.fragment_bypass)
     }
 }
 
@@ -142,9 +173,8 @@ impl Limits {
         let device = &features.limits;
         let (tx_sqs, tx_sq_depth) =
             llq.map_or((device.tx_sqs, device.tx_sq_depth), |llq| (llq.queues, llq.depth));
-        // Vector 0 is the admin queue's, and without a table all traffic goes to one queue.
-        let vectors =
-            settings.interrupts.map_or(u32::MAX, |_| identity.vectors.saturating_sub(1).into());
+        let vectors = settings.interrupts.and(io_vectors(identity)).unwrap_or(u32::MAX);
+        // Without a table all traffic goes to one queue.
         let rss_queues = features.rss_table.map_or(1, |_| u32::MAX);
         let counts = [tx_sqs, device.tx_cqs, device.rx_sqs, device.rx_cqs, vectors, rss_queues];
         let depth = |sq: u32, cq: u32, most: usize| {
@@ -249,6 +279,11 @@ impl LlqPlan {
     fn fits_a_burst(&self, descriptors: usize) -> bool {
         self.config.burst_entries.is_none_or(|burst| self.config.entries(descriptors) <= burst)
     }
+}
+
+/// The vectors for queues, if there are any. Vector 0 is the admin queue's.
+fn io_vectors(identity: &Identity) -> Option<u32> {
+    (identity.vectors > 1).then(|| u32::from(identity.vectors) - 1)
 }
 
 fn ring_depth(side: &str, wanted: Option<usize>, most: usize) -> Result<usize, Error> {
