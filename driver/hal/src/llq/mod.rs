@@ -85,7 +85,9 @@ impl<const N: usize> Slot<N> {
         // No cache line beyond the frame's is read, but for the last of the longest frames.
         match packet.len() {
             ..=SHORT_FRAME => self.write(lanes, descriptors, start, packet, filled..SHORT_FRAME),
-            ..=TWO_LINES => self.write(lanes, descriptors, start, packet, SHORT_FRAME..TWO_LINES),
+            len if len <= TWO_LINES => {
+                self.write(lanes, descriptors, start, packet, SHORT_FRAME..TWO_LINES)
+            }
             _ => self.write(lanes, descriptors, start, packet, TWO_LINES..Self::INLINE),
         }
     }
