@@ -164,3 +164,57 @@ fn a_dropped_stream_does_not_wait_for_ever_on_a_peer_that_never_reads_or_closes(
         assert_eq!(network.stacks[CLIENT].take_unreported_loss() > 0, len > 1);
     }
 }
+
+/// TSval and TSecr of an IPv4 frame.
+fn timestamps(frame: &[u8]) -> Option<[&[u8]; 2]> {
+    let option = frame[54..].strip_prefix(&[1, 1, TIMESTAMPS, 10])?;
+    Some([&option[..4], &option[4..8]])
+}
+
+#[test]
+fn the_answer_to_a_repeated_syn_echoes_its_timestamp() {
+    let mut network = Network::quick();
+    network.keeps_log = true;
+    network.drop_next[SERVER] = 1;
+    network.dial(1);
+    network.run_for(SECOND / 2);
+    let mut syn = network.log[0].2.clone();
+    let later = u32::from_be_bytes(syn[58..62].try_into().unwrap()).wrapping_add(500);
+    syn[58..62].copy_from_slice(&later.to_be_bytes());
+    network.inject(SERVER, &syn);
+    network.flush();
+    let answer = &network.log.last().unwrap().2;
+    assert_eq!(timestamps(answer).unwrap()[1], timestamps(&syn).unwrap()[0]);
+}
+
+#[test]
+fn a_connections_reset_has_timestamps() {
+    let mut network = Network::quick();
+    let ids = network.connect(1);
+    network.keeps_log = true;
+    network.stacks[CLIENT].abort(ids[CLIENT], network.now);
+    assert_eq!(network.read(SERVER, ids[SERVER]), Err(Failure::Reset));
+    assert!(timestamps(&network.log[0].2).is_some());
+}
+
+#[test]
+fn a_path_that_outlasts_the_first_timeout_does_not_time_data_out() {
+    for stripped in [vec![], vec![TIMESTAMPS]] {
+        let mut network = Network::new(Path { delay: 700 * MS, stripped, ..Path::default() });
+        let client = network.dial(1);
+        network.until(|it| it.stacks[CLIENT].connected(client)).unwrap();
+        network.write(CLIENT, client, b"order");
+        network.run_for(2 * SECOND);
+        assert_eq!(network.stacks[CLIENT].unacknowledged(client), 0);
+        assert_eq!(network.stats(CLIENT, client).timeouts, 0);
+    }
+}
+
+#[test]
+fn a_lost_syn_does_not_make_the_next_loss_cost_a_timeout() {
+    let mut network = Network::quick();
+    network.drop_next[CLIENT] = 1;
+    let ids = network.connect(1);
+    network.drop_next[CLIENT] = 1;
+    assert!(network.exchange(ids) < 10 * MS);
+}

@@ -1,6 +1,6 @@
 //! Loss, reordering, congestion and small MTUs.
 
-use enara_net::tcp::{Segment, Settings};
+use enara_net::tcp::{Flags, Segment, Settings};
 
 use crate::network::*;
 
@@ -166,4 +166,80 @@ fn retransmissions_back_off_from_the_least_timeout_that_was_set() {
     );
     let gaps: Vec<_> = network.log.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
     assert_eq!(gaps, [1100, 2200, 4400, 8800]);
+}
+
+#[test]
+fn a_black_hole_is_found_while_short_segments_keep_getting_through() {
+    let path = Path { mtu: Some(1500), ..path(50) };
+    let mut network = Network::with(path, Settings { mtu: 9001, ..settings() }, false, 1);
+    let ids = network.connect(1);
+    network.write(CLIENT, ids[CLIENT], &[1; 2000]);
+    for _ in 0..40 {
+        network.run_for(50 * MS);
+        network.write(CLIENT, ids[CLIENT], b"heartbeat");
+    }
+    assert!(network.stats(SERVER, ids[SERVER]).bytes_received > 2000);
+}
+
+#[test]
+fn marks_are_echoed_though_the_syn_was_repeated_without_ecn() {
+    let mut network = Network::with(path(50), Settings { ecn: true, ..settings() }, false, 1);
+    network.drop_next[SERVER] = 1;
+    let ids = network.connect(1);
+    network.write(SERVER, ids[SERVER], b"marked");
+    let mut frame = network.links[SERVER].written.pop().unwrap();
+    assert_eq!(frame[15], 2, "the server agreed to ECN");
+    frame[15] = 3;
+    network.inject(CLIENT, &frame);
+    network.stacks[CLIENT].transmit(network.now, &mut network.links[CLIENT]);
+    let flags = network.links[CLIENT].written.iter().map(|it| Segment::parse(it).unwrap().flags);
+    assert_eq!(Vec::from_iter(flags), [Flags::ACK | Flags::ECE]);
+}
+
+/// Sends a first window of ten segments, of which the first `lost` are dropped, and hands the client
+/// the acknowledgement of each of the next `arrived`. Returns how many segments each draws.
+fn answers_to_sacks(lost: usize, arrived: usize) -> Vec<usize> {
+    let mut network = Network::new(path(50));
+    let ids = network.connect(1);
+    network.write(CLIENT, ids[CLIENT], &[0; 100_000]);
+    let flight = std::mem::take(&mut network.links[CLIENT].written);
+    network.now += 100;
+    let answer = |frame: &Vec<u8>| {
+        network.inject(SERVER, frame);
+        network.stacks[SERVER].transmit(network.now, &mut network.links[SERVER]);
+        let ack = network.links[SERVER].written.pop().unwrap();
+        network.inject(CLIENT, &ack);
+        network.stacks[CLIENT].transmit(network.now, &mut network.links[CLIENT]);
+        network.links[CLIENT].written.drain(..).count()
+    };
+    flight[lost..][..arrived].iter().map(answer).collect()
+}
+
+#[test]
+fn duplicate_acknowledgements_do_not_grow_the_window() {
+    assert_eq!(answers_to_sacks(1, 2), [1, 1]);
+}
+
+#[test]
+fn heavy_loss_is_repaired_no_faster_than_segments_arrive() {
+    assert_eq!(answers_to_sacks(6, 4)[2..], [1, 1]);
+}
+
+#[test]
+fn a_loss_that_the_same_burst_disproves_costs_no_window() {
+    let mut network = Network::new(path(50));
+    let ids = network.connect(1);
+    let before = network.stats(CLIENT, ids[CLIENT]).cwnd_bytes;
+    network.write(CLIENT, ids[CLIENT], &[0; 5 * 1448]);
+    let mut flight = std::mem::take(&mut network.links[CLIENT].written);
+    flight.rotate_left(1);
+    network.now += 100;
+    for frame in flight {
+        network.inject(SERVER, &frame);
+        network.stacks[SERVER].transmit(network.now, &mut network.links[SERVER]);
+    }
+    network.run_for(MS);
+    let stats = network.stats(CLIENT, ids[CLIENT]);
+    assert_eq!((stats.bytes_acked, stats.retrans), (5 * 1448, 0));
+    assert!(stats.cwnd_bytes >= before, "{stats:?}");
 }

@@ -8,7 +8,7 @@ use crate::tcp::segment::{
     Flags, FourTuple, Offer, Segment, TIMESTAMPS_LEN, Timestamps, initial, is_before,
 };
 use crate::tcp::send::{Congestion, INITIAL_RTO, PathMtu, Sender};
-use crate::tcp::settings::{NEVER, Settings};
+use crate::tcp::settings::{MILLISECOND, Micros, NEVER, Settings};
 use crate::tcp::state::State;
 
 /// A smaller MSS would let a peer make us spend a segment on every few bytes.
@@ -72,6 +72,7 @@ impl Connection {
             has_window_scale: false,
             recent_timestamp: None,
             timestamp_offset: identity.timestamp_offset,
+            heeds_marks: false,
             echoes_congestion: false,
             awaits_room: false,
             has_discarded: false,
@@ -94,6 +95,8 @@ impl Connection {
         self.has_window_scale = offer.window_shift.is_some();
         self.receiver.shift = if self.has_window_scale { settings.window_shift() } else { 0 };
         self.recent_timestamp = timestamps.map(|timestamps| timestamps.value);
+        // RFC 3168 section 6.1.1: the peer may have agreed to a first SYN that we then repeated without.
+        self.heeds_marks = offer.ecn && (self.owner == Owner::Listener || settings.ecn);
         let sender = &mut self.sender;
         sender.shift = offer.window_shift.unwrap_or(0);
         sender.has_sack = offer.sack;
@@ -103,13 +106,21 @@ impl Connection {
     }
 
     /// Our SYN has been acknowledged.
-    pub(super) fn establish(&mut self, cx: &Context<'_>) {
-        match self.unanswered {
-            0 => {} // A cookie does not say when it was sent.
-            1 => self.sender.rtt.sample(cx.now - self.heard_at),
-            2 => {}
-            // RFC 6928 section 2: more than one lost SYN is a sign of congestion.
-            _ => self.sender.congestion.cwnd = self.sender.path_mtu.mss(),
+    pub(super) fn establish(&mut self, ack: &Segment<'_>, cx: &Context<'_>) {
+        let elapsed = cx.now - self.heard_at;
+        match (self.unanswered, ack.timestamps.filter(|_| self.recent_timestamp.is_some())) {
+            (0, _) => {} // A cookie does not say when it was sent.
+            (1, _) => self.sender.rtt.sample(elapsed),
+            // The echo says which of our SYNs is answered, to within a tick.
+            (_, Some(Timestamps { echo, .. })) => {
+                let ticks = timestamp(self.timestamp_offset, cx.now).wrapping_sub(echo);
+                self.sender.rtt.sample(elapsed.min((Micros::from(ticks) + 1) * MILLISECOND));
+            }
+            (_, None) => self.sender.rtt.on_untimed_handshake(),
+        }
+        // RFC 6928 section 2: more than one lost SYN is a sign of congestion.
+        if self.unanswered > 2 {
+            self.sender.congestion.cwnd = self.sender.path_mtu.mss();
         }
         self.state = if self.sender.is_shut_down { State::FinWait1 } else { State::Established };
         self.state_at = NEVER;

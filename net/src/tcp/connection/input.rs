@@ -53,7 +53,7 @@ impl Connection {
             if ack != self.sender.next {
                 return Reply::Reset;
             }
-            self.establish(cx);
+            self.establish(segment, cx);
         }
         // RFC 5961 section 5: a blind attacker has to guess this number too.
         if ack > self.sender.next || ack + u64::from(self.sender.max_window) < self.sender.unacked {
@@ -78,7 +78,7 @@ impl Connection {
             let (offset, now) = (self.timestamp_offset, cx.now);
             self.sender.on_ack(segment, [seq, ack], || timestamp(offset, now), cx);
         }
-        if self.sender.has_ecn {
+        if self.heeds_marks {
             self.echoes_congestion &= !segment.has(Flags::CWR);
             if segment.is_marked {
                 self.echoes_congestion = true;
@@ -200,7 +200,12 @@ impl Connection {
                 self.receiver.ack_at = 0;
                 return true; // Both ends opened at once.
             } else {
-                self.owed |= Owed::SYN; // Our SYN-ACK was lost.
+                // Our SYN-ACK was lost. An old echo would have the peer time the wrong SYN.
+                if let (Some(recent), Some(new)) = (&mut self.recent_timestamp, segment.timestamps)
+                {
+                    *recent = new.value;
+                }
+                self.owed |= Owed::SYN;
             }
         }
         false
@@ -226,7 +231,7 @@ impl Connection {
         } else if segment.has(Flags::SYN) && self.is_resolved {
             self.synchronize(segment.seq, &segment.offer(), segment.timestamps, cx.settings);
             if segment.has(Flags::ACK) {
-                self.establish(cx);
+                self.establish(segment, cx);
                 self.accept_segment(segment, initial(segment.seq), self.sender.next, cx);
                 self.receiver.ack_at = 0;
             } else {

@@ -104,7 +104,11 @@ impl Connection {
         }
         if self.owed.contains(Owed::RESET) {
             let (seq, ack) = (self.sender.acceptable_seq() as u32, self.receiver.next as u32);
-            self.path.send(link, &Header::bare(seq, ack, Flags::RST | Flags::ACK), &[])?;
+            // RFC 7323 section 3.2: a reset should have timestamps too.
+            let value = timestamp(self.timestamp_offset, cx.now);
+            let timestamps = self.recent_timestamp.map(|echo| Timestamps { value, echo });
+            let header = Header { timestamps, ..Header::bare(seq, ack, Flags::RST | Flags::ACK) };
+            self.path.send(link, &header, &[])?;
             self.owed -= Owed::RESET;
         }
         if self.owed.contains(Owed::PROBE) {

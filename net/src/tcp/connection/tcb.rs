@@ -59,6 +59,8 @@ pub struct Connection {
     /// TS.Recent, if timestamps are in use (RFC 7323 section 4.3).
     pub(super) recent_timestamp: Option<u32>,
     pub(super) timestamp_offset: u32,
+    /// Whether the peer may send ECN-capable segments. It may even if we no longer do.
+    pub(super) heeds_marks: bool,
     /// Whether to set ECE: from a marked segment until the peer's CWR (RFC 3168 section 6.1.3).
     pub(super) echoes_congestion: bool,
     /// Whether a write found too little room, so that room is news.

@@ -212,17 +212,21 @@ impl Sender {
             }
             self.congestion.forbid_undo();
         }
+        let mut is_safe = ack.advance > 0;
         let delivered = if self.has_sack {
-            self.detect_losses(cx.now);
+            is_safe &= !self.detect_losses(cx.now);
             delivery.bytes
         } else {
             self.count_duplicates(ack)
         };
         match self.congestion.phase {
             Phase::Reducing | Phase::Recovery => {
-                self.congestion.reduce(delivered, self.pipe(), self.path_mtu.mss());
+                self.congestion.reduce(delivered, is_safe, self.pipe(), self.path_mtu.mss());
             }
-            Phase::Open | Phase::Loss if !ack.is_marked => self.grow(delivered, cx),
+            // RFC 5681 section 3.2: a duplicate lets a new segment go, and does not change the window.
+            Phase::Open | Phase::Loss if !ack.is_marked && ack.advance > 0 => {
+                self.grow(delivered, cx);
+            }
             Phase::Open | Phase::Loss => {}
         }
         self.publish(cx);
@@ -236,7 +240,11 @@ impl Sender {
             self.congestion.is_disproved_by_duplicate(block)
         });
         let echo = ack.echo.filter(|_| ack.advance > 0 && delivery.has_retransmitted);
-        if by_duplicate || echo.is_some_and(|echo| self.congestion.is_disproved_by_echo(echo)) {
+        let by_echo = echo.is_some_and(|echo| self.congestion.is_disproved_by_echo(echo));
+        // What seemed lost may be acknowledged later in the same burst, before it can be sent again.
+        let by_arrival = self.congestion.awaits_retransmission()
+            && self.scoreboard.as_ref().is_some_and(|board| !board.has_lost());
+        if by_duplicate || by_echo || by_arrival {
             self.congestion.undo();
             if let Some(board) = &mut self.scoreboard {
                 board.undo_losses();
@@ -255,8 +263,9 @@ impl Sender {
         self.congestion.enter(phase, self.unacked..self.next, self.path_mtu.mss());
     }
 
-    pub(super) fn detect_losses(&mut self, now: Micros) {
-        let Some(board) = &mut self.scoreboard else { return };
+    /// Returns whether it found any that tell of congestion.
+    pub(super) fn detect_losses(&mut self, now: Micros) -> bool {
+        let Some(board) = &mut self.scoreboard else { return false };
         let is_recovering = self.congestion.phase >= Phase::Recovery;
         let window = self.reorder_window.get(&self.rtt, is_recovering, board.sacked_segments);
         let is_congested;
@@ -264,6 +273,7 @@ impl Sender {
         if is_congested {
             self.respond(Phase::Recovery);
         }
+        is_congested
     }
 
     /// NewReno (RFC 6582), for a peer without SACK. Returns an estimate of the bytes delivered.

@@ -129,16 +129,17 @@ impl Congestion {
         }
     }
 
-    /// RFC 6937 section 3, with the slow-start reduction bound: the reduction is spread over a round
-    /// trip, so that acknowledgements keep coming.
-    pub fn reduce(&mut self, delivered: u32, pipe: u32, mss: u32) {
+    /// RFC 6937 section 3: the reduction is spread over a round trip, so that acknowledgements keep
+    /// coming. As in Linux, the slow-start reduction bound is for an acknowledgement that `is_safe`: it
+    /// moves SND.UNA and shows no further loss. Others get the conservative bound.
+    pub fn reduce(&mut self, delivered: u32, is_safe: bool, pipe: u32, mss: u32) {
         self.delivered = self.delivered.saturating_add(delivered);
         let allowed = if pipe > self.ssthresh {
             let share = u64::from(self.delivered) * u64::from(self.ssthresh);
             let share = share.div_ceil(self.flight_at_start.into()).next_multiple_of(mss.into());
             share.saturating_sub(self.sent.into()).min(MAX_WINDOW.into()) as u32
         } else {
-            let growth = if delivered > 0 { mss } else { 0 };
+            let growth = if is_safe && delivered > 0 { mss } else { 0 };
             let limit =
                 self.delivered.saturating_sub(self.sent).max(delivered).saturating_add(growth);
             limit.min(self.ssthresh - pipe)
@@ -176,6 +177,11 @@ impl Congestion {
     pub fn is_disproved_by_echo(&self, echo: u32) -> bool {
         let first = self.undo.as_ref().and_then(|undo| undo.timestamp);
         self.phase >= Phase::Recovery && first.is_some_and(|first| is_before(echo, first))
+    }
+
+    /// Whether the window was reduced for a loss, and nothing has been retransmitted since.
+    pub fn awaits_retransmission(&self) -> bool {
+        self.phase >= Phase::Recovery && self.undo.as_ref().is_some_and(|it| it.timestamp.is_none())
     }
 
     pub fn undo(&mut self) {

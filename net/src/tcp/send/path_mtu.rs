@@ -13,6 +13,8 @@ const FALLBACKS: [u16; 3] = [1280, 576, 256];
 const PRECISION: u16 = 8;
 /// A probe may also be lost by chance, so a size is given up only after this many.
 const TRIES: u8 = 2;
+/// A segment that is lost this often while later ones arrive is taken to be too long.
+const OVERTAKEN: u8 = 4;
 /// How long the result of a search or a report is trusted (RFC 1191 section 6.3).
 const TRUSTED: Micros = 600 * SECOND;
 
@@ -29,6 +31,8 @@ pub struct PathMtu {
     probe_end: u64,
     search_at: Micros,
     failures: u8,
+    /// The low bits of the first unacknowledged number, and how often it has been overtaken.
+    overtaken: (u32, u8),
     is_ipv4: bool,
 }
 
@@ -43,6 +47,7 @@ impl PathMtu {
             probe_end: 0,
             search_at: 0,
             failures: 0,
+            overtaken: (0, 0),
             is_ipv4,
         }
     }
@@ -106,6 +111,17 @@ impl PathMtu {
         self.mss = mss as u16;
         self.search_from(now + TRUSTED);
         true
+    }
+
+    /// Notes that the first unacknowledged segment was lost again, though a later one arrived. While
+    /// short segments keep arriving there is no timeout to reveal a black hole.
+    pub fn on_overtaken(&mut self, first: &Range<u64>, now: Micros) {
+        let (start, times) = self.overtaken;
+        let times = if start == first.start as u32 { times + 1 } else { 1 };
+        self.overtaken = (first.start as u32, times % OVERTAKEN);
+        if times == OVERTAKEN {
+            self.on_black_hole((first.end - first.start) as u32, now);
+        }
     }
 
     /// Falls back, as a segment of `len` bytes does not get through.

@@ -10,7 +10,7 @@ const LONGEST: Micros = 120 * SECOND;
 pub struct Rtt {
     /// SRTT times 8, or 0 before the first sample. The factors keep small changes from rounding away.
     smoothed: u32,
-    /// RTTVAR times 4.
+    /// RTTVAR times 4. Before the first sample, the least timeout.
     variation: u32,
     least: u32,
 }
@@ -29,6 +29,11 @@ impl Rtt {
         self.least = self.least.min(rtt);
     }
 
+    /// Section 5.7: a SYN that timed out may mean a round trip longer than the initial timeout.
+    pub fn on_untimed_handshake(&mut self) {
+        self.variation = 3 * SECOND as u32;
+    }
+
     /// SRTT, or 0 before the first sample.
     #[inline(always)]
     pub fn smoothed(&self) -> Micros {
@@ -44,7 +49,7 @@ impl Rtt {
     #[inline(always)]
     pub fn timeout(&self, min_rto: Micros) -> Micros {
         if self.smoothed == 0 {
-            return INITIAL_RTO.max(min_rto);
+            return INITIAL_RTO.max(min_rto).max(self.variation.into());
         }
         self.smoothed() + min_rto.max(self.variation.into())
     }

@@ -22,7 +22,7 @@ impl Sender {
         if self.reorder_at <= cx.now {
             self.detect_losses(cx.now);
             if self.congestion.phase == Phase::Recovery {
-                self.congestion.reduce(0, self.pipe(), self.path_mtu.mss());
+                self.congestion.reduce(0, false, self.pipe(), self.path_mtu.mss());
             }
         }
         // A program that polls late finds both timers due. The probe comes first, as it would have.

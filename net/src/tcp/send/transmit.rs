@@ -177,6 +177,8 @@ impl Sender {
         if self.probe.is_due {
             let is_unjudged = self.congestion.phase < Phase::Recovery;
             self.probe.await_verdict(is_unjudged.then_some(range.end));
+        } else if range.start == self.unacked && self.backoff == 0 {
+            self.path_mtu.on_overtaken(range, cx.now);
         }
         cx.counters.retrans.add(1);
     }
