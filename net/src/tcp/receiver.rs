@@ -184,7 +184,7 @@ impl Receiver {
 
     /// Records the first part of `arrived` that we had already.
     pub fn note_duplicate(&mut self, arrived: Range<u64>) {
-        let held = [0..self.next].into_iter().chain(self.ranges.iter().cloned());
+        let held = std::iter::once(0..self.next).chain(self.ranges.iter().cloned());
         let overlaps = held.map(|held| held.start.max(arrived.start)..held.end.min(arrived.end));
         if let Some(first) = overlaps.filter(|it| !it.is_empty()).min_by_key(|it| it.start) {
             self.duplicate = first;
