@@ -31,6 +31,7 @@ PARTS = {
         parts.dpdk,
         parts.minimum_rust,
         parts.open_mpi,
+        parts.packetdrill_scripts,
         parts.qemu,
         parts.rdma_core,
         parts.tshark,

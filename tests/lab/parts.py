@@ -4,6 +4,7 @@ A part's packages are in `root`, and `bin` holds scripts that start them on any 
 """
 
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,6 +138,21 @@ def aarch64() -> Path:
     }
     packages = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user-static"]
     return Recipe("bookworm", packages, scripts, ["libc6", "libstdc++6"]).fetch("aarch64")
+
+
+def packetdrill_scripts() -> Path:
+    """Linux's own tests of its TCP. They are under the GPL, so no copy is kept with ours."""
+    package = "linux-source-7.3"
+    member = f"{package}/tools/testing/selftests/net/packetdrill"
+
+    def build(folder: Path) -> None:
+        require("tar", "xz")
+        root = folder / "root"
+        Suite("trixie-backports").unpack([package], root)
+        call("tar", "-xf", root / f"usr/src/{package}.tar.xz", "--occurrence", member, cwd=folder)
+        shutil.rmtree(root)
+
+    return cached("packetdrill", member, build) / member
 
 
 def _conda(name: str, *packages: str, wheels: Sequence[str] = ()) -> Path:

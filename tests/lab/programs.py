@@ -27,6 +27,10 @@ def kernel_checks() -> Path:
     return _built() / "kernel-checks"
 
 
+def packetdrill() -> Path:
+    return _built() / "packetdrill"
+
+
 def _packages(package: str) -> list[str]:
     """A whole tests/run names the packages that it has already built together."""
     return os.environ.get("ENARA_LAB_PACKAGES", f"--package={package}").split()
