@@ -3,9 +3,14 @@
 //! They make interfaces, so they are no part of `cargo test`: the lab runs each by name, in a new
 //! network namespace. With no name this lists them.
 
+mod calls;
 mod filter;
+mod paths;
 mod rig;
+#[path = "../rig/seeds.rs"]
+mod seeds;
 mod tcp;
+mod wire;
 mod xdp;
 
 macro_rules! checks {
@@ -29,6 +34,17 @@ fn main() {
         tcp::a_transfer_survives_drops_and_a_reset,
         tcp::the_kernel_dials_us,
         tcp::a_shared_interface_dials_from_its_listed_ports,
+        paths::loss,
+        paths::loss_with_no_options,
+        paths::reordering_and_duplication,
+        paths::a_small_hop_that_reports,
+        paths::a_black_hole,
+        paths::every_fault_at_once,
+        paths::ecn,
+        paths::syn_cookies,
+        paths::a_client_dials_again_from_the_same_port,
+        paths::a_stream_dropped_with_data_unread_delivers_before_it_resets,
+        calls::both_stacks_give_the_same_results,
     ];
     let Some(wanted) = std::env::args().nth(1) else {
         return checks.iter().for_each(|(name, _)| println!("{name}"));
