@@ -11,8 +11,9 @@ mod link;
 mod machine;
 mod roce;
 mod rpc;
+mod tcp;
 
-enara_fuzz::targets!(device, host, iwarp, roce, rpc);
+enara_fuzz::targets!(device, host, iwarp, roce, rpc, tcp);
 
 fn pattern(len: usize, seed: u64) -> Vec<u8> {
     enara_tests::frames::pattern(seed, len)
