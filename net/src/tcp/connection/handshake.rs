@@ -95,7 +95,7 @@ impl Connection {
         self.has_window_scale = offer.window_shift.is_some();
         self.receiver.shift = if self.has_window_scale { settings.window_shift() } else { 0 };
         self.recent_timestamp = timestamps.map(|timestamps| timestamps.value);
-        // RFC 3168 section 6.1.1: the peer may have agreed to a first SYN that we then repeated without.
+        // RFC 3168 section 6.1.1: the peer may have agreed before we repeated our SYN without ECN.
         self.heeds_marks = offer.ecn && (self.owner == Owner::Listener || settings.ecn);
         let sender = &mut self.sender;
         sender.shift = offer.window_shift.unwrap_or(0);
