@@ -37,6 +37,7 @@
 //! | An ENA, through VFIO | A PCI address in [`Port::open`] | `ena`, a default |
 //! | A device in software, for tests | `model` | `model`, a default |
 //! | TCP | `tcp` | `tcp` |
+//! | TCP for tokio and hyper | `tcp::tokio` | `tokio` |
 //! | Writing pcapng | `capture` | `capture` |
 //! | `enara stats` and `enara capture` | `monitor` | `monitor` |
 //!

@@ -2,11 +2,14 @@
 
 import base64
 import hashlib
+import http.client
 import io
 import socket
 import ssl
 import struct
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 TEXT, CLOSE, PING, PONG = 1, 8, 9, 10
@@ -52,6 +55,44 @@ def websocket(certificate: str, key: str) -> None:
                     _converse(tls)
             except ssl.SSLError as error:
                 print("refused:", error.reason, flush=True)
+
+
+def http_client(host: str, port: str, connections: str) -> None:
+    """Makes several requests on each of several connections at once, to the hyper example."""
+
+    def converse(number: int) -> None:
+        client = http.client.HTTPConnection(host, int(port), timeout=TIMEOUT)
+
+        def ask(method: str, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+            client.request(method, path, body)
+            response = client.getresponse()
+            return response.status, response.read()
+
+        client.connect()
+        ip, own_port = client.sock.getsockname()
+        for size in (0, 1, 300_000):
+            payload = hashlib.shake_128(bytes([number])).digest(size)
+            assert ask("POST", "/echo", payload) == (200, payload)
+        assert ask("GET", "/other")[0] == 404
+        # The same port shows that the connection was kept.
+        assert ask("GET", "/") == (200, f"hello, {ip}:{own_port}\n".encode())
+        client.close()
+
+    with ThreadPoolExecutor(int(connections)) as pool:
+        list(pool.map(converse, range(int(connections))))
+
+
+def deaf_client(host: str) -> None:
+    """Asks `enara tcp serve` for echoes, and sends until that blocks, without reading any."""
+    with socket.create_connection((host, 7472), TIMEOUT) as tcp:
+        tcp.sendall(b"enaratcp\x01\x01")
+        tcp.settimeout(1)
+        try:
+            for _ in range(1000):
+                tcp.sendall(bytes(1 << 16))
+        except TimeoutError:
+            print("blocked", flush=True)
+            time.sleep(TIMEOUT)
 
 
 def _udp_socket(host: str) -> socket.socket:

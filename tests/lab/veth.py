@@ -1,4 +1,4 @@
-"""Two namespaces and the veth pair between them."""
+"""Two namespaces and the veth pair between them, or a model's TAP in its place."""
 
 import os
 import socket
@@ -38,3 +38,14 @@ def pair(lab: Lab, options: str = "") -> tuple[Namespace, Namespace]:
         shell.run(f"ip address add 192.0.2.{number}/24 dev eth0")
         shell.run(f"ip address add 2001:db8::{number}/64 dev eth0 nodad")
     return ours, peer
+
+
+def wire(lab: Lab, carrier: str, subnet: str = "192.0.2") -> tuple[str, Namespace]:
+    """A device for a program in `lab.host`, and the namespace whose kernel is at `subnet`.2."""
+    name, far = f"wire{subnet.replace('.', '')}", lab.namespace() if carrier == "xdp" else lab.host
+    if carrier == "model":
+        far.add_tap(name, f"{subnet}.2/24")
+        return f"model,tap={name}", far
+    join(lab.host, name, far)
+    far.run(f"ip address add {subnet}.2/24 dev eth0")
+    return f"xdp:{name}", far

@@ -48,6 +48,8 @@ mod listener;
 mod ports;
 mod stack;
 mod stream;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use config::Config;
 #[doc(inline)]

@@ -167,6 +167,18 @@ impl Stack {
     }
 }
 
+#[cfg(feature = "tokio")]
+impl Stack {
+    pub(super) fn with_registration<R>(&self, work: impl FnOnce(&mut Registration) -> R) -> R {
+        work(&mut self.0.borrow_mut().link.reactor)
+    }
+
+    /// As [`Stack::linger`] with no wait, but it leaves any loss to be reported.
+    pub(super) fn is_settled(&self) -> bool {
+        !matches!(self.0.borrow_mut().settle(Duration::ZERO), Ok(false))
+    }
+}
+
 impl fmt::Debug for Stack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stack").finish_non_exhaustive()

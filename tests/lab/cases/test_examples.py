@@ -4,24 +4,13 @@ import re
 
 import pytest
 
-from lab import Lab, Namespace
+from lab import Lab
 from lab.cache import require
 from lab.programs import example, peer
 from lab.traffic import ping, transfer
-from lab.veth import join
+from lab.veth import wire
 
 pytestmark = pytest.mark.parametrize("carrier", ["model", "xdp"])
-
-
-def wire(lab: Lab, carrier: str, subnet: str = "192.0.2") -> tuple[str, Namespace]:
-    """A device for a program in `lab.host`, and the namespace whose kernel is at `subnet`.2."""
-    name, far = f"wire{subnet.replace('.', '')}", lab.namespace() if carrier == "xdp" else lab.host
-    if carrier == "model":
-        far.add_tap(name, f"{subnet}.2/24")
-        return f"model,tap={name}", far
-    join(lab.host, name, far)
-    far.run(f"ip address add {subnet}.2/24 dev eth0")
-    return f"xdp:{name}", far
 
 
 def certify(lab: Lab, authority: str) -> None:
@@ -94,3 +83,11 @@ def test_the_tokio_task_is_woken_by_its_queue(lab: Lab, carrier: str) -> None:
     far.run(peer(lab, "udp_client 192.0.2.1 9000 0 100 1472"))
     # A task that never slept would count every poll, and one that was never woken would count none.
     assert 0 < int(task.wait().stdout.split()[-2]) < 1000
+
+
+def test_hyper_serves_pythons_client(lab: Lab, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    server = lab.host.start(f"{example('hyper')} {device} 192.0.2.1/24 --count 8")
+    server.wait_for("listening")
+    far.run(peer(lab, "http_client 192.0.2.1 8080 8"))
+    assert server.wait().stderr == ""
