@@ -13,7 +13,7 @@ enum Cause {
 
 use Cause::{Allowance, Other, Pool, Ring};
 
-const EXPLANATIONS: [(Cause, &str, &str); 14] = [
+const EXPLANATIONS: [(Cause, &str, &str); 16] = [
     (Ring, "rx_overruns", "frames found no Rx buffer: poll more often, or deepen the Rx ring"),
     (Ring, "rx_drops", "frames dropped on the way in; on older devices, for lack of an Rx buffer"),
     (Ring, "tx_queue_stop", "sends met a full Tx ring: pace them, or send the rest again"),
@@ -40,6 +40,8 @@ const EXPLANATIONS: [(Cause, &str, &str); 14] = [
     ),
     (Other, "tx_abandoned", "packets were in the Tx ring at a reset or resize"),
     (Other, "rx_length_errors", "frames did not fit a buffer: raise the MTU or the buffer size"),
+    (Other, "listen_overflows", "TCP segments met a full backlog: accept sooner, or raise it"),
+    (Other, "bytes_lost", "bytes written to TCP were unacknowledged when their connection ended"),
 ];
 
 /// One loss counter.
@@ -61,13 +63,17 @@ pub fn losses(port: &Snapshot) -> impl Iterator<Item = Loss> {
             Other => "other",
         },
         counter,
-        count: port.counters.get(counter).or(port.total.get(counter)).copied().unwrap_or(0),
+        count: [&port.counters, &port.total, &port.tcp.counters]
+            .into_iter()
+            .find_map(|counters| counters.get(counter).copied())
+            .unwrap_or(0),
         explanation,
     })
 }
 
 #[cfg(test)]
 mod tests {
+    use enara::tcp::StackStats;
     use enara::{DeviceStats, QueueStats};
 
     use super::*;
@@ -75,6 +81,7 @@ mod tests {
     #[test]
     fn the_library_has_every_counter_that_is_explained() {
         let counters = DeviceStats::default().iter().chain(QueueStats::default().iter());
+        let counters = counters.chain(StackStats::default().iter());
         let names: Vec<_> = counters.map(|(name, _)| name).collect();
         for (_, counter, _) in EXPLANATIONS {
             assert!(names.contains(&counter), "{counter}");

@@ -70,6 +70,13 @@ impl Families {
                 add(&format!("queue_{name}"), Counter, "See enara::QueueStats.", &queue, value);
             }
         }
+        for (name, &value) in &port.tcp.counters {
+            let (kind, help) = match &**name {
+                "connections" => (Gauge, "The TCP connections, in any state."),
+                _ => (Counter, "See enara::tcp::StackStats."),
+            };
+            add(&format!("tcp_{name}"), kind, help, &[], value);
+        }
         for loss in losses(port) {
             let labels = [("cause", loss.cause), ("counter", loss.counter)];
             add("losses", Counter, "Losses and refusals, by cause.", &labels, loss.count);

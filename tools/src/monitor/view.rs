@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use enara_monitor::protocol::{Counters, Snapshot};
+use enara_monitor::protocol::{Connection, Counters, Snapshot};
 use serde::Serialize;
 
 use super::losses::{Loss, losses};
 use crate::output::table;
-use crate::units::scaled;
+use crate::units::{nanos, scaled};
 
 #[derive(Serialize)]
 pub struct View {
@@ -78,6 +78,60 @@ impl PortView {
         table(f, [header.map(String::from)].into_iter().chain(queues).chain(all))
     }
 
+    /// Every counter of the stacks, if the port has any.
+    fn tcp(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counters = self.now.tcp.counters.iter();
+        let counters: Vec<_> =
+            counters.map(|(name, count)| format!("{} {count}", name.escape_debug())).collect();
+        if counters.is_empty() { Ok(()) } else { writeln!(f, "TCP: {}", counters.join(", ")) }
+    }
+
+    fn connections(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let listed = &self.now.tcp.connections;
+        if listed.is_empty() {
+            return Ok(());
+        }
+        let header = [
+            "QUEUE", "LOCAL", "PEER", "STATE", "RX BYTES", "RX BITS", "TX BYTES", "TX BITS",
+            "RETRANS", "TIMEOUTS", "RTT", "CWND",
+        ];
+        let rows = listed.iter().map(|connection| self.connection(connection));
+        table(f, [header.map(String::from)].into_iter().chain(rows))?;
+        match count(Some(&self.now.tcp.counters), "connections").checked_sub(listed.len() as u64) {
+            Some(more @ 1..) => writeln!(f, "{more} quieter connections are not listed."),
+            _ => Ok(()),
+        }
+    }
+
+    fn connection(&self, connection: &Connection) -> [String; 12] {
+        let Connection { queue, local, peer, state, counters } = connection;
+        let read = |port: &Snapshot, name| {
+            let same =
+                port.tcp.connections.iter().find(|it| it.local == *local && it.peer == *peer);
+            same.map(|it| count(Some(&it.counters), name))
+        };
+        // One that was not listed before may be old, so what it has moved since is not known.
+        let bits = |name| match self.before.as_ref().and_then(|(before, _)| read(before, name)) {
+            Some(_) => self.rate(|port| read(port, name).unwrap_or(0), 8.0, "bps"),
+            None => "-".into(),
+        };
+        let total = |name| count(Some(counters), name);
+        [
+            queue.to_string(),
+            local.escape_debug().to_string(),
+            peer.escape_debug().to_string(),
+            state.escape_debug().to_string(),
+            total("bytes_received").to_string(),
+            bits("bytes_received"),
+            total("bytes_acked").to_string(),
+            bits("bytes_acked"),
+            total("retrans").to_string(),
+            total("timeouts").to_string(),
+            nanos(total("rtt_us").saturating_mul(1000)),
+            total("cwnd_bytes").to_string(),
+        ]
+    }
+
     fn losses(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.losses.is_empty() {
             return writeln!(f, "Nothing has been lost.");
@@ -112,8 +166,47 @@ impl fmt::Display for View {
             f.write_str(if index > 0 { "\n" } else { "" })?;
             port.headline(f)?;
             port.traffic(f)?;
+            port.tcp(f)?;
+            port.connections(f)?;
             port.losses(f)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use enara_monitor::protocol::Tcp;
+
+    use super::*;
+
+    fn port(text: &str, ports: &[u16]) -> Snapshot {
+        let connection = |port| Connection {
+            queue: 0,
+            local: format!("{text}:{port}"),
+            peer: text.into(),
+            state: text.into(),
+            counters: [("bytes_acked".into(), 500), ("rtt_us".into(), u64::MAX)].into(),
+        };
+        let counters = [("connections".into(), 150), (text.into(), 1)].into();
+        let tcp = Tcp { counters, connections: ports.iter().map(connection).collect() };
+        Snapshot { tcp, ..Snapshot::default() }
+    }
+
+    #[test]
+    fn a_connections_text_adds_no_line_and_no_escape_code() {
+        let [plain, odd] = ["a", "a\n\x1b[2J\u{202e}"]
+            .map(|text| View::new(vec![port(text, &[1])], None).to_string());
+        assert_eq!(odd.lines().count(), plain.lines().count());
+        assert_eq!(odd.matches(r"a\n\u{1b}[2J\u{202e}").count(), 4, "{odd}");
+    }
+
+    #[test]
+    fn only_a_connection_that_was_listed_before_has_a_rate() {
+        let first = View::new(vec![port("a", &[1])], None);
+        let text = View::new(vec![port("a", &[2, 1])], Some(&first)).to_string();
+        let has_rate = |local| text.lines().any(|it| it.contains(local) && it.contains("bps"));
+        assert!(has_rate("a:1") && !has_rate("a:2"), "{text}");
+        assert!(text.contains("148 quieter connections"), "{text}");
     }
 }
