@@ -14,6 +14,7 @@ mod fuzz;
 mod histogram;
 mod host;
 mod machine;
+mod measure;
 mod model_server;
 mod monitor;
 mod output;
@@ -26,6 +27,7 @@ mod record;
 mod released;
 mod selftest;
 mod stop;
+mod tcp;
 mod traffic;
 mod units;
 

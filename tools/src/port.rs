@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use enara::monitor::Monitor;
 use enara::net::{Address, Host};
-use enara::{Config, Fencing, Port, TxMode};
+use enara::{Config, Fencing, Moderation, Port, TxMode};
 
 use crate::failure::Failure;
 use crate::host::{self, Defaults};
@@ -16,6 +16,12 @@ const MODEL_V4: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192,
 const MODEL_V6: [Ipv6Addr; 2] = [
     Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1),
     Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2),
+];
+
+/// The flags that mean nothing with `--kernel`.
+pub const PORT_ONLY_FLAGS: [&str; 10] = [
+    "device", "address", "gateway", "mtu", "queues", "rx_ring", "tx_ring", "lpc_size", "tx_mode",
+    "fencing",
 ];
 
 #[derive(Clone, clap::Args)]
@@ -100,6 +106,25 @@ impl PortArgs {
         self.cores.clone().map_or_else(|| vec![rustix::thread::sched_getcpu()], |cores| cores.0)
     }
 
+    /// The CPUs that were listed, for a command that is otherwise unpinned.
+    pub fn pinned_cores(&self) -> Vec<usize> {
+        self.cores.clone().map(|cores| cores.0).unwrap_or_default()
+    }
+
+    /// Pins this thread to the `nth` of --cores, if there is one.
+    pub fn pin(&self, nth: usize) -> Result<(), Failure> {
+        self.pinned_cores()
+            .get(nth)
+            .map_or(Ok(()), |&core| enara::pin_to_core(core).map_err(Failure::usage))
+    }
+
+    /// The addresses of the second model of a pair, which is the peer at `to` and also the gateway.
+    pub fn far_addresses(&self, to: IpAddr) -> Result<Vec<Address>, Failure> {
+        let gateways = self.network()?.1.into_iter().filter(|&gateway| gateway != to);
+        let addresses = [to].into_iter().chain(gateways).map(|ip| Address::new(ip, 0));
+        addresses.collect::<Result<_, _>>().map_err(Failure::from_input)
+    }
+
     /// Returns `to`, which is optional only on a model.
     pub fn peer(&self, to: Option<Peer>) -> Result<Peer, Failure> {
         let only_ipv6 = !self.address.is_empty() && self.address.iter().all(|it| it.ip().is_ipv6());
@@ -143,6 +168,11 @@ impl PortArgs {
         let config = self.tuning().allow_no_iommu(self.no_iommu || defaults.allow_no_iommu);
         let mtu = self.mtu.or(defaults.mtu.map(|mtu| mtu as usize));
         Ok(mtu.into_iter().fold(config, Config::mtu))
+    }
+
+    /// The settings of a port with one queue, which can sleep.
+    pub fn one_queue_config(&self) -> Result<Config, Failure> {
+        Ok(self.port_config()?.queues(1).interrupts(Moderation::Immediate))
     }
 
     /// Starts the monitor. A failure is only a warning, and the run continues.

@@ -11,7 +11,7 @@ use crate::bounded;
 use crate::failure::Failure;
 use crate::histogram::{Percentiles, RoundTrips};
 use crate::output::{Report, table};
-use crate::port::PortArgs;
+use crate::port::{PORT_ONLY_FLAGS, PortArgs};
 use crate::record::Record;
 use crate::stop::{self, Stop};
 use crate::traffic::load::{Load, LoadArgs, Outcome};
@@ -25,10 +25,6 @@ const DEFAULT_RATE: Rate = Rate::Packets(10_000.0);
 const DEFAULT_SECONDS: f64 = 3.0;
 /// How long after `--duration` probes delayed by a stall may still be sent.
 const CATCH_UP: Duration = Duration::from_secs(1);
-const PORT_ONLY_FLAGS: [&str; 11] = [
-    "device", "address", "gateway", "mtu", "queues", "flows", "rx_ring", "tx_ring", "lpc_size",
-    "tx_mode", "fencing",
-];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +32,7 @@ pub struct Args {
     load: LoadArgs,
 
     /// Run the same test over the kernel's UDP sockets, as the baseline
-    #[arg(long, requires = "to", conflicts_with_all = PORT_ONLY_FLAGS)]
+    #[arg(long, requires = "to", conflicts_with_all = PORT_ONLY_FLAGS, conflicts_with = "flows")]
     kernel: bool,
 
     /// Plot the percentiles

@@ -14,6 +14,7 @@ pub mod rdma;
 mod rss;
 mod selftest;
 mod stats;
+mod tcp;
 
 use std::process::ExitCode;
 
@@ -27,6 +28,9 @@ pub enum Command {
     Echo(Box<echo::Args>),
     /// Time round trips on a fixed schedule; with no flags, 10 kpps for 3 s on the model
     Latency(Box<latency::Args>),
+    /// Serve and measure TCP, on a port or on the kernel's sockets
+    #[command(subcommand)]
+    Tcp(tcp::Command),
     /// Serve and measure RDMA, run verbs programs with no card, and decode captures
     #[command(subcommand)]
     Rdma(rdma::Command),
@@ -61,6 +65,7 @@ impl Command {
             Self::Pktgen(args) => format.finish(pktgen::run(&args)),
             Self::Echo(args) => format.finish(echo::run(&args)),
             Self::Latency(args) => format.finish(latency::run(&args)),
+            Self::Tcp(command) => command.run(format),
             Self::Rdma(command) => command.run(format),
             Self::Stats(args) => format.finish(stats::run(&args, format)),
             Self::Capture(args) => format.finish(capture::run(&args, format)),

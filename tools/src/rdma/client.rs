@@ -9,10 +9,10 @@ use enara_rdma::{
 };
 
 use super::params::{Op, TestParams};
-use super::pattern;
 use super::setup::next_event;
 use crate::failure::Failure;
 use crate::histogram::RoundTrips;
+use crate::measure::{pattern, printable};
 use crate::stop::Stop;
 
 /// Maximum outstanding completions for each operation in flight. An echo can overtake the
@@ -97,11 +97,7 @@ fn connect(
                 return Ok(Some((qp, region)));
             }
             Some(Event::Closed { reason, data, .. }) => {
-                let said: String = data
-                    .into_iter()
-                    .take_while(|it| matches!(it, b' '..=b'~'))
-                    .map(char::from)
-                    .collect();
+                let said = printable(&data);
                 let why = if said.is_empty() { describe(reason) } else { said };
                 return Err(Failure::new(format!("cannot connect to {to}: {why}")));
             }

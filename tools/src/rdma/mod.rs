@@ -5,7 +5,5 @@
 
 pub mod client;
 pub mod params;
-mod pattern;
 pub mod server;
 pub mod setup;
-pub mod totals;

@@ -8,13 +8,12 @@ use enara_rdma::{
     Completion, Domain, Endpoint, Event, Incoming, Operation, Qp, QpOptions, Refused, RemoteRegion,
     Request, Rights,
 };
-use serde::Serialize;
 
 use super::params::{Op, TestParams};
-use super::pattern;
 use super::setup::EndpointArgs;
 use super::setup::next_event;
 use crate::failure::Failure;
+use crate::measure::{ClientCounts, pattern};
 use crate::units;
 
 #[derive(Clone, Copy, clap::Args)]
@@ -26,12 +25,6 @@ pub struct Limits {
     /// Maximum memory that one client may request
     #[arg(long, value_name = "BYTES", default_value = "256MiB", value_parser = units::count::<usize>)]
     pub max_client_memory: usize,
-}
-
-#[derive(Default, Serialize)]
-pub struct ClientCounts {
-    pub clients: u64,
-    pub refused: u64,
 }
 
 pub struct Server<'a> {
@@ -123,9 +116,7 @@ impl<'a> Server<'a> {
         let params = TestParams::from_bytes(incoming.data()).map_err(Failure::new)?;
         let Limits { max_clients, max_client_memory } = self.limits;
         if self.clients.len() >= max_clients {
-            Err(Failure::new(format!(
-                "the server is at its limit of {max_clients} clients: try later, or raise its --max-clients"
-            )))
+            Err(Failure::new(ClientCounts::full(max_clients)))
         } else if params.memory() > max_client_memory {
             Err(Failure::new(format!(
                 "the run needs {} bytes of the server's memory: lower --size or --depth, or raise its --max-client-memory",

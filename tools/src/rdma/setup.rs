@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use enara::Port;
 use enara::monitor::Monitor;
 use enara::net::Address;
-use enara::{Moderation, Port};
 use enara_hal::pci;
 use enara_rdma::{Config, Connection, Endpoint, Event, Policy, QpOptions, Transport};
 use enara_rdma_proto::wire::PORT;
@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::measure::{SPIN, TICK};
 use crate::output::progress;
 use crate::port::{PortArgs, kind};
 use crate::record::Record;
@@ -21,11 +22,6 @@ use crate::units;
 
 /// The connection manager's default port.
 pub const DEFAULT_PORT: u16 = 7471;
-
-/// How long a thread keeps polling after the last packet before it sleeps.
-const SPIN: Duration = Duration::from_micros(200);
-/// The longest interval between checks for signals and deadlines.
-const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, clap::Args)]
 #[command(
@@ -106,7 +102,7 @@ impl EndpointArgs {
             _ if args.device.parse::<pci::Address>().is_ok() => {}
             _ => return self.by_name(),
         }
-        match Port::open(&args.device, port_config(&args)?) {
+        match Port::open(&args.device, args.one_queue_config()?) {
             // Let the library retry, fall back to TCP and record the reason.
             Err(_) if matches!(self.policy, Some(PolicyName::PreferRdma)) => self.by_name(),
             port => self.on_port(&port.map_err(Failure::from_input)?),
@@ -115,12 +111,10 @@ impl EndpointArgs {
 
     /// Opens two connected models: the local endpoint, and a peer at `to` that is also its gateway.
     pub fn open_pair(&self, to: IpAddr) -> Result<(EndpointSetup, Endpoint), Failure> {
-        let config = port_config(&self.port)?;
+        let config = self.port.one_queue_config()?;
         let (near, far) =
             Port::open_model_pair(&self.port.device, config).map_err(Failure::from_input)?;
-        let gateways = self.port.network()?.1.into_iter().filter(|&gateway| gateway != to);
-        let addresses = [to].into_iter().chain(gateways).map(|ip| Address::new(ip, 0));
-        let addresses = addresses.collect::<Result<Vec<_>, _>>().map_err(Failure::from_input)?;
+        let addresses = self.port.far_addresses(to)?;
         let far = Endpoint::on_port(&far, self.config(&addresses)).map_err(Failure::from_input)?;
         Ok((self.on_port(&near)?, far))
     }
@@ -129,17 +123,6 @@ impl EndpointArgs {
     pub fn qp_options(&self) -> QpOptions {
         let options = QpOptions::new().peer_timeout(self.timeout);
         options.traffic_class(self.dscp.unwrap_or(0) << 2).priority(self.priority.unwrap_or(0))
-    }
-
-    /// Pins this thread to the `nth` of --cores, if there is one.
-    pub fn pin(&self, nth: usize) -> Result<(), Failure> {
-        self.cores()
-            .get(nth)
-            .map_or(Ok(()), |&core| enara::pin_to_core(core).map_err(Failure::usage))
-    }
-
-    fn cores(&self) -> Vec<usize> {
-        self.port.cores.clone().map(|cores| cores.0).unwrap_or_default()
     }
 
     fn config(&self, addresses: &[Address]) -> Config {
@@ -162,7 +145,7 @@ impl EndpointArgs {
         let config = gateways.into_iter().fold(self.config(&addresses), Config::gateway);
         Ok(EndpointSetup {
             endpoint: Endpoint::on_port(port, config).map_err(Failure::from_input)?,
-            record: Record::begin_on_port(port, self.cores()),
+            record: Record::begin_on_port(port, self.port.pinned_cores()),
             addresses: addresses.iter().map(|address| address.ip()).collect(),
             _monitor: self.port.monitor(port),
         })
@@ -175,8 +158,8 @@ impl EndpointArgs {
         let config = config.port_config(self.port.tuning());
         let endpoint = Endpoint::open(&self.port.device, config).map_err(Failure::from_input)?;
         let record = match endpoint.port() {
-            Some(port) => Record::begin_on_port(port, self.cores()),
-            None => Record::begin_on_kernel(self.cores()),
+            Some(port) => Record::begin_on_port(port, self.port.pinned_cores()),
+            None => Record::begin_on_kernel(self.port.pinned_cores()),
         };
         if let Some(reason) = endpoint.fallback() {
             progress(format_args!("using TCP: {reason}"));
@@ -184,10 +167,6 @@ impl EndpointArgs {
         let addresses = addresses.iter().map(|address| address.ip()).collect();
         Ok(EndpointSetup { endpoint, record, addresses, _monitor: None })
     }
-}
-
-fn port_config(args: &PortArgs) -> Result<enara::Config, Failure> {
-    Ok(args.port_config()?.queues(1).interrupts(Moderation::Immediate))
 }
 
 impl EndpointSetup {

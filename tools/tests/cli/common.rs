@@ -1,7 +1,9 @@
 //! Runs the built `enara` command.
 
 use std::io::{BufRead, BufReader, Lines};
+use std::net::Ipv4Addr;
 use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -23,6 +25,13 @@ pub fn json(command: &mut Command, status: i32) -> Value {
     let object: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert!(object.is_object(), "{object}");
     object
+}
+
+/// A loopback address that no other test, in this process or another, has.
+pub fn new_address() -> Ipv4Addr {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    let nth = NEXT.fetch_add(1, Ordering::Relaxed);
+    Ipv4Addr::from_bits(0x7f40_0000 | (std::process::id() & 0xffff) << 6 | nth)
 }
 
 /// Waits for `child` to exit by itself.

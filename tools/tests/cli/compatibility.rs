@@ -31,6 +31,9 @@ fn no_released_key_is_lost() {
         ("devices", "", 0),
         ("rss", "--from 192.0.2.1:1 --to 192.0.2.2:2", 0),
         ("completions", "bash", 0),
+        ("tcp serve", "--duration 1ms", 0),
+        ("tcp bw", "-n 1", 0),
+        ("tcp lat", "-n 1", 0),
         ("rdma devices", "", 0),
         ("rdma serve", "--duration 1ms", 0),
         ("rdma bw", "-n 1 --capture roce.pcap", 0),
@@ -63,6 +66,7 @@ fn no_released_key_is_lost() {
 fn no_released_metric_is_lost() {
     let machine = Machine::new();
     let _pktgen = machine.start(PKTGEN, "sending");
+    let _tcp = machine.start("tcp serve --duration 300s", "listening");
     let describe = |line: &str| {
         let Some((name, rest)) = line.split_once('{') else {
             return line.strip_prefix("# TYPE ").map(String::from);

@@ -15,4 +15,5 @@ mod released;
 mod replay;
 mod rss;
 mod selftest;
+mod tcp;
 mod traffic;

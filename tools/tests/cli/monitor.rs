@@ -182,3 +182,29 @@ fn what_cannot_be_watched_is_explained() {
     assert!(machine.error("stats 99999999", 1).contains("no process"));
     assert!(machine.error("capture", 2).contains("--output"));
 }
+
+#[test]
+fn tcp_and_its_connections_are_shown_in_every_format() {
+    let machine = Machine::new();
+    let _client = machine.start("tcp lat --duration 300s -v", "connected for");
+    let deadline = Instant::now() + Duration::from_secs(120);
+    let tcp = loop {
+        let tcp = json(&mut machine.enara("stats"), 0)["ports"][0]["tcp"].take();
+        if tcp["connections"][0]["counters"]["bytes_received"].as_u64() > Some(64) {
+            break tcp;
+        }
+        assert!(Instant::now() < deadline, "{tcp}");
+    };
+    assert!(tcp["counters"]["active_opens"] == 1 && tcp["counters"]["connections"] == 1, "{tcp}");
+    assert_eq!(tcp["connections"][0]["peer"], "192.0.2.2:7472");
+
+    let tables = machine.text("stats --count 2 --interval 50ms");
+    assert_eq!(tables.matches("TCP: active_opens 1,").count(), 2, "{tables}");
+    let row = tables.lines().rfind(|it| it.contains("192.0.2.2:7472")).unwrap();
+    assert!(row.contains("ESTABLISHED") && row.contains("bps"), "{tables}");
+
+    let metrics = machine.text("stats --prometheus");
+    assert!(metrics.contains("# TYPE enara_tcp_connections gauge"), "{metrics}");
+    let opens = metrics.lines().find(|it| it.starts_with("enara_tcp_active_opens_total{"));
+    assert!(opens.is_some_and(|it| it.ends_with("} 1")), "{metrics}");
+}

@@ -4,7 +4,6 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -12,16 +11,9 @@ use enara_rdma::{Address, Config, Domain, Endpoint, Event, QpOptions, Rights};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::common::{Running, enara, json};
+use crate::common::{Running, enara, json, new_address};
 
 const OPS: [&str; 5] = ["send", "write", "read", "fetch-add", "cmp-swap"];
-
-/// A loopback address that no other test, in this process or another, has.
-fn new_address() -> Ipv4Addr {
-    static NEXT: AtomicU32 = AtomicU32::new(1);
-    let nth = NEXT.fetch_add(1, Ordering::Relaxed);
-    Ipv4Addr::from_bits(0x7f40_0000 | (std::process::id() & 0x3_ffff) << 4 | nth)
-}
 
 fn start(arguments: &str) -> Running {
     let device = if arguments.contains("-d ") { "" } else { "-d udp" };

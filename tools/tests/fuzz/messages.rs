@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::host::record::Record;
 use crate::monitor::{View, metrics, request};
 use crate::rdma::params::TestParams;
+use crate::tcp::protocol::{Answer, Mode};
 
 const REPLY: &str = include_str!("../fixtures/monitor-reply-1.json");
 const RECORD: &str = include_str!("../fixtures/bind-record-1.json");
@@ -59,6 +60,12 @@ fn bind_record(bytes: &[u8]) {
 }
 
 fn params(bytes: &[u8]) {
+    if let Ok(mode) = Mode::from_hello(bytes) {
+        assert_eq!(mode.hello(), bytes);
+    }
+    if let Some(Answer::Refused(reason)) = Answer::parse(bytes) {
+        assert!(!reason.contains(char::is_control), "{reason:?}");
+    }
     if let Ok(params) = TestParams::from_bytes(bytes) {
         assert_eq!(TestParams::from_bytes(&params.to_bytes()), Ok(params));
         assert!(params.memory() >= params.size);

@@ -1,26 +1,24 @@
 //! `enara rdma bw` and `enara rdma lat`
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
-use std::{fmt, panic, thread};
 
 use enara_rdma::{Capability, Endpoint};
 use serde::Serialize;
 
 use crate::failure::Failure;
 use crate::histogram::Percentiles;
+use crate::measure::{Length, Totals, far_end};
 use crate::output::{Report, table};
 use crate::pcap::writer::{self, Capture};
 use crate::rdma::client::{self, Measured, Plan};
 use crate::rdma::params::{MAX_DEPTH, MAX_SIZE, Op, TestParams};
 use crate::rdma::server::{Limits, Server};
 use crate::rdma::setup::{DEFAULT_PORT, EndpointArgs, EndpointSetup, TransportReport};
-use crate::rdma::totals::Totals;
 use crate::stop::{self, Stop};
 use crate::units::{self, Peer};
 
-const DEFAULT_DURATION: Duration = Duration::from_secs(2);
 const DEFAULT_DEPTH: usize = 64;
 /// The default depth is reduced to keep at most this many bytes in flight, but is at least 1.
 const DEFAULT_BYTES: usize = 8 << 20;
@@ -41,13 +39,8 @@ pub struct Args {
     #[arg(short, long, value_name = "BYTES", value_parser = size)]
     size: Option<usize>,
 
-    /// Stop after this many operations
-    #[arg(short = 'n', long, value_name = "N", value_parser = units::count::<u64>)]
-    count: Option<u64>,
-
-    /// Start no operation after this long [default: 2s, unless there is a --count]
-    #[arg(short = 'D', long, value_name = "TIME", value_parser = units::duration)]
-    duration: Option<Duration>,
+    #[command(flatten)]
+    length: Length,
 
     /// Check every byte and every atomic's result. Sends are echoed and writes read back, which
     /// takes time
@@ -106,13 +99,12 @@ impl Args {
     fn run(&self, params: TestParams) -> Result<Run, Failure> {
         let endpoint_args = self.setup.checked()?;
         let peer = endpoint_args.port.peer(self.to)?;
-        let without_count = if self.count.is_some() { Duration::MAX } else { DEFAULT_DURATION };
         let mut plan = Plan {
             to: SocketAddr::new(peer.ip, peer.port.unwrap_or(DEFAULT_PORT)),
             params,
             verify: self.verify,
-            count: self.count.unwrap_or(u64::MAX),
-            duration: self.duration.unwrap_or(without_count),
+            count: self.length.max_count(),
+            duration: self.length.max_time(),
             timeout: self.setup.timeout,
             options: self.setup.qp_options(),
         };
@@ -128,31 +120,20 @@ impl Args {
         }
         let (setup, mut far) = endpoint_args.open_pair(peer.ip)?;
         far.listen(plan.to)?;
-        let done = Stop::default();
-        thread::scope(|scope| {
-            let server = scope.spawn(|| self.serve(far, &done));
-            // Catch a panic and stop the server, or the scope would wait for it forever.
-            let measured =
-                panic::catch_unwind(panic::AssertUnwindSafe(|| self.measure(setup, &plan, &stop)));
-            done.request();
-            let served = server.join();
-            served
-                .and_then(|served| Ok(served.and(measured?)))
-                .unwrap_or_else(|it| panic::resume_unwind(it))
-        })
+        far_end::run(|done| self.serve(far, done), || self.measure(setup, &plan, &stop))
     }
 
     /// Runs the server on the second model of a pair.
     fn serve(&self, mut endpoint: Endpoint, done: &Stop) -> Result<(), Failure> {
-        self.setup.pin(1)?;
+        self.setup.port.pin(1)?;
         let limits = Limits { max_clients: 1, max_client_memory: usize::MAX };
         Server::new(&mut endpoint, limits, &self.setup, |line| tracing::info!("{line}"))
             .serve_until(|| done.requested())
     }
 
     fn measure(&self, mut setup: EndpointSetup, plan: &Plan, stop: &Stop) -> Result<Run, Failure> {
-        self.setup.pin(0)?;
-        stop::end_after(self.duration);
+        self.setup.port.pin(0)?;
+        stop::end_after(self.length.duration);
         let capture =
             self.capture.as_deref().map(|it| Capture::of_finished_frames(it, plan.timeout));
         let capture = capture.transpose()?;

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::measure::ClientCounts;
 use crate::output::{Report, progress, table};
-use crate::rdma::server::{ClientCounts, Limits, Server};
+use crate::rdma::server::{Limits, Server};
 use crate::rdma::setup::{DEFAULT_PORT, EndpointArgs, TransportReport};
 use crate::stop::{self, Stop};
 use crate::units::{self, Peer};
@@ -35,7 +36,7 @@ pub fn run(args: &Args) -> Result<Served, Failure> {
     let (stop, ip) = (Stop::on_signals()?, args.listen.map(|it| it.ip));
     let port = args.listen.and_then(|it| it.port).unwrap_or(DEFAULT_PORT);
     let mut setup = endpoint_args.open()?;
-    endpoint_args.pin(0)?;
+    endpoint_args.port.pin(0)?;
     // A listener on the kernel's network stays on loopback unless it is given an address.
     let has_ipv6 = setup.addresses.iter().any(|address| address.is_ipv6());
     let usual = match setup.addresses.first() {
@@ -82,8 +83,6 @@ impl Report for Served {
 
 impl fmt::Display for Served {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ClientCounts { clients, refused } = self.counts;
-        let counts = ["clients".into(), format!("{clients} served, {refused} refused")];
-        table(f, [counts].into_iter().chain(self.transport_report.rows()))
+        table(f, [self.counts.row()].into_iter().chain(self.transport_report.rows()))
     }
 }
