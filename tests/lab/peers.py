@@ -57,6 +57,44 @@ def websocket(certificate: str, key: str) -> None:
                 print("refused:", error.reason, flush=True)
 
 
+def tcp_server(port: str) -> None:
+    """Sends TCP back. For "udp" it sends a datagram to port 5000 instead, and for "rst" a reset."""
+
+    def converse(tcp: socket.socket, host: str) -> None:
+        with tcp:
+            while (data := tcp.recv(1 << 16)) not in (b"", b"rst"):
+                if data == b"udp":
+                    with _udp_socket(host) as udp:
+                        udp.sendto(data, (host, 5000))
+                else:
+                    tcp.sendall(data)
+            if data:
+                tcp.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    with socket.create_server(("", int(port))) as listener, ThreadPoolExecutor(8) as pool:
+        print("listening", flush=True)
+        while True:
+            tcp, (host, _) = listener.accept()
+            pool.submit(converse, tcp, host)
+
+
+def tcp_client(host: str, port: str, *sizes: str) -> None:
+    """Sends each size on a connection of its own, all at once, and checks that it comes back."""
+
+    def send(tcp: socket.socket, payload: bytes) -> None:
+        tcp.sendall(payload)
+        tcp.shutdown(socket.SHUT_WR)
+
+    def converse(size: str) -> None:
+        payload = hashlib.shake_128(size.encode()).digest(int(size))
+        with socket.create_connection((host, int(port)), TIMEOUT) as tcp:
+            pool.submit(send, tcp, payload)
+            assert tcp.makefile("rb").read() == payload
+
+    with ThreadPoolExecutor(2 * len(sizes)) as pool:
+        list(pool.map(converse, sizes))
+
+
 def http_client(host: str, port: str, connections: str) -> None:
     """Makes several requests on each of several connections at once, to the hyper example."""
 

@@ -43,6 +43,9 @@ typedef struct enara_port enara_port;
 typedef struct enara_queue enara_queue;
 typedef struct enara_host enara_host;
 typedef struct enara_udp enara_udp;
+typedef struct enara_tcp enara_tcp;
+typedef struct enara_listener enara_listener;
+typedef struct enara_stream enara_stream;
 
 /* The library's release, such as "0.1.0". */
 const char *enara_version(void);
@@ -499,6 +502,159 @@ ENARA_HOT uint8_t *enara_udp_write(const enara_udp *udp, enara_packet *packet, s
 
 /* The same, but the bytes hold whatever an earlier frame left in the buffer: overwrite them all. */
 ENARA_HOT uint8_t *enara_udp_write_stale(const enara_udp *udp, enara_packet *packet, size_t len);
+
+/* ---- TCP ----
+ *
+ * A stack has no thread: its connections move during enara_tcp_poll, or any call that waits. A
+ * stack, its listeners and its streams are together for one thread at a time.
+ *
+ * A `timeout_ns` of 0 neither waits nor polls, and UINT64_MAX waits for ever. A call that waits
+ * spins, unless the port has interrupts, and a signal does not end it. */
+
+enum enara_tcp_flag {
+    ENARA_TCP_ECN = 0x1, /* Ask for ECN when connecting. A peer that asks always gets it. */
+    ENARA_TCP_NO_PACING = 0x2,
+    ENARA_TCP_NO_KEEP_ALIVE = 0x4
+};
+
+/* Zero means the default, in every field. A size or time out of range is taken as the nearest. */
+typedef struct enara_tcp_config {
+    uint32_t flags;    /* enum enara_tcp_flag */
+    uint32_t path_mtu; /* The largest IP packet, from 576. The default is the port's MTU. */
+    uint32_t window;   /* Each send buffer and receive window: 4 KiB to 256 MiB, by default 1 MiB. */
+    uint16_t first_source_port; /* By default 49152 to 65535, or those that an xdp: device lists. */
+    uint16_t last_source_port;
+    uint64_t min_rto_ns;    /* The minimum retransmission timeout: 1 ms to 60 s, by default 200 ms. */
+    uint64_t keep_alive_ns; /* The idle time before a probe: 1 ms to 24 h, by default 15 s. */
+    uint64_t timeout_ns;    /* How long a peer may fail to answer: 1 ms to 24 h, by default 60 s. */
+} enara_tcp_config;
+
+/* Takes the port's queue number `queue` for TCP, and answers ARP and ping on it. ARP's answers come
+ * on queue 0, so some thread must keep polling that. `config` may be NULL. */
+int enara_tcp_open(enara_port *port, uint32_t queue, enara_host *host, const enara_tcp_config *config,
+                   size_t size, enara_tcp **tcp);
+
+/* Its listeners and streams stay valid. The last of them all to close waits until the peers have
+ * what was written, says on standard error if they do not take it, and hands the queue back. */
+int enara_tcp_close(enara_tcp *tcp);
+
+/* Handles a burst of frames and the timers that are due, and returns how many frames arrived. */
+ENARA_HOT int enara_tcp_poll(const enara_tcp *tcp);
+
+enum enara_ready_kind {
+    ENARA_READY_STREAM = 1,  /* It has connected, received, found room, closed or failed. */
+    ENARA_READY_LISTENER = 2 /* It has connections to accept. */
+};
+
+typedef struct enara_ready {
+    uint32_t kind; /* enum enara_ready_kind */
+    uint32_t id;   /* What enara_stream_id returns, or the listener's port. */
+} enara_ready;
+
+/* Returns 1 and names a stream or a listener that has news, or 0 if none has in time. As with
+ * EPOLLET, news is reported once: read, write or accept until -EAGAIN. */
+ENARA_HOT int enara_tcp_next_ready(const enara_tcp *tcp, uint64_t timeout_ns, enara_ready *ready);
+
+/* For an event loop, as enara_queue_arm and enara_queue_fd. Take all the news first. Then sleep for
+ * no more than `timeout_ns`, which gets UINT64_MAX if no timer is set, and poll. */
+int enara_tcp_arm(const enara_tcp *tcp, uint64_t *timeout_ns);
+int enara_tcp_fd(const enara_tcp *tcp);
+
+/* Polls until the peers of all closed streams have what was written, and returns 1, or 0 if time
+ * runs out. Call it before exit(). It gives -ECONNABORTED, once, for data whose loss no call told. */
+int enara_tcp_linger(const enara_tcp *tcp, uint64_t timeout_ns);
+
+/* The datagram is valid until the handler returns. The handler may use the stack and its streams,
+ * but must not close `tcp`, throw or longjmp. */
+typedef void (*enara_datagram_handler)(const enara_datagram *datagram, void *context);
+
+/* Shows `handler` the UDP that polls have received since the last call, and returns how many. Up to
+ * 128 wait, and the counter "missed_datagrams" has the rest. */
+ENARA_HOT int enara_tcp_datagrams(const enara_tcp *tcp, enara_datagram_handler handler, void *context);
+
+/* A counter of the stack, such as "passive_opens". monitoring.md lists them. */
+int enara_tcp_counter(const enara_tcp *tcp, const char *name, uint64_t *value);
+
+/* Accepts connections to `port`, in host byte order, at any of the host's addresses. `backlog` is
+ * from 1 to 65,536. RSS spreads connections over the queues, so listen on each. */
+int enara_tcp_listen(const enara_tcp *tcp, uint16_t port, uint32_t backlog, enara_listener **listener);
+
+/* Gives -EAGAIN if no connection comes in time. */
+int enara_listener_accept(enara_listener *listener, uint64_t timeout_ns, enara_stream **stream);
+
+/* Resets the connections that were not accepted. */
+int enara_listener_close(enara_listener *listener);
+
+/* Connects from a port whose replies reach this queue. */
+int enara_tcp_connect(const enara_tcp *tcp, const struct sockaddr *to, uint64_t timeout_ns,
+                      enara_stream **stream);
+
+/* Only sends the SYN. Reads and writes wait for the rest, and the stream has news when it is done. */
+int enara_tcp_start_connect(const enara_tcp *tcp, const struct sockaddr *to, enara_stream **stream);
+
+/* 1 once the handshake has succeeded, 0 while it goes on, or why it failed. */
+int enara_stream_is_connected(const enara_stream *stream);
+
+/* A number from 0 up, small enough to index an array. It is used again once the stream is closed. */
+int enara_stream_id(const enara_stream *stream);
+
+/* As read(2): the bytes copied, 0 at the end of the stream, or -EAGAIN if none come in time. */
+ENARA_HOT int enara_stream_read(enara_stream *stream, void *buffer, size_t len, uint64_t timeout_ns);
+
+/* Reads in place. It waits until `at_least` bytes are there, points `data` at all that it has, and
+ * returns how many. Fewer mean the end of the stream, and -EAGAIN loses none. The pointer is valid
+ * until this stream is next read, peeked at, consumed or closed. */
+ENARA_HOT int enara_stream_peek(enara_stream *stream, size_t at_least, uint64_t timeout_ns,
+                                const uint8_t **data);
+
+/* Removes up to `len` of the bytes that enara_stream_peek showed. */
+ENARA_HOT int enara_stream_consume(enara_stream *stream, size_t len);
+
+/* As write(2): the bytes taken, which may be fewer, or -EAGAIN if there is no room in time. They
+ * reach the device before it returns, as far as the windows allow. It raises no SIGPIPE. */
+ENARA_HOT int enara_stream_write(enara_stream *stream, const void *data, size_t len,
+                                 uint64_t timeout_ns);
+
+/* Says that nothing follows what has been written. Reading goes on. */
+int enara_stream_shutdown(enara_stream *stream);
+
+/* Shuts down, and waits until the peer has acknowledged all that was written. After -EAGAIN, call
+ * it again. The stream must still be closed. */
+int enara_stream_finish(enara_stream *stream, uint64_t timeout_ns);
+
+/* Frees the handle. The connection closes after what was written, as the stack is polled. */
+int enara_stream_close(enara_stream *stream);
+
+/* Frees the handle, resets the connection, and discards what has not been delivered. */
+int enara_stream_abort(enara_stream *stream);
+
+enum enara_tcp_state {
+    ENARA_TCP_CLOSED = 0,
+    ENARA_TCP_SYN_SENT = 1,
+    ENARA_TCP_SYN_RECEIVED = 2,
+    ENARA_TCP_ESTABLISHED = 3,
+    ENARA_TCP_FIN_WAIT_1 = 4,
+    ENARA_TCP_FIN_WAIT_2 = 5,
+    ENARA_TCP_CLOSE_WAIT = 6,
+    ENARA_TCP_CLOSING = 7,
+    ENARA_TCP_LAST_ACK = 8,
+    ENARA_TCP_TIME_WAIT = 9
+};
+
+typedef struct enara_connection {
+    uint32_t state;          /* enum enara_tcp_state */
+    uint32_t unacknowledged; /* The bytes written that the peer has yet to acknowledge. */
+    enara_sockaddr local;
+    enara_sockaddr peer;
+} enara_connection;
+
+int enara_stream_connection(const enara_stream *stream, enara_connection *connection, size_t size);
+
+/* As enara_packet_timestamp, for the newest data so far. The port needs ENARA_TIMESTAMPS. */
+int enara_stream_timestamp(const enara_stream *stream, uint64_t *time_ns);
+
+/* A counter of the connection, such as "retrans" or "rtt_us". monitoring.md lists them. */
+int enara_stream_counter(const enara_stream *stream, const char *name, uint64_t *value);
 
 #undef ENARA_HOT
 #undef ENARA_COLD

@@ -147,7 +147,7 @@ impl enara_config {
     }
 }
 
-fn unknown(field: &str, value: u32) -> Failure {
+pub(crate) fn unknown(field: &str, value: u32) -> Failure {
     invalid(format_args!(
         "`{field}` cannot be {value:#x}: zero the whole config first, and use enara.h's constants"
     ))

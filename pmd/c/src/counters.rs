@@ -33,7 +33,7 @@ unsafe extern "C" fn enara_port_counters(
 
 #[unsafe(no_mangle)]
 extern "C" fn enara_port_counter(port: Handle<enara_port>, name: Text, value: Out<u64>) -> c_int {
-    status(|| find(all(&port.get()?.0), &name, value))
+    status(|| find(all(&port.get()?.0), &name, value, "enara_port_counters"))
 }
 
 #[unsafe(no_mangle)]
@@ -42,7 +42,9 @@ extern "C" fn enara_queue_counter(
     name: Text,
     value: Out<u64>,
 ) -> c_int {
-    status(|| find(required(queue, "queue")?.inner.stats().iter(), &name, value))
+    status(|| {
+        find(required(queue, "queue")?.inner.stats().iter(), &name, value, "enara_port_counters")
+    })
 }
 
 fn all(port: &Port) -> Vec<(String, u64)> {
@@ -51,14 +53,16 @@ fn all(port: &Port) -> Vec<(String, u64)> {
     totals.map(|(name, value)| (name.to_owned(), value)).chain(stats.iter()).collect()
 }
 
-fn find(
+/// `list` says where the names are.
+pub(crate) fn find(
     counters: impl IntoIterator<Item = (impl AsRef<str>, u64)>,
     name: &Text,
     value: Out<u64>,
+    list: &str,
 ) -> Result<()> {
     let (name, value) = (name.get("name")?, required(value, "value")?);
     let Some((_, found)) = counters.into_iter().find(|(it, _)| it.as_ref() == name) else {
-        let message = format_args!("there is no counter {name:?}: enara_port_counters lists them");
+        let message = format_args!("there is no counter {name:?}: {list} lists them");
         return Err(Failure::new(libc::ENOENT, message));
     };
     value.write(found);

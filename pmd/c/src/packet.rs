@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 use std::time::SystemTime;
 
-use enara::{Clock, NoRoom, checksum};
+use enara::{Clock, NoRoom, Timestamp, checksum};
 
 use crate::boundary::{Failure, Out, Result, enara_packet, nanos, or_else, required, status};
 
@@ -58,15 +58,18 @@ extern "C" fn enara_packet_checksums_valid(packet: Option<&enara_packet>) -> c_i
 
 #[unsafe(no_mangle)]
 extern "C" fn enara_packet_timestamp(packet: Option<&enara_packet>, time_ns: Out<u64>) -> c_int {
-    status(|| {
-        let (packet, time_ns) = (required(packet, "packet")?.get()?, required(time_ns, "time_ns")?);
-        let Some(timestamp) = packet.timestamp() else { return Ok(ENARA_CLOCK_NONE) };
-        let time = timestamp.time().duration_since(SystemTime::UNIX_EPOCH);
-        time_ns.write(nanos(time.unwrap_or_default()));
-        Ok(match timestamp.clock() {
-            Clock::Hardware => ENARA_CLOCK_HARDWARE,
-            _ => ENARA_CLOCK_SOFTWARE,
-        })
+    status(|| write_timestamp(required(packet, "packet")?.get()?.timestamp(), time_ns))
+}
+
+/// Returns its clock.
+pub(crate) fn write_timestamp(timestamp: Option<Timestamp>, time_ns: Out<u64>) -> Result<usize> {
+    let time_ns = required(time_ns, "time_ns")?;
+    let Some(timestamp) = timestamp else { return Ok(ENARA_CLOCK_NONE) };
+    let time = timestamp.time().duration_since(SystemTime::UNIX_EPOCH);
+    time_ns.write(nanos(time.unwrap_or_default()));
+    Ok(match timestamp.clock() {
+        Clock::Hardware => ENARA_CLOCK_HARDWARE,
+        _ => ENARA_CLOCK_SOFTWARE,
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use enara::net::{Mac, UdpTemplate};
+use enara::net::{Datagram, Mac, UdpTemplate};
 
 use crate::boundary::{Handle, Out, Sockaddr, enara_packet, enara_sockaddr, required, status};
 use crate::host::enara_host;
@@ -11,11 +11,23 @@ use crate::packet::bytes;
 struct enara_udp(UdpTemplate);
 
 #[repr(C)]
-struct enara_datagram {
+pub(crate) struct enara_datagram {
     payload: *mut u8,
     len: usize,
     source: enara_sockaddr,
     destination: enara_sockaddr,
+}
+
+impl From<Datagram<'_>> for enara_datagram {
+    #[inline(always)]
+    fn from(datagram: Datagram<'_>) -> Self {
+        Self {
+            payload: datagram.payload().as_ptr().cast_mut(),
+            len: datagram.payload().len(),
+            source: datagram.source().into(),
+            destination: datagram.destination().into(),
+        }
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -28,12 +40,7 @@ extern "C" fn enara_host_datagram(
         let (host, packet) = (required(host, "host")?, required(packet, "packet")?.get()?);
         let datagram = required(datagram, "datagram")?;
         let Some(found) = host.0.datagram(packet) else { return Ok(false) };
-        datagram.write(enara_datagram {
-            payload: found.payload().as_ptr().cast_mut(),
-            len: found.payload().len(),
-            source: found.source().into(),
-            destination: found.destination().into(),
-        });
+        datagram.write(found.into());
         Ok(true)
     })
 }

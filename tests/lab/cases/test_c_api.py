@@ -7,7 +7,9 @@ import pytest
 
 from lab import Lab, c_declarations
 from lab.libenara import CHECKS, CRATE, WARNINGS, Library
+from lab.programs import peer
 from lab.shell import call
+from lab.veth import wire
 
 HEADER = re.sub(r"/\*.*?\*/", "", (CRATE / "include/enara.h").read_text(), flags=re.DOTALL)
 RUST = "".join(path.read_text() for path in sorted(CRATE.glob("src/**/*.rs")))
@@ -81,4 +83,13 @@ def test_the_calls_keep_their_contracts(lab: Lab, libenara: Library, name: str) 
     program = libenara.build(CHECKS / name, lab.folder, "-O2", "-DDEBUG_LIBRARY")
     result = lab.host.run(str(program))
     assert result.stdout.endswith(f"passed on {libenara.pkg_config('--modversion')[0]}\n")
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("carrier", ["model", "xdp"])
+def test_the_tcp_calls_keep_theirs(lab: Lab, libenara: Library, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    far.start(peer(lab, "tcp_server 7")).wait_for("listening")
+    result = lab.host.run(f"{libenara.build(CHECKS / 'enara_tcp.c', lab.folder, '-O2')} {device}")
+    assert result.stdout.endswith("passed\n")
     assert result.stderr == ""

@@ -104,6 +104,16 @@ def test_the_c_echo_answers_in_both_families(lab: Lab, libenara: Library, carrie
     assert int(echo.stop(SIGINT).stdout.split()[-1]) >= 16
 
 
+def test_the_c_tcp_echo_serves_many_clients(lab: Lab, libenara: Library, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    program = libenara.build(EXAMPLES / "tcp_echo.c", lab.folder)
+    echo = lab.host.start(f"{program} {device} 192.0.2.1/24")
+    echo.wait_for("listening")
+    far.run(peer(lab, "tcp_client 192.0.2.1 7 0 1 1460 100000 3000000"))
+    result = echo.stop(SIGINT)
+    assert (result.stdout.splitlines()[-1], result.stderr) == ("served 5", "")
+
+
 def test_the_tokio_task_is_woken_by_its_queue(lab: Lab, carrier: str) -> None:
     device, far = wire(lab, carrier)
     task = lab.host.start(f"{example('tokio')} {device} 192.0.2.1/24 --count 3")

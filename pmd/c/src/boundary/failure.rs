@@ -4,6 +4,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::fmt::{self, Display, Write};
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use enara::{Error, ErrorKind};
@@ -35,6 +36,28 @@ impl From<Error> for Failure {
     #[inline(never)]
     fn from(error: Error) -> Self {
         Self::new(errno(&error), error)
+    }
+}
+
+/// TCP's errors, which have the errnos of sockets.
+impl From<io::Error> for Failure {
+    #[inline(never)]
+    fn from(error: io::Error) -> Self {
+        let errno = match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                let message = "nothing was ready within the timeout: poll, and call again";
+                return Self::new(libc::EAGAIN, message);
+            }
+            io::ErrorKind::ConnectionRefused => libc::ECONNREFUSED,
+            io::ErrorKind::ConnectionReset => libc::ECONNRESET,
+            io::ErrorKind::ConnectionAborted => libc::ECONNABORTED,
+            io::ErrorKind::HostUnreachable => libc::EHOSTUNREACH,
+            io::ErrorKind::BrokenPipe => libc::EPIPE,
+            io::ErrorKind::AddrInUse => libc::EADDRINUSE,
+            io::ErrorKind::AddrNotAvailable => libc::EADDRNOTAVAIL,
+            _ => return Error::from(error).into(),
+        };
+        Self::new(errno, error)
     }
 }
 

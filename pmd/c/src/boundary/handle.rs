@@ -18,7 +18,7 @@ static OPEN: Mutex<BTreeMap<usize, TypeId>> = Mutex::new(BTreeMap::new());
 #[repr(transparent)]
 pub(crate) struct Handle<T>(*mut T);
 
-impl<T: Send + 'static> Handle<T> {
+impl<T: 'static> Handle<T> {
     /// Puts the object that `make` returns in `out`, or null if it fails.
     pub fn open(
         out: Out<'_, Self>,
@@ -34,7 +34,7 @@ impl<T: Send + 'static> Handle<T> {
     /// A copy, which stays valid even if another thread closes the handle.
     pub fn get(&self) -> Result<T>
     where
-        T: Clone + Sync,
+        T: Clone + Send + Sync,
     {
         let open = lock(&OPEN);
         self.check(&open)?;

@@ -16,4 +16,4 @@ pub(crate) use handle::Handle;
 pub(crate) use packet::enara_packet;
 pub(crate) use sized::{read_sized, write_sized};
 pub(crate) use sockaddr::{Sockaddr, enara_sockaddr};
-pub(crate) use values::{Out, Text, array, c_string, nanos, required};
+pub(crate) use values::{Out, Text, array, c_string, nanos, required, timeout};

@@ -61,3 +61,9 @@ pub(crate) fn c_string<const N: usize>(text: impl Display) -> [c_char; N] {
 pub(crate) fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
+
+/// `UINT64_MAX` is for ever, which spares a wait from reading the clock.
+#[inline]
+pub(crate) fn timeout(nanos: u64) -> Duration {
+    if nanos == u64::MAX { Duration::MAX } else { Duration::from_nanos(nanos) }
+}
