@@ -5,8 +5,10 @@ from pathlib import Path
 
 from lab import Lab, parts, preload
 from lab.libenara import CHECKS, EXAMPLES, Library
+from lab.programs import peer
 from lab.session import binaries
 from lab.shell import call
+from lab.veth import wire
 
 VALGRIND = (
     f"valgrind --quiet --fair-sched=yes --error-exitcode=1 --suppressions={CHECKS}/valgrind.supp"
@@ -31,6 +33,13 @@ def test_libenara_makes_no_bad_access_and_leaks_nothing(lab: Lab, libenara: Libr
     ]:
         program = libenara.build(source, lab.folder, "-O1", "-DDEBUG_LIBRARY")
         lab.host.run(f"{VALGRIND} --leak-check=full {program} {arguments}")
+
+
+def test_its_tcp_calls_do_not_either(lab: Lab, libenara: Library) -> None:
+    device, far = wire(lab, "model")
+    far.start(peer(lab, "tcp_server 7")).wait_for("listening")
+    program = libenara.build(CHECKS / "enara_tcp.c", lab.folder, "-O1")
+    lab.host.run(f"{VALGRIND} --leak-check=full {program} {device}")
 
 
 def test_a_c_programs_use_of_a_freed_packet_is_seen(lab: Lab, libenara: Library) -> None:

@@ -235,7 +235,7 @@ impl Client<'_> {
         }
     }
 
-    /// Our FIN is the last that we have to deliver, and the server's own shows that it has that.
+    /// Returns whether the server has closed, and has acknowledged all that it confirmed.
     fn await_close(&mut self) -> Result<bool, Failure> {
         if !self.has_shut_down {
             self.socket.shutdown()?;
@@ -245,7 +245,7 @@ impl Client<'_> {
             let has_read = self.receive()?;
             self.network.next_news(has_read, &mut self.news)?;
         }
-        Ok(self.has_server_closed)
+        Ok(self.has_server_closed && self.socket.close().is_ok())
     }
 
     fn silence(&self, time: Duration) -> Failure {
