@@ -58,10 +58,16 @@ pub struct Info {
     pub offloads: Offloads,
     /// The flow steering rules that the device has room for.
     pub steering_slots: usize,
+    /// Whether the device can interrupt. If not, a sleeping queue is woken every millisecond.
+    pub interrupts: bool,
     /// Whether the device has a clock that can be read.
     pub hardware_clock: bool,
     /// Whether the device can timestamp received frames.
     pub hardware_timestamps: bool,
+    /// Whether it can timestamp sent frames.
+    pub tx_timestamps: bool,
+    /// Whether the device can lift EC2's limit on the rate of outgoing IP fragments.
+    pub fragment_bypass: bool,
 }
 
 /// A Tx ring in device memory.

@@ -10,6 +10,7 @@ mod chart;
 mod cpu;
 mod dpdk;
 mod ends;
+mod floor;
 mod frames;
 mod namespaces;
 mod ours;
@@ -61,7 +62,11 @@ enum Suite {
     /// UDP round trips on a veth pair, over AF_XDP and over spinning sockets. It needs root.
     Veth,
     /// iWARP on a veth pair, against a bare TCP socket. It needs root.
-    Tcp,
+    Iwarp,
+    /// Our TCP on AF_XDP against the kernel's, on clean and lossy veth links. It needs root.
+    Tcp(suites::tcp::Arguments),
+    /// The cost of a request and its reply at each end of our TCP, and of idle connections.
+    TcpCost(suites::tcp::cost::Arguments),
     /// RDMA on `udp` and `tcp` against the kernel's TCP, on clean and impaired veth links. It needs
     /// root.
     Network(suites::network::Arguments),
@@ -84,7 +89,7 @@ enum Suite {
 fn run(arguments: Arguments) -> anyhow::Result<()> {
     let report: Report = match arguments.suite {
         Suite::Driver => suites::driver::run(),
-        Suite::Dpdk(own) => suites::dpdk::run(&own, arguments.json),
+        Suite::Dpdk(own) => suites::dpdk::run(&own),
         Suite::Aarch64(own) => suites::aarch64::run(&own),
         Suite::Emulated => suites::aarch64::emulated(),
         Suite::Udp => suites::udp::run(),
@@ -98,7 +103,9 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),
         Suite::Vpc(arguments) => suites::vpc::run(&arguments),
-        Suite::Tcp => suites::tcp::run(),
+        Suite::Iwarp => suites::iwarp::run(),
+        Suite::Tcp(arguments) => suites::tcp::run(&arguments),
+        Suite::TcpCost(arguments) => suites::tcp::cost::run(&arguments),
         Suite::Rdma(arguments) => suites::rdma::run(&arguments),
         Suite::Rpc(arguments) => suites::rpc::run(&arguments),
         Suite::RpcCost => suites::rpc::cost::run(),

@@ -25,7 +25,7 @@ impl Config {
         Self::default()
     }
 
-    /// The number of queues, from 1 to 32. Incoming flows are spread over all, so poll them all.
+    /// The number of queues, from 1 to 128. Incoming flows are spread over all, so poll them all.
     pub fn queues(mut self, count: usize) -> Self {
         self.settings.queues = count;
         self
@@ -83,7 +83,8 @@ impl Config {
     }
 
     /// Gives each queue an MSI-X vector, so that it can [sleep](crate::Queue::wait). `None`, the
-    /// default, only polls.
+    /// default, only polls. On a device [without interrupts](crate::Info::interrupts) the watchdog's
+    /// tick wakes the queue instead.
     pub fn interrupts(mut self, moderation: impl Into<Option<Moderation>>) -> Self {
         self.settings.interrupts = moderation.into();
         self
@@ -93,6 +94,21 @@ impl Config {
     /// has them, and otherwise the system's.
     pub fn timestamps(mut self, on: bool) -> Self {
         self.settings.timestamps = on;
+        self
+    }
+
+    /// Has the device timestamp each sent frame, for
+    /// [`Queue::next_tx_timestamp`](crate::Queue::next_tx_timestamp). A device
+    /// [without this](crate::Info::tx_timestamps) refuses it.
+    pub fn tx_timestamps(mut self, on: bool) -> Self {
+        self.settings.tx_timestamps = on;
+        self
+    }
+
+    /// Lifts EC2's limit on the rate of outgoing IP fragments. Many fragments can then slow the
+    /// instance's other traffic. A device [without this](crate::Info::fragment_bypass) refuses it.
+    pub fn fragment_bypass(mut self, on: bool) -> Self {
+        self.settings.fragment_bypass = on;
         self
     }
 

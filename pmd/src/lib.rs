@@ -34,7 +34,7 @@
 //! | TCP, RDMA and UDP on one queue | [`reactor`] | |
 //! | Sending without a copy | [`RegisteredMemory`], [`Queue::send_gather`] | |
 //! | Which queue a flow will reach | [`rss`], [`Rule`] | |
-//! | An ENA, through VFIO | A PCI address in [`Port::open`] | `ena`, a default |
+//! | An ENA, through VFIO or UIO | A PCI address in [`Port::open`] | `ena`, a default |
 //! | A device in software, for tests | `model` | `model`, a default |
 //! | TCP | `tcp` | `tcp` |
 //! | TCP for tokio and hyper | `tcp::tokio` | `tokio` |
@@ -77,7 +77,7 @@ pub use enara_base::{
     Batch, Chain, Clock, ClockReading, DeviceStats, Drain, Error, ErrorKind, Event, Fencing, Flow,
     GatherBatch, Info, LlqInfo, LlqMapping, Moderation, NoRoom, Offloads, Packet, Protocol,
     QueueStats, Refusal, RegisteredMemory, ResetCause, Rule, RuleId, Sent, Stats, Timestamp,
-    TxMode, XdpInfo, XdpMode,
+    TxMode, TxTimestamp, XdpInfo, XdpMode,
 };
 
 pub use port::Port;

@@ -75,7 +75,7 @@ impl Port {
     ///
     /// | `device` | Meaning |
     /// |---|---|
-    /// | `0000:00:06.0`, `00:06.0` | An ENA bound to vfio-pci |
+    /// | `0000:00:06.0`, `00:06.0` | An ENA bound to vfio-pci or uio_pci_generic |
     /// | `xdp:IFACE` | Everything that arrives on a kernel interface, through AF_XDP |
     /// | `xdp:IFACE,udp=4791,tcp=8000-8099` | Only these destination ports; the kernel keeps the rest |
     /// | `xdp:IFACE,mode=native`, or `mode=generic` | Attached only in the interface's driver, or only in the stack |
@@ -94,7 +94,7 @@ impl Port {
         match Device::parse(device)? {
             #[cfg(feature = "ena")]
             Device::Pci(address) => {
-                Shared::open(enara_hal::vfio::open(address, config.allow_no_iommu)?, config)
+                Shared::open(enara_hal::card::open(address, config.allow_no_iommu)?, config)
                     .map(Self::from_shared)
             }
             Device::Xdp(options) => {
@@ -215,8 +215,9 @@ impl Port {
     /// Changes settings while traffic flows. Queues and packets stay valid.
     ///
     /// A change to the rings, MTU, pool or interrupts pauses each queue briefly, and frames on their
-    /// way through it may be lost. One to the LLQ or hardware timestamps resets the device. Queues
-    /// that are removed deliver what they have received and then report that they are closed.
+    /// way through it may be lost. One to the LLQ or hardware timestamps resets the device, as does
+    /// ending the fragment bypass. Queues that are removed deliver what they have received and then
+    /// report that they are closed.
     ///
     /// ```
     /// # #[cfg(feature = "model")] {
@@ -330,6 +331,11 @@ impl Port {
             return Ok(());
         }
         control!(self.control(), control => control.close())
+    }
+
+    /// Has the device accept a multicast address, or takes one such request back. An ENA has no filter.
+    pub(crate) fn accept_group(&self, mac: [u8; 6], accept: bool) -> Result<(), Error> {
+        control!(self.control(), _ => Ok(()), port => port.accept_group(mac, accept))
     }
 
     pub(crate) fn return_queue(&self, queue: Backend, index: usize) {

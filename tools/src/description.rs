@@ -66,8 +66,11 @@ struct Offered {
     rss_key_fixed: bool,
     offloads: Vec<&'static str>,
     steering_slots: usize,
+    interrupts: bool,
     hardware_clock: bool,
     hardware_timestamps: bool,
+    tx_timestamps: bool,
+    fragment_bypass: bool,
 }
 
 impl Description {
@@ -162,8 +165,11 @@ impl Offered {
             rss_key_fixed: info.rss_key_fixed,
             offloads: offloads.into_iter().filter_map(|(name, has)| has.then_some(name)).collect(),
             steering_slots: info.steering_slots,
+            interrupts: info.interrupts,
             hardware_clock: info.hardware_clock,
             hardware_timestamps: info.hardware_timestamps,
+            tx_timestamps: info.tx_timestamps,
+            fragment_bypass: info.fragment_bypass,
         }
     }
 }
@@ -217,8 +223,11 @@ impl fmt::Display for Description {
             offer("offloads", &list(&offered.offloads)),
             offer("Tx segments", &format!("up to {}", offered.max_tx_segments)),
             offer("steering rules", &offered.steering_slots),
+            offer("interrupts", &yes(offered.interrupts)),
             offer("hardware clock", &yes(offered.hardware_clock)),
             offer("hardware timestamps", &yes(offered.hardware_timestamps)),
+            offer("Tx timestamps", &yes(offered.tx_timestamps)),
+            offer("fragment bypass", &yes(offered.fragment_bypass)),
         ]);
         table(f, rows)
     }

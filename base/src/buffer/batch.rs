@@ -1,6 +1,7 @@
 //! A burst of packets.
 
 use std::iter::FusedIterator;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::{ptr, slice};
 
@@ -115,6 +116,12 @@ impl Batch {
 /// Batch operations for drivers only.
 #[doc(hidden)]
 pub trait BatchInternals {
+    /// A batch whose storage is an array of `capacity` slots, with packets in the first `len`.
+    ///
+    /// # Safety
+    /// The array outlives the batch and is not otherwise used. The batch is never dropped or replaced.
+    unsafe fn in_array(first: *mut Packet, len: usize, capacity: usize) -> ManuallyDrop<Self>;
+
     /// Appends `make(item)` for each item, until one gives `None` or the batch is full, and returns
     /// the count. One index drives the whole loop.
     fn fill<I: Iterator>(&mut self, items: I, make: impl FnMut(I::Item) -> Option<Packet>)
@@ -131,6 +138,13 @@ pub trait BatchInternals {
 
 #[doc(hidden)]
 impl BatchInternals for Batch {
+    #[inline(always)]
+    unsafe fn in_array(first: *mut Packet, len: usize, capacity: usize) -> ManuallyDrop<Self> {
+        // SAFETY: a batch never changes its capacity, and this one is never dropped. So the allocator
+        // never sees the pointer.
+        ManuallyDrop::new(Self(unsafe { Vec::from_raw_parts(first, len, capacity) }))
+    }
+
     #[inline(always)]
     fn fill<I: Iterator>(
         &mut self,

@@ -67,7 +67,7 @@ fn memory() -> Result<[Figure; 2]> {
         .map(|(metric, value)| Figure::new("per-queue", ours::NAME, metric, value)))
 }
 
-fn resident_kib() -> Result<f64> {
+pub fn resident_kib() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
     Ok(line.context("the kernel does not say how much memory is in use")?.trim().parse()?)
@@ -79,8 +79,8 @@ fn pause(change: impl Fn(&Port, usize) -> Result<(), enara::Error>) -> Result<f6
     let model = model()?;
     let port = Port::open_model(&model.clone().into(), Config::new())?;
     let (mut queue, mut batch) = (port.take_queue(0)?, Batch::new());
-    let frames = Frames::new(LONE.len.into(), 1024)?;
-    let job = Job::new(&frames, LONE, 1, 0)?;
+    let frames = Frames::new(LONE.len, 1024)?;
+    let job = Job::new(&frames, LONE, 1, 0);
     let samples = (0..PAUSES).map(|turn| {
         let start = Instant::now();
         change(&port, turn)?;
@@ -89,7 +89,7 @@ fn pause(change: impl Fn(&Port, usize) -> Result<(), enara::Error>) -> Result<f6
         let micros = start.elapsed().as_secs_f64() * 1e6;
         ensure!(sent == 1, "the queue did not resume");
         testbed::step(&model)?;
-        Expected::head_of(frames.clone(), 0..1).sent_by(&model)?;
+        Expected::head_of(frames.clone(), false, 0..1).sent_by(&model)?;
         port.tick(); // The watchdog frees the old rings.
         Ok(micros)
     });

@@ -2,18 +2,25 @@
 
 use anyhow::Result;
 
-use crate::case::{Case, Work};
+use crate::case::{Case, Extra, Work};
 use crate::report::Report;
 use crate::trial::Mode;
 use crate::{c_api, callgrind, ours};
 
-const GATES: [(Case, f64); 6] = [
+const GATES: [(Case, f64); 13] = [
     (Case::new(Work::Tx, 64, 32), 90.0),
     (Case::new(Work::Rx, 64, 32), 60.0),
     (Case::new(Work::Forward, 64, 32), 145.0),
     (Case::new(Work::Tx, 64, 1), 210.0),
     (Case::new(Work::Rx, 64, 1), 190.0),
     (Case::new(Work::Forward, 64, 1), 380.0),
+    (Case::new(Work::Tx, 64, 32).with(Extra::Checksums), 110.0),
+    (Case::new(Work::Tx, 128, 32), 160.0),
+    (Case::new(Work::Tx, 128, 32).with(Extra::Checksums), 160.0),
+    (Case::new(Work::Tx, 256, 32), 160.0),
+    (Case::new(Work::Tx, 256, 32).with(Extra::Checksums), 160.0),
+    (Case::new(Work::Tx, 512, 32), 160.0),
+    (Case::new(Work::Tx, 512, 32).with(Extra::Checksums), 160.0),
 ];
 
 /// What C may cost beyond Rust, as a ratio.
@@ -25,7 +32,8 @@ const C_CALLS: f64 = 50.0;
 pub fn run() -> Result<Report> {
     let mut report = Report::default();
     let trials = || {
-        let mut trials = ours::testbed(ours::config())?.trials(ours::NAME, Case::all());
+        let cases = GATES.map(|(case, _)| case);
+        let mut trials = ours::testbed(ours::config())?.trials(ours::NAME, cases);
         trials.extend(c_api::testbed(ours::config())?.trials(c_api::NAME, c_cases()));
         Ok(trials)
     };

@@ -23,11 +23,14 @@ pub(super) fn attach(
     pool: &Pool,
     info: &Info,
     zero_copy: Option<bool>,
+    timestamps: bool,
 ) -> Result<(Vec<Socket>, Program, XdpMode), Error> {
     let attach_in = |mode| {
         let zero_copy = if mode == XdpMode::Native { zero_copy } else { Some(false) };
-        let sockets = bind_all(interface, pool, info, zero_copy)?;
-        Ok((sockets, Program::attach(interface, &options.filter, mode)?, mode))
+        let mut sockets = bind_all(interface, pool, info, zero_copy)?;
+        let program = Program::attach(interface, &options.filter, mode, timestamps)?;
+        sockets.iter_mut().for_each(|socket| socket.hints = program.hints);
+        Ok((sockets, program, mode))
     };
     let demanded = options.mode.or((zero_copy == Some(true)).then_some(XdpMode::Native));
     let mode = demanded.unwrap_or_else(|| best_mode(interface, &options.filter, info));
@@ -57,10 +60,11 @@ fn bind_all(
     info: &Info,
     zero_copy: Option<bool>,
 ) -> io::Result<Vec<Socket>> {
-    let options = socket::Options {
+    let mut options = socket::Options {
         rx_ring: info.rx_ring as u32,
         tx_ring: info.tx_ring as u32,
-        multi_buffer: pool.room() > CHUNK_ROOM,
+        // A veth's peer may leave TCP unsegmented, and that comes in pieces.
+        multi_buffer: pool.room() > CHUNK_ROOM || interface.is_virtual,
         zero_copy,
     };
     let (mut sockets, deadline) = (Vec::new(), Instant::now() + BUSY_TIMEOUT);
@@ -68,6 +72,10 @@ fn bind_all(
         match Socket::open(interface, sockets.len() as u32, pool, options, sockets.first()) {
             Err(error) if is_transient(&error) && Instant::now() < deadline => {
                 thread::sleep(BUSY_PAUSE);
+            }
+            // Before Linux 6.6 no frame comes in pieces.
+            Err(_) if sockets.is_empty() && options.multi_buffer && pool.room() <= CHUNK_ROOM => {
+                options.multi_buffer = false;
             }
             socket => sockets.push(socket?),
         }

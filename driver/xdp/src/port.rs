@@ -14,6 +14,7 @@ use enara_base::{
 
 use crate::attach::attach;
 use crate::close_signal::CloseSignal;
+use crate::groups::Groups;
 use crate::interface::Interface;
 use crate::neighbours::Neighbours;
 use crate::options::Options;
@@ -44,6 +45,7 @@ struct Attachment {
     _program: Option<Program>,
     idle: Vec<Option<Box<Queue>>>,
     handles: Vec<SocketHandle>,
+    groups: Groups,
     /// What sockets that are now closed had counted.
     losses: DeviceStats,
 }
@@ -62,9 +64,10 @@ impl Port {
             // Our buffers fill the card's ring, and some cards drop flows if it is partly empty.
             info.rx_ring = interface.rx_ring.next_power_of_two().clamp(DEFAULT_RING, MAX_RING);
         }
+        zero_copy::check_ring(&interface, &options, info.rx_ring)?;
         let mapped = make_pool(&interface, settings, &mut info)?;
         let (sockets, program, mode) =
-            attach(&interface, &options, mapped.pool(), &info, zero_copy)?;
+            attach(&interface, &options, mapped.pool(), &info, zero_copy, settings.timestamps)?;
         let handles: Vec<_> = sockets.iter().map(|socket| socket.handle().clone()).collect();
         let shared = !options.filter.takes_everything();
         info.xdp =
@@ -118,6 +121,17 @@ impl Port {
             Protocol::Tcp => self.filter.takes_tcp(port),
             _ => self.filter.takes_udp(port),
         }
+    }
+
+    pub fn accept_group(&self, mac: [u8; 6], accept: bool) -> Result<(), Error> {
+        let mut attachment = lock(&self.attachment);
+        self.closed.check()?;
+        attachment.groups.set(&self.interface, mac, accept).map_err(|error| {
+            let name = &self.interface;
+            let message =
+                format!("cannot change the multicast filter of {name} ({error}): keep CAP_NET_RAW");
+            Error::new(Error::from(error).kind(), message)
+        })
     }
 
     pub fn info(&self) -> Info {
@@ -224,6 +238,14 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
         || settings.rss_table.is_some()
     {
         return invalid(format!("the kernel controls the RSS of {name}: set it with `ethtool -X`"));
+    } else if settings.fragment_bypass {
+        return invalid(format!(
+            "the kernel controls the fragment bypass of {name}: load Amazon's driver with enable_frag_bypass=1"
+        ));
+    }
+    if settings.tx_timestamps {
+        let message = "an AF_XDP port has no Tx timestamps: leave them off, or bind the ENA";
+        return Err(Error::new(ErrorKind::Unsupported, message));
     }
     let mut info = Info::default();
     info.name = format!("xdp:{name}");
@@ -237,6 +259,7 @@ fn negotiate(interface: &Interface, settings: &Settings) -> Result<Info, Error> 
     info.tx_ring = settings.tx_ring.unwrap_or(DEFAULT_RING);
     info.max_tx_ring = MAX_RING;
     info.max_tx_segments = Chain::MAX_SEGMENTS;
+    info.interrupts = true;
     check_range("the MTU", info.mtu, 128..=info.max_mtu)?;
     check_range("the number of queues", info.queues, 1..=info.max_queues)?;
     match [info.rx_ring, info.tx_ring]

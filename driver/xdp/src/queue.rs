@@ -17,9 +17,10 @@ use crate::close_signal::CloseSignal;
 use crate::interface::Interface;
 use crate::links::LinkChanges;
 use crate::neighbours::Neighbours;
+use crate::segmenter::Segmenter;
 use crate::socket::Socket;
 
-/// Buffers are given to the kernel this many at a time.
+/// While frames are waiting, buffers are given to the kernel this many at a time.
 const REFILL: usize = 32;
 
 /// How often the queue makes the system calls that check for neighbour frames and a removed
@@ -47,6 +48,8 @@ pub struct Queue {
     timestamps: bool,
     /// The peer is a kernel that leaves its checksums to a device, and there is none between us.
     finishes_checksums: bool,
+    /// Such a peer leaves segmentation to the device too.
+    segmenter: Option<Segmenter>,
 }
 
 #[expect(missing_docs, reason = "documented once, on the public type")]
@@ -79,6 +82,7 @@ impl Queue {
             max_frame: settings.mtu + ETHERNET_HEADER,
             timestamps: settings.timestamps,
             finishes_checksums: interface.is_virtual,
+            segmenter: interface.is_virtual.then(|| Segmenter::new(settings.mtu + ETHERNET_HEADER)),
         })
     }
 
@@ -173,14 +177,16 @@ impl Queue {
         self.link_changes.clear();
         self.housekeeping();
         self.poll_sent()?;
-        self.refill(1);
+        self.refill();
         self.sockets.iter().for_each(Socket::resume_receiving);
         self.counters.unmask_interrupt.add(1);
         Ok(!self.is_ready())
     }
 
     pub fn is_ready(&self) -> bool {
-        self.neighbour_frame.is_some() || self.sockets.iter().any(Socket::is_ready)
+        self.neighbour_frame.is_some()
+            || self.segmenter.as_ref().is_some_and(Segmenter::has_more)
+            || self.sockets.iter().any(Socket::is_ready)
     }
 
     fn receive(&mut self, batch: &mut Batch, limit: usize) -> Result<usize, Error> {
@@ -190,6 +196,7 @@ impl Queue {
         {
             if let Some(since_epoch) =
                 now.and_then(|now| now.duration_since(SystemTime::UNIX_EPOCH).ok())
+                && !packet.flags().contains(PacketFlags::HARDWARE_TIME)
             {
                 packet.set_timestamp(since_epoch.as_nanos() as u64, Clock::Software);
             }
@@ -202,7 +209,7 @@ impl Queue {
         }
         self.turn = (self.turn + 1) % self.sockets.len();
         let count = batch.len() - before;
-        self.refill(REFILL);
+        self.refill();
         // A single frame is probably a request awaiting its reply, so skip the clock read.
         if count != 1 || limit == 1 {
             if Instant::now() >= self.next_housekeeping {
@@ -216,13 +223,36 @@ impl Queue {
         Ok(count)
     }
 
+    #[cold]
+    fn next_segment(&mut self) -> Option<Packet> {
+        let mut packet = self.cache.alloc()?;
+        let written = self.segmenter.as_mut()?.write_next(&mut packet);
+        self.counters.rx_length_errors.add(written.is_none().into());
+        written.map(|()| packet)
+    }
+
     fn next_frame(&mut self) -> Option<Packet> {
         if self.neighbour_frame.is_some() {
             return self.neighbour_frame.take();
         }
+        if self.segmenter.as_ref().is_some_and(Segmenter::has_more) {
+            return self.next_segment();
+        }
         let (earlier, later) = self.sockets.split_at_mut(self.turn);
         for socket in later.iter_mut().chain(earlier) {
             while let Some((mut packet, mut last)) = socket.receive() {
+                if (!last || packet.len() > self.max_frame)
+                    && let Some(segmenter) = &mut self.segmenter
+                    && segmenter.start(&packet)
+                {
+                    self.cache.put(packet);
+                    while !last && let Some((piece, ends)) = socket.receive() {
+                        segmenter.extend(&piece);
+                        last = ends;
+                        self.cache.put(piece);
+                    }
+                    return self.next_segment();
+                }
                 let (split, mut fits) = (!last, true);
                 while !last && let Some((piece, ends)) = socket.receive() {
                     fits = fits && packet.extend_from_slice(&piece).is_ok();
@@ -240,8 +270,15 @@ impl Queue {
         None
     }
 
-    fn refill(&mut self, at_least: usize) {
-        for socket in self.sockets.iter_mut().filter(|socket| socket.vacancies() >= at_least) {
+    /// A socket with no frames waiting gets every buffer back. With zero-copy, Amazon's driver refills
+    /// its ring in order and stops at the first gap, so one missing buffer can starve the queue.
+    fn refill(&mut self) {
+        let is_due = |socket: &Socket| match socket.vacancies() {
+            0 => false,
+            1..REFILL => !socket.is_ready(),
+            _ => true,
+        };
+        for socket in self.sockets.iter_mut().filter(|socket| is_due(socket)) {
             self.counters.rx_page_alloc_fail.add((!socket.refill(&mut self.cache)).into());
         }
     }
@@ -251,16 +288,17 @@ impl Queue {
         if self.sockets[0].handle().take_removal() {
             self.note_removal();
         }
-        let mut buffer = [0; 256];
         if self.neighbour_frame.is_none()
-            && let Some(frame) =
-                self.neighbours.as_ref().and_then(|neighbours| neighbours.receive(&mut buffer))
+            && let Some(neighbours) = &self.neighbours
+            && let Some(mut packet) = self.cache.alloc()
         {
-            self.neighbour_frame = self.cache.alloc();
-            if let Some(packet) = &mut self.neighbour_frame {
-                let _ = packet.extend_from_slice(frame);
+            if neighbours.receive(&mut packet).is_some() {
+                self.counters.rx_backlog_drops.add(neighbours.take_drops());
+                self.neighbour_frame = Some(packet);
+                self.next_housekeeping = Instant::now(); // There may be more.
+            } else {
+                self.cache.put(packet);
             }
-            self.next_housekeeping = Instant::now(); // There may be more.
         }
     }
 

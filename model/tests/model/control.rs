@@ -172,7 +172,7 @@ fn offer_traffic(allowances: Allowances) -> ([usize; 2], [u64; 3]) {
 #[test]
 fn allowances_let_their_rate_and_a_burst_through_and_count_the_rest() {
     let bandwidth =
-        Allowances { packets: None, bits_in: Some(1_000_000), bits_out: Some(2_000_000) };
+        Allowances { bits_in: Some(1_000_000), bits_out: Some(2_000_000), ..Allowances::default() };
     assert_eq!(offer_traffic(bandwidth), ([2020, 1010], [8990, 7980, 0]));
     let ([sent, received], counters) =
         offer_traffic(Allowances { packets: Some(1000), ..Allowances::default() });
@@ -217,6 +217,23 @@ fn long_completions_carry_the_time_of_arrival() {
     driver.model.deliver(&arp_request(2));
     let stamp = Duration::from_nanos(driver.long_rx_completions(&mut ring)[0].nanoseconds);
     assert_eq!(stamp, Options::default().epoch + driver.model.now());
+}
+
+#[test]
+fn long_tx_completions_carry_the_time_of_departure() {
+    let mut driver = Driver::new(bench(Profile::nitro_v6()));
+    let offer: Timestamps = driver.get(FeatureId::TIMESTAMPS);
+    assert_eq!(offer, Timestamps { version: 1, tx: 1, rx: 1 });
+    driver.set(FeatureId::TIMESTAMPS, &Timestamps { version: 0, tx: 1, rx: 0 });
+    let cq = driver.cq_request(4, 16);
+    let mut ring = driver.ring(Direction::TX, cq);
+    for _ in 0..20 {
+        driver.model.advance(Duration::from_micros(7));
+        driver.send(&mut ring, &arp_request(2));
+        let stamp = Duration::from_nanos(driver.long_tx_completions(&mut ring)[0].nanoseconds);
+        assert_eq!(stamp, Options::default().epoch + driver.model.now());
+    }
+    driver.assert_clean();
 }
 
 #[test]

@@ -9,7 +9,8 @@ use enara_defs::admin::{
 };
 use enara_defs::aenq::Groups;
 use enara_defs::feature::{
-    AenqConfig, DriverFeatures, FeatureId, Llq, Mtu, Phc, RssFunction, RssKey,
+    AenqConfig, DriverFeatures, FeatureId, FlowRule, FlowType, FragmentBypass, Llq, Mtu, Phc,
+    RssFunction, RssKey, Steering, SteeringAction, Timestamps,
 };
 use enara_defs::io::{RxDescriptor, l3, l4, meta, meta_headers, rx, tx, tx_offload};
 use enara_defs::regs::{self, ResetReason, readless};
@@ -94,6 +95,32 @@ const COMMANDS: &[Case] = &[
         d.empty_rx(16);
         let reply = Address::new(d.alloc(64));
         d.set(FeatureId::PHC, &Phc { reply, reply_len: 64, ..Phc::default() });
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        let (action, flow_type) = (SteeringAction::ADD, FlowType::UDP6);
+        let add = Steering { action, flow_type, ..Steering::default() };
+        let rule = FlowRule { tos_mask: 0xfc, ..FlowRule::default() };
+        let command = d.setting(FeatureId::STEERING, &add, rule.as_bytes());
+        d.run::<()>(command);
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.set(FeatureId::FRAGMENT_BYPASS, &FragmentBypass { enable: 1, reserved: [0; 3] });
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.empty_rx(16);
+        d.set(FeatureId::FRAGMENT_BYPASS, &FragmentBypass::default());
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.empty_rx(16);
+        d.set(FeatureId::TIMESTAMPS, &Timestamps { version: 0, tx: 0, rx: 1 });
+    }),
+    (Rule::NoPrecedent, NEW, |d| {
+        d.set(FeatureId::TIMESTAMPS, &Timestamps { version: 0, tx: 1, rx: 0 });
+        d.tx(16);
+    }),
+    (Rule::BadParameter, Profile::nitro_v5, |d| {
+        let wanted = Timestamps { version: 0, tx: 1, rx: 1 };
+        refused(d, Command::set_feature(FeatureId::TIMESTAMPS, &wanted, None));
     }),
     (Rule::Phase, NEW, |d| d.submit(Command { flags: CommandFlags::PHASE, ..attributes() })),
     (Rule::IdInUse, NEW, |d| {
@@ -182,7 +209,7 @@ const QUEUES: &[Case] = &[
         refused_cq(d, |cq| cq.ring = ring);
     }),
     (Rule::CqVector, NEW, |d| refused_cq(d, |cq| (cq.flags, cq.vector) = (0, 0))),
-    (Rule::CqVector, NEW, |d| refused_cq(d, |cq| cq.vector = 33)),
+    (Rule::CqVector, NEW, |d| refused_cq(d, |cq| cq.vector = 129)),
     (Rule::LlqNotConfigured, NEW, |d| {
         let before_the_reset = d.llq;
         d.reset(ResetReason::NORMAL);

@@ -12,7 +12,7 @@ use enara_base::{
     Settings, TxMode, fail,
 };
 use enara_defs::aenq::Groups;
-use enara_defs::feature::{AenqConfig, Capabilities, FeatureId, Mtu, Timestamps};
+use enara_defs::feature::{AenqConfig, Capabilities, FeatureId, FragmentBypass, Mtu, Timestamps};
 use enara_defs::regs::ResetReason;
 use enara_hal::Bus;
 
@@ -27,7 +27,7 @@ use super::status::SharedStatus;
 use super::steering::Rules;
 use super::watchdog::Watchdog;
 use crate::Queue;
-use crate::data::{Attention, QueueShared, Stamping};
+use crate::data::{Attention, QueueShared};
 
 pub(crate) struct Controller {
     pub(super) device: Device,
@@ -41,6 +41,8 @@ pub(crate) struct Controller {
     pub(super) io_queues: Vec<IoQueue>,
     pub(super) settings: Settings,
     pub(super) closed: Option<Error>,
+    /// The device has reported itself unhealthy since it last came up.
+    pub(super) unhealthy: bool,
     plan: Option<Plan>,
     pool: Option<MappedPool>,
     rules: Rules,
@@ -71,6 +73,7 @@ impl Controller {
             io_queues: Vec::new(),
             settings,
             closed: None,
+            unhealthy: false,
             plan: None,
             pool: None,
             rules: Rules::default(),
@@ -183,6 +186,11 @@ impl Controller {
         outcome
     }
 
+    /// Whether each tick stands in for the queues' interrupts.
+    pub fn wakes_queues(&self) -> bool {
+        self.closed.is_none() && self.plan.as_ref().is_some_and(|plan| plan.queue.woken_by_timer)
+    }
+
     pub(super) fn check_running(&self) -> Result<(), Error> {
         match &self.closed {
             Some(error) => Err(error.clone()),
@@ -254,12 +262,8 @@ impl Controller {
             plan = self.plan_for(&self.settings)?;
         }
         let pool = self.pool_for(&plan)?;
-        if plan.queue.rx.stamping == Stamping::Hardware {
-            self.device.set(
-                "turn timestamps on",
-                FeatureId::TIMESTAMPS,
-                &Timestamps { rx: 1, ..Timestamps::default() },
-            )?;
+        if plan.timestamps() != Timestamps::default() {
+            self.device.set("turn timestamps on", FeatureId::TIMESTAMPS, &plan.timestamps())?;
         }
         self.device.events.grant(&self.device.registers);
         self.apply(plan, pool)?;
@@ -323,6 +327,11 @@ impl Controller {
             }
         }
         self.set_table(&plan)?;
+        if plan.fragment_bypass {
+            // Linux repeats this whenever it has created its queues, so it may not outlast them.
+            let bypass = FragmentBypass { enable: 1, ..FragmentBypass::default() };
+            self.device.set("lift its limit on fragments", FeatureId::FRAGMENT_BYPASS, &bypass)?;
+        }
         let outcome = plan.rss.set_function(&mut self.device);
         self.tolerate_rss_refusal(
             outcome,

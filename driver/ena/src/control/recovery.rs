@@ -16,7 +16,8 @@ impl Controller {
     /// Reads events, looks for faults, and resets the device if it is time to.
     pub fn tick(&mut self) {
         if self.closed.is_none() && self.device.bus.removal_requested() {
-            let message = "the kernel wants the device back, and waits until the port is dropped";
+            self.stop_queues(); // Under UIO another driver may have the device already.
+            let message = "the kernel wants the device back: drop the port and its queues";
             self.close_for_good(Error::new(ErrorKind::Gone, message));
         }
         if self.closed.is_none() {
@@ -31,6 +32,9 @@ impl Controller {
             let _ = self.attempt_recovery(); // Announced as an event.
         }
         self.shared_queues.iter().for_each(|shared| while shared.old_rings.pop().is_some() {});
+        if self.wakes_queues() {
+            self.shared_queues.iter().for_each(|shared| shared.wake_owner());
+        }
     }
 
     /// Resets without waiting for a back-off. If it fails, the watchdog takes over.
@@ -52,6 +56,7 @@ impl Controller {
 
     /// The last step of bring-up. `groups` are the events that were enabled.
     pub(super) fn come_up(&mut self, groups: Groups) {
+        self.unhealthy = false;
         let now = self.device.bus.now();
         let outage =
             self.watchdog.on_up(now, groups.contains(Groups::KEEP_ALIVE), &self.features.hints);
@@ -83,7 +88,8 @@ impl Controller {
     }
 
     fn attempt_recovery(&mut self) -> Result<(), Error> {
-        let reason = reset_reason(self.watchdog.cause().unwrap_or(ResetCause::Requested));
+        let reason =
+            reset_reason(self.watchdog.cause().unwrap_or(ResetCause::Requested), self.unhealthy);
         let Err(error) = self.reset(reason).and_then(|()| self.bring_up()) else { return Ok(()) };
         self.stop_queues();
         self.counters.note_failure();
@@ -158,6 +164,7 @@ impl Controller {
                 }
             }
             Group::REFRESH_CAPABILITIES | Group::RESET_REQUEST => {
+                self.unhealthy |= event.group == Group::RESET_REQUEST;
                 return Some(ResetCause::DeviceRequest);
             }
             _ => {}
@@ -172,11 +179,12 @@ impl Controller {
     }
 }
 
-/// The reset reason that the device is given.
-fn reset_reason(cause: ResetCause) -> ResetReason {
+/// The reset reason that the device is given. As in Linux, a refresh of capabilities is a normal one.
+fn reset_reason(cause: ResetCause, unhealthy: bool) -> ResetReason {
     match cause {
         ResetCause::Requested => ResetReason::USER,
-        ResetCause::DeviceRequest => ResetReason::DEVICE_REQUEST,
+        ResetCause::DeviceRequest if unhealthy => ResetReason::DEVICE_REQUEST,
+        ResetCause::DeviceRequest => ResetReason::NORMAL,
         ResetCause::KeepAliveLost => ResetReason::KEEP_ALIVE_TIMEOUT,
         ResetCause::AdminTimeout => ResetReason::ADMIN_TIMEOUT,
         ResetCause::FailedChange => ResetReason::BAD_DRIVER_STATE,

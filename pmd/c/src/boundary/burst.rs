@@ -1,11 +1,12 @@
 //! A program's array of packets, used in place as a [`Batch`].
 
 use std::ffi::c_int;
-use std::mem::{self, ManuallyDrop, MaybeUninit};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::{Deref, DerefMut};
 use std::slice;
 
 use enara::{Batch, Packet};
+use enara_base::BatchInternals;
 
 use super::failure::{Failure, Result, invalid};
 use super::packet::enara_packet;
@@ -87,11 +88,8 @@ impl Burst {
 
     #[inline(always)]
     unsafe fn new(first: *mut Packet, len: usize, capacity: usize) -> Self {
-        // SAFETY: a batch is a lone `Vec` that it never grows or shrinks, and this one is never
-        // dropped or replaced. So the allocator never sees the pointer.
-        Self(ManuallyDrop::new(unsafe {
-            mem::transmute::<Vec<Packet>, Batch>(Vec::from_raw_parts(first, len, capacity))
-        }))
+        // SAFETY: as the callers guarantee, and nothing in this crate replaces a burst's batch.
+        Self(unsafe { Batch::in_array(first, len, capacity) })
     }
 }
 

@@ -94,6 +94,10 @@ impl TxRing {
         self.in_flight.len()
     }
 
+    pub(super) fn newest_ids(&self) -> impl Iterator<Item = u16> {
+        self.in_flight.newest_ids()
+    }
+
     #[inline(always)]
     pub(super) fn reap(&mut self, cache: &mut Cache) -> Result<(), ResetCause> {
         self.in_flight.reap(cache)
@@ -135,6 +139,11 @@ impl TxRing {
         cache: &mut Cache,
         counters: &QueueCounters,
     ) -> Option<Refusal> {
+        // The first run may have ended at the ring's end, or at a change of class.
+        if batch.len() > 1 {
+            self.update_budget(batch.len());
+            self.plain.run(self, batch, cache, counters);
+        }
         while !batch.is_empty() {
             let waiting = batch.len();
             self.update_budget(waiting);
