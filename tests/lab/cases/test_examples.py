@@ -6,27 +6,16 @@ from signal import SIGINT
 
 import pytest
 
-from lab import Lab, Namespace
+from lab import Lab
 from lab.cache import require
 from lab.capture import Capture
 from lab.libenara import EXAMPLES, Library
 from lab.programs import example, peer
 from lab.shell import Job, wait_until
 from lab.traffic import TRANSFER_BYTES, ping, transfer
-from lab.veth import join
+from lab.veth import wire
 
 pytestmark = pytest.mark.parametrize("carrier", ["model", "xdp"])
-
-
-def wire(lab: Lab, carrier: str, subnet: str = "192.0.2") -> tuple[str, Namespace]:
-    """A device for a program in `lab.host`, and the namespace whose kernel is at `subnet`.2."""
-    name, far = f"wire{subnet.replace('.', '')}", lab.namespace() if carrier == "xdp" else lab.host
-    if carrier == "model":
-        far.add_tap(name, f"{subnet}.2/24")
-        return f"model,tap={name}", far
-    join(lab.host, name, far)
-    far.run(f"ip address add {subnet}.2/24 dev eth0")
-    return f"xdp:{name}", far
 
 
 def certify(lab: Lab, authority: str) -> None:
@@ -148,6 +137,16 @@ def test_the_c_echo_answers_in_both_families(lab: Lab, libenara: Library, carrie
     assert int(echo.stop(SIGINT).stdout.split()[-1]) >= 16
 
 
+def test_the_c_tcp_echo_serves_many_clients(lab: Lab, libenara: Library, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    program = libenara.build(EXAMPLES / "tcp_echo.c", lab.folder)
+    echo = lab.host.start(f"{program} {device} 192.0.2.1/24")
+    echo.wait_for("listening")
+    far.run(peer(lab, "tcp_client 192.0.2.1 7 0 1 1460 100000 3000000"))
+    result = echo.stop(SIGINT)
+    assert (result.stdout.splitlines()[-1], result.stderr) == ("served 5", "")
+
+
 def test_the_tokio_task_is_woken_by_its_queue(lab: Lab, carrier: str) -> None:
     device, far = wire(lab, carrier)
     task = lab.host.start(f"{example('tokio')} {device} 192.0.2.1/24 --count 3")
@@ -156,3 +155,11 @@ def test_the_tokio_task_is_woken_by_its_queue(lab: Lab, carrier: str) -> None:
     far.run(peer(lab, "udp_client 192.0.2.1 9000 0 100 1472"))
     # A task that never slept would count every poll, and one that was never woken would count none.
     assert 0 < int(task.wait().stdout.split()[-2]) < 1000
+
+
+def test_hyper_serves_pythons_client(lab: Lab, carrier: str) -> None:
+    device, far = wire(lab, carrier)
+    server = lab.host.start(f"{example('hyper')} {device} 192.0.2.1/24 --count 8")
+    server.wait_for("listening")
+    far.run(peer(lab, "http_client 192.0.2.1 8080 8"))
+    assert server.wait().stderr == ""
