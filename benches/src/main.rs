@@ -77,7 +77,7 @@ enum Suite {
     /// The cost of an RDMA write at each end, compared with forwarding a frame and with a copy and
     /// a CRC.
     Rdma(suites::rdma::Arguments),
-    /// Echo on a veth pair, by RPC over RDMA on AF_XDP and by bare TCP. It needs root.
+    /// Echo on clean and lossy veth links, by RPC on `udp` and `xdp:`, and by bare TCP. It needs root.
     Rpc(suites::rpc::Arguments),
     /// The cost of a pipelined call at each end, compared with forwarding a frame.
     RpcCost,

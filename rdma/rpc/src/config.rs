@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use enara_rdma::{Endpoint, Policy};
 
-use crate::Error;
 use crate::dispatcher::{Dispatcher, Registration};
 use crate::registry::{self, Key, Role};
+use crate::{Error, ErrorKind};
 
 /// A longer one is taken as this.
 const LONGEST_PEER_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
@@ -135,6 +135,10 @@ impl Config {
             (false, false) => Policy::Tcp,
         };
         let dispatcher = match &self.endpoint {
+            Some(_) if role == Role::Worker => {
+                let message = "workers cannot share an endpoint: name a device, or bind a server on each of `Endpoint::on_each_queue`";
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
             Some(dispatcher) => dispatcher.clone(),
             None => {
                 let (device, config) = (self.device.clone(), self.endpoint_config.clone());

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 
-use enara_rdma::{CompletionQueue, Endpoint, Event, Frozen, Transport};
+use enara_rdma::{Buffer, CompletionQueue, Endpoint, Event, Transport};
 
 use crate::notify::Notify;
 use crate::{Error, Status, lock};
@@ -108,11 +108,15 @@ impl Registration {
         EndpointGuard(lock(&self.dispatcher.state))
     }
 
-    /// A copy of a large body in registered memory. Others may use the endpoint while it is made.
-    pub fn freeze(&self, body: &[u8]) -> Result<Frozen, Status> {
-        let mut buffer = self.endpoint().alloc_empty(body.len()).map_err(Status::no_memory)?;
-        buffer.extend_from_slice(body).map_err(Status::no_memory)?;
-        Ok(buffer.freeze())
+    pub fn alloc_empty(&self, capacity: usize) -> Result<Buffer, Status> {
+        self.endpoint().alloc_empty(capacity).map_err(Status::no_memory)
+    }
+
+    /// Others may use the endpoint while the copy is made.
+    pub fn alloc_from(&self, bytes: &[u8]) -> Result<Buffer, Status> {
+        let mut buffer = self.alloc_empty(bytes.len())?;
+        buffer.extend_from_slice(bytes).map_err(Status::no_memory)?;
+        Ok(buffer)
     }
 
     /// Appends the events of our queue. It polls if there are none.

@@ -14,6 +14,9 @@ const LONGEST_MESSAGE: usize = 4 << 10;
 /// The timeout of a call that has no deadline.
 pub(crate) const NO_DEADLINE: u32 = u32::MAX;
 
+/// The bytes that every frame starts with.
+pub(crate) const FRAME_HEADER: usize = 8;
+
 const CALL: u8 = 1;
 const CALL_REMOTE: u8 = 2;
 const REPLY: u8 = 3;
@@ -95,10 +98,10 @@ impl<'a> Body<'a> {
     }
 
     #[inline(always)]
-    fn emit(&self, out: &mut Vec<u8>) {
+    fn emit(&self, mut put: impl FnMut(&[u8])) {
         match self {
-            Self::Inline(bytes) => out.extend_from_slice(bytes),
-            Self::Remote(region) => out.extend_from_slice(&region.to_bytes()),
+            Self::Inline(bytes) => put(bytes),
+            Self::Remote(region) => put(&region.to_bytes()),
         }
     }
 }
@@ -158,44 +161,56 @@ impl<'a> Frame<'a> {
         Ok(frame)
     }
 
-    /// The caller has checked the lengths of the name and the body.
+    /// The length of the frame that starts with `bytes`, or of its header until that is whole.
+    pub fn announced_len(bytes: &[u8]) -> usize {
+        let Some(&[kind, name, _, _, l0, l1, l2, l3]) = bytes.first_chunk() else {
+            return FRAME_HEADER;
+        };
+        let (len, call) = (u32::from_be_bytes([l0, l1, l2, l3]) as usize, 4 + usize::from(name));
+        FRAME_HEADER
+            + match kind {
+                CALL => call + len,
+                CALL_REMOTE => call + RemoteRegion::ENCODED_LEN,
+                REPLY | FAILED | REFUSED => len,
+                REPLY_REMOTE => RemoteRegion::ENCODED_LEN,
+                _ => 0,
+            }
+    }
+
     #[inline(always)]
-    pub fn emit(&self, out: &mut Vec<u8>) {
+    pub fn len(&self) -> usize {
+        let mut len = 0;
+        self.emit(|bytes| len += bytes.len());
+        len
+    }
+
+    /// Gives `put` the frame's bytes, in pieces. The caller has checked the lengths of the name and
+    /// the body.
+    #[inline(always)]
+    pub fn emit(&self, mut put: impl FnMut(&[u8])) {
         match *self {
             Self::Call { id, millis, method, body } => {
                 let kind = if let Body::Inline(_) = body { CALL } else { CALL_REMOTE };
-                out.extend_from_slice(&call_header(kind, id, millis, method.len(), body.len()));
-                out.extend_from_slice(method);
-                body.emit(out);
+                put(&call_header(kind, id, millis, method.len(), body.len()));
+                put(method);
+                body.emit(put);
             }
             Self::Reply { id, body } => {
                 let kind = if let Body::Inline(_) = body { REPLY } else { REPLY_REMOTE };
-                out.extend_from_slice(&header(kind, 0, id, body.len()));
-                body.emit(out);
+                put(&header(kind, 0, id, body.len()));
+                body.emit(put);
             }
             Self::Failure { id, code, never_ran, message } => {
-                out.extend(header(
-                    if never_ran { REFUSED } else { FAILED },
-                    code,
-                    id,
-                    message.len(),
-                ));
-                out.extend_from_slice(message);
+                put(&header(if never_ran { REFUSED } else { FAILED }, code, id, message.len()));
+                put(message);
             }
-            Self::Cancel { id } => out.extend(header(CANCEL, 0, id, 0)),
-            Self::Release { id } => out.extend(header(RELEASE, 0, id, 0)),
-            Self::Ping => out.extend(header(PING, 0, 0, 0)),
-            Self::Pong => out.extend(header(PONG, 0, 0, 0)),
-            Self::Goodbye { taken } => out.extend(header(GOODBYE, 0, 0, taken as usize)),
+            Self::Cancel { id } => put(&header(CANCEL, 0, id, 0)),
+            Self::Release { id } => put(&header(RELEASE, 0, id, 0)),
+            Self::Ping => put(&header(PING, 0, 0, 0)),
+            Self::Pong => put(&header(PONG, 0, 0, 0)),
+            Self::Goodbye { taken } => put(&header(GOODBYE, 0, 0, taken as usize)),
         }
     }
-}
-
-/// As [`Frame::emit`] for an inline call whose name and body lie together, and so take one copy.
-#[inline(always)]
-pub(crate) fn emit_call(id: u16, millis: u32, name_len: usize, both: &[u8], out: &mut Vec<u8>) {
-    out.extend_from_slice(&call_header(CALL, id, millis, name_len, both.len() - name_len));
-    out.extend_from_slice(both);
 }
 
 #[inline(always)]
@@ -257,8 +272,9 @@ mod tests {
     fn each_frame_has_the_documented_bytes_and_waits_for_all_of_them() {
         for (frame, bytes) in samples() {
             let (mut emitted, mut unparsed) = (Vec::new(), bytes);
-            frame.emit(&mut emitted);
+            frame.emit(|piece| emitted.extend_from_slice(piece));
             assert_eq!(emitted, bytes);
+            assert_eq!([frame.len(), Frame::announced_len(bytes)], [bytes.len(); 2]);
             assert_eq!((Frame::parse(&mut unparsed), unparsed.len()), (Ok(Some(frame)), 0));
             for len in 0..bytes.len() {
                 let mut start = &bytes[..len];
@@ -287,7 +303,7 @@ mod tests {
                     outcomes[usize::from(parsed.is_ok())] += 1;
                     let Ok(frame) = parsed else { break };
                     let (frame, mut again) = (frame.expect("any frame fits"), Vec::new());
-                    frame.emit(&mut again);
+                    frame.emit(|piece| again.extend_from_slice(piece));
                     assert_eq!(Frame::parse(&mut &again[..]), Ok(Some(frame)));
                 }
             }

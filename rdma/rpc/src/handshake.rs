@@ -6,6 +6,7 @@ use crate::Config;
 use crate::stream::{MIN_RECEIVES, RECEIVES};
 
 const MAGIC: [u8; 4] = *b"ENRP";
+const REFERRAL: [u8; 4] = *b"ENRW";
 /// Each end sends its highest version, and the lesser is used.
 const VERSION: u8 = 1;
 const LEN: usize = 20;
@@ -25,19 +26,22 @@ pub(crate) struct Handshake {
     pub max_body: usize,
     /// The idle timeout for clients.
     pub idle: Duration,
+    /// Whether a client would connect to another worker if it were told to.
+    pub takes_referral: bool,
 }
 
 impl Handshake {
     pub fn of(config: &Config) -> Self {
         let Config { max_calls, max_body, peer_timeout, .. } = *config;
-        Self { receives: RECEIVES, max_calls, max_body, idle: peer_timeout * IDLE_FACTOR }
+        let idle = peer_timeout * IDLE_FACTOR;
+        Self { receives: RECEIVES, max_calls, max_body, idle, takes_referral: false }
     }
 
     pub fn emit(&self) -> Vec<u8> {
         let idle = u32::try_from(self.idle.as_millis()).unwrap_or(u32::MAX);
         let fields: [&[u8]; _] = [
             &MAGIC,
-            &[VERSION, 0, 0, 0],
+            &[VERSION, self.takes_referral.into(), 0, 0],
             &self.receives.to_be_bytes(),
             &self.max_calls.to_be_bytes(),
             &(self.max_body as u32).to_be_bytes(),
@@ -62,7 +66,8 @@ impl Handshake {
         if receives < MIN_RECEIVES || max_calls == 0 || idle < 10 {
             Err("the peer's limits leave no room for a call: look for an error there".to_owned())
         } else {
-            Ok(Self { receives, max_calls, max_body, idle: Duration::from_millis(idle.into()) })
+            let (idle, takes_referral) = (Duration::from_millis(idle.into()), bytes[5] & 1 != 0);
+            Ok(Self { receives, max_calls, max_body, idle, takes_referral })
         }
     }
 }
@@ -75,6 +80,15 @@ pub(crate) fn emit_rejection(reason: &str) -> Vec<u8> {
 pub(crate) fn parse_rejection(data: &[u8]) -> Option<String> {
     let reason = data.strip_prefix(&MAGIC)?.split(|&byte| byte == 0).next()?;
     Some(String::from_utf8_lossy(reason).into_owned())
+}
+
+/// The private data that sends a client to the worker at `port` of the same host.
+pub(crate) fn emit_referral(port: u16) -> Vec<u8> {
+    [&REFERRAL[..], &port.to_be_bytes()].concat()
+}
+
+pub(crate) fn parse_referral(data: &[u8]) -> Option<u16> {
+    data.strip_prefix(&REFERRAL)?.first_chunk().copied().map(u16::from_be_bytes)
 }
 
 #[cfg(test)]

@@ -73,7 +73,7 @@ use enara_base::lock;
 pub use client::{CallId, Channel, Method, Reply};
 pub use config::Config;
 #[doc(inline)]
-pub use enara_rdma::{Error, ErrorKind, Transport};
+pub use enara_rdma::{Buffer, Error, ErrorKind, Frozen, Transport};
 pub use server::{Request, Responder, Server, Stopper};
 pub use stats::Stats;
 pub use status::{Code, Status};

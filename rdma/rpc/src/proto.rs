@@ -71,7 +71,9 @@ impl Channel {
         method: impl Into<Method<'a>>,
         request: &impl Message,
     ) -> Result<Out, Status> {
-        decode_reply(&self.call(method, &request.encode_to_vec())?)
+        // Encoding fails only for lack of room, which a `Vec` always has.
+        let call = self.start_with(method, |body| _ = request.encode(body))?;
+        decode_reply(self.await_reply(call).body()?)
     }
 }
 

@@ -20,6 +20,8 @@ static OPEN: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     Server,
+    /// A server that shares its endpoint with nobody.
+    Worker,
     Channel,
 }
 
@@ -42,6 +44,9 @@ struct Entry {
 }
 
 pub(crate) fn open(key: Key, role: Role) -> Result<Arc<Dispatcher>, Error> {
+    if role == Role::Worker {
+        return Dispatcher::new(open_endpoint(&key)?);
+    }
     let mut entries = lock(&OPEN);
     let pid = process::id();
     entries.retain(|entry| entry.pid == pid && entry.liveness.strong_count() > 0);

@@ -1,198 +1,165 @@
-//! Echo across a veth pair: polled RPC over RDMA on AF_XDP, and bare TCP.
-//!
-//! Our XDP program slows the TCP that shares its pair, so the ratios are against spinning TCP on a
-//! second pair that has no program.
+//! Echo on veth links: polled RPC on `udp` and on `xdp:`, against bare TCP. The subjects take turns.
 
 pub mod cost;
+mod hosts;
 mod tcp;
 
 use std::collections::VecDeque;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use enara_rpc::{Channel, Config, Server};
 
-use self::tcp::Framed;
-use crate::namespaces::{self, ip};
+use self::hosts::{Client, DONE, SUBJECTS, TCP, UDP, XDP};
+use super::network::link::{Impairment, Link};
+use crate::namespaces;
 use crate::report::{Figure, Report};
-use crate::timing::median;
+use crate::timing::{median, percentiles};
 
-/// Each socket's name, its veth pair, and whether it spins.
-const SOCKETS: [(&str, u8, bool); 3] =
-    [("tcp-blocking-via-xdp", 0, false), ("tcp-spinning-via-xdp", 0, true), (BASELINE, 1, true)];
-const BASELINE: &str = "tcp-spinning-no-xdp";
-const RDMA: usize = SOCKETS.len();
-/// Stored in place of a subject to stop the server.
-const DONE: usize = RDMA + 1;
-
-const CLIENT: u8 = 1;
-const SERVER: u8 = 2;
-
-const TURN: Duration = Duration::from_millis(10);
-/// Not measured: at the start of a turn, the caches hold another subject's data.
-const WARM_UP: Duration = Duration::from_millis(2);
+/// The better of `udp` and `xdp`.
+const BEST: &str = "rdma";
+const RATE: &str = "calls_per_s";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// How often each subject is timed in each case.
-    #[arg(long, default_value_t = 51, value_parser = clap::value_parser!(u16).range(1..))]
+    /// Only the cases whose names contain this, such as d32.
+    filter: Option<String>,
+    /// The turns of each subject in each case.
+    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
     turns: u16,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Report> {
-    let (subject, (listening, await_server)) = (&AtomicUsize::new(RDMA), channel());
+#[derive(Clone, Copy)]
+struct Case {
+    len: usize,
+    depth: usize,
+    impairment: Impairment,
+    /// The figure that is compared with TCP's, and the gate on the ratio.
+    metric: &'static str,
+    gate: f64,
+}
+
+const CASES: [Case; 9] = [
+    Case::round_trip(64),
+    Case::round_trip(1 << 10),
+    Case::pipelined(64, 1.5),
+    Case::pipelined(1 << 10, 1.0),
+    Case::pipelined(2 << 10, 1.0),
+    Case::pipelined(64 << 10, 0.8),
+    Case::pipelined(1 << 20, 0.8),
+    Case::lossy(64),
+    Case::lossy(1 << 10),
+];
+
+impl Case {
+    const fn round_trip(len: usize) -> Self {
+        Self { len, depth: 1, impairment: Impairment::None, metric: "p50_ns", gate: 0.7 }
+    }
+
+    const fn pipelined(len: usize, gate: f64) -> Self {
+        Self { depth: 32, metric: RATE, gate, ..Self::round_trip(len) }
+    }
+
+    const fn lossy(len: usize) -> Self {
+        Self { impairment: Impairment::Loss, metric: "p99_ns", gate: 0.05, ..Self::round_trip(len) }
+    }
+
+    fn name(self) -> String {
+        let suffix = if self.impairment == Impairment::Loss { "-loss" } else { "" };
+        format!("echo-{}-d{}{suffix}", self.len, self.depth)
+    }
+
+    /// Long enough for several windows of calls, or for several of TCP's timeouts.
+    fn turn(self) -> Duration {
+        let is_slow = self.len >= 1 << 20 || self.impairment == Impairment::Loss;
+        Duration::from_millis(if is_slow { 200 } else { 25 })
+    }
+}
+
+pub fn run(Arguments { filter, turns }: &Arguments) -> Result<Report> {
+    let mut report = Report::default();
+    for case in CASES {
+        let name = case.name();
+        if filter.as_ref().is_some_and(|filter| !name.contains(filter)) {
+            continue;
+        }
+        report.add(run_case(case, *turns)?.into_figures());
+        let value = |subject: usize| report.value(&name, SUBJECTS[subject], case.metric);
+        let (udp, xdp, tcp) = (value(UDP)?, value(XDP)?, value(TCP)?);
+        let best = if case.metric == RATE { udp.max(xdp) } else { udp.min(xdp) };
+        report.add([Figure::new(&name, BEST, "ratio", best / tcp)]);
+        let check = if case.metric == RATE { Report::floor } else { Report::gate };
+        check(&mut report, &format!("the ratio of {name}"), best / tcp, case.gate);
+    }
+    Ok(report)
+}
+
+fn run_case(case: Case, turns: u16) -> Result<Report> {
+    let impairment = case.impairment;
+    let links = [UDP, XDP, TCP].map(|pair| Link { pair: pair as u8, mtu: 1500, impairment });
+    let (subject, (listening, await_server)) = (&AtomicUsize::new(UDP), channel());
     let client = move || {
-        let config = configure(CLIENT)?;
+        links.iter().try_for_each(|link| link.set_up_client())?;
         await_server.recv()?;
-        Client::new(&config, subject)?.measure(arguments.turns)
+        measure(&mut Client::connect(subject, links)?, case, turns)
     };
-    let stop = || subject.store(DONE, Ordering::Relaxed);
-    namespaces::run(2, client, move || serve(subject, listening), stop)
+    let server = move || {
+        links.iter().try_for_each(|link| link.set_up_server())?;
+        hosts::serve(subject, links, listening)
+    };
+    namespaces::run(links.len(), client, server, || subject.store(DONE, Ordering::Relaxed))
 }
 
-pub fn echo_server(address: SocketAddr, config: &Config) -> Result<Server> {
-    let mut server = Server::bind(address, config)?;
-    server.method("echo", |request, reply| {
-        reply.extend_from_slice(request.body());
-        Ok(())
-    });
-    Ok(server)
+fn measure(client: &mut Client<'_>, case: Case, turns: u16) -> Result<Report> {
+    let mut samples = SUBJECTS.map(|_| (Vec::new(), Vec::new()));
+    for turn in 0..turns {
+        let body = vec![turn as u8; case.len];
+        for (subject, (rates, trips)) in samples.iter_mut().enumerate() {
+            rates.push(take_turn(client, subject, case, &body, trips)?);
+        }
+    }
+    let (mut report, name) = (Report::default(), case.name());
+    for (subject, (rates, trips)) in SUBJECTS.into_iter().zip(samples) {
+        match case.metric {
+            RATE => report.add([Figure::new(&name, subject, RATE, median(rates))]),
+            _ => report.add(percentiles(&name, subject, trips)),
+        }
+    }
+    Ok(report)
 }
 
-fn address(pair: u8, end: u8) -> SocketAddr {
-    (Ipv4Addr::new(198, 18, pair, end), 7).into()
-}
-
-fn configure(end: u8) -> Result<Config> {
-    for pair in 0..2 {
-        ip(&format!("address add {}/24 dev veth{pair}", address(pair, end).ip()))?;
-        ip(&format!("link set veth{pair} up"))?;
-    }
-    let device = format!("xdp:veth0,address={}/24", address(0, end).ip());
-    Ok(Config::new().device(device).require_rdma(true))
-}
-
-fn serve(subject: &AtomicUsize, listening: Sender<()>) -> Result<()> {
-    let mut server = echo_server(address(0, SERVER), &configure(SERVER)?)?;
-    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 7))?;
-    listening.send(())?;
-    let sockets = SOCKETS.iter().map(|&(_, _, spins)| Framed::new(listener.accept()?.0, spins));
-    let mut sockets = sockets.collect::<Result<Vec<_>>>()?;
-    loop {
-        match subject.load(Ordering::Relaxed) {
-            DONE => return Ok(()),
-            RDMA => _ = server.poll()?,
-            socket => {
-                let _ =
-                    subject.compare_exchange(socket, RDMA, Ordering::Relaxed, Ordering::Relaxed);
-                sockets[socket].echo()?;
-            }
+/// Keeps the case's calls in flight, notes each one's round trip, and returns the calls a second.
+///
+/// The first fifth is not measured, as the caches hold another subject's data. Nor are the replies
+/// to the last calls, which have the link to themselves.
+fn take_turn(
+    client: &mut Client<'_>,
+    subject: usize,
+    case: Case,
+    body: &[u8],
+    trips: &mut Vec<Duration>,
+) -> Result<f64> {
+    client.select(subject);
+    let began = Instant::now();
+    let (warm, end) = (began + case.turn() / 5, began + case.turn());
+    let (mut starts, mut timed) = (VecDeque::from(vec![began; case.depth]), began..began);
+    let mut count = 0u32;
+    (0..case.depth).try_for_each(|_| client.start(subject, body))?;
+    while let Some(start) = starts.pop_front() {
+        ensure!(client.finish(subject, body)?, "a reply was not the echo of its call");
+        let now = Instant::now();
+        if timed.end >= end {
+            continue;
+        } else if start < warm {
+            timed = now..now.min(warm);
+        } else {
+            (timed.end, count) = (now, count + 1);
+            trips.extend((case.depth == 1).then(|| now - start));
         }
+        starts.push_back(now);
+        client.start(subject, body)?;
     }
-}
-
-struct Client<'a> {
-    channel: Channel,
-    sockets: Vec<Framed>,
-    subject: &'a AtomicUsize,
-}
-
-impl<'a> Client<'a> {
-    fn new(config: &Config, subject: &'a AtomicUsize) -> Result<Self> {
-        let sockets = SOCKETS.iter().map(|&(_, pair, spins)| {
-            Framed::new(TcpStream::connect(address(pair, SERVER))?, spins)
-        });
-        let sockets = sockets.collect::<Result<_>>()?;
-        let mut channel = Channel::open(address(0, SERVER), config)?;
-        channel.call("echo", b"")?;
-        Ok(Self { channel, sockets, subject })
-    }
-
-    fn measure(mut self, turns: u16) -> Result<Report> {
-        let mut report = Report::default();
-        for (len, depth) in [(64, 1), (1024, 1), (64, 32), (1024, 32)] {
-            let mut samples = [0; DONE].map(|_| (Vec::new(), Vec::new()));
-            for turn in 0..turns {
-                for (subject, (rates, trips)) in samples.iter_mut().enumerate() {
-                    rates.push(self.turn(subject, &vec![turn as u8; len], depth, trips)?);
-                }
-            }
-            let case = format!("echo-{len}-d{depth}");
-            let mut figures = Report::default();
-            for (subject, (rates, mut trips)) in samples.into_iter().enumerate().rev() {
-                trips.sort_unstable();
-                let name = SOCKETS.get(subject).map_or("rdma", |&(name, ..)| name);
-                let percentile = |percent| f64::from(trips[trips.len() * percent / 100]);
-                let values = [
-                    ("calls_per_s", median(rates)),
-                    ("p50_ns", percentile(50)),
-                    ("p99_ns", percentile(99)),
-                ];
-                figures.add(values.map(|(metric, value)| Figure::new(&case, name, metric, value)));
-            }
-            for (ratio, metric) in [("p50_ratio", "p50_ns"), ("rate_ratio", "calls_per_s")] {
-                let value = figures.value(&case, "rdma", metric)?
-                    / figures.value(&case, BASELINE, metric)?;
-                report.add([Figure::new(&case, &format!("rdma/{BASELINE}"), ratio, value)]);
-            }
-            report.add(figures.into_figures());
-        }
-        Ok(report)
-    }
-
-    /// Keeps `depth` calls in flight, notes each one's round trip, and returns the calls a second.
-    fn turn(
-        &mut self,
-        subject: usize,
-        body: &[u8],
-        depth: usize,
-        trips: &mut Vec<u32>,
-    ) -> Result<f64> {
-        self.subject.store(subject, Ordering::Relaxed);
-        let (began, before) = (Instant::now(), trips.len());
-        let (mut starts, mut timed) = (VecDeque::from(vec![began; depth]), began..began);
-        (0..depth).try_for_each(|_| self.start(subject, body))?;
-        while let Some(start) = starts.pop_front() {
-            ensure!(self.finish(subject, body)?, "a reply was not the echo of its call");
-            let now = Instant::now();
-            if start < began + WARM_UP {
-                timed.start = now;
-            } else {
-                timed.end = now;
-                trips.push((now - start).as_nanos().try_into().unwrap_or(u32::MAX));
-            }
-            if start < began + TURN {
-                starts.push_back(now);
-                self.start(subject, body)?;
-            }
-        }
-        if let Some(socket) = self.sockets.get_mut(subject) {
-            socket.queue(b"");
-            socket.receive()?;
-        }
-        Ok((trips.len() - before) as f64 / (timed.end - timed.start).as_secs_f64())
-    }
-
-    fn start(&mut self, subject: usize, body: &[u8]) -> Result<()> {
-        match self.sockets.get_mut(subject) {
-            Some(socket) => socket.queue(body),
-            None => _ = self.channel.start("echo", body)?,
-        }
-        Ok(())
-    }
-
-    /// Whether the next reply is `expected`.
-    fn finish(&mut self, subject: usize, expected: &[u8]) -> Result<bool> {
-        if let Some(socket) = self.sockets.get_mut(subject) {
-            return Ok(socket.receive()? == expected);
-        }
-        loop {
-            if let Some(reply) = self.channel.poll() {
-                return Ok(reply.body()? == expected);
-            }
-        }
-    }
+    client.settle(subject);
+    Ok(f64::from(count) / (timed.end - timed.start).as_secs_f64())
 }

@@ -1,84 +1,91 @@
-//! The TCP baseline: length-prefixed messages on a bare socket, with all pending output written in
-//! one call.
+//! The TCP baseline: length-prefixed messages on a bare, spinning socket, with all pending output
+//! written in one call.
 
-use std::io::{ErrorKind, Read, Write};
+use std::collections::VecDeque;
+use std::io::{IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+
+use crate::ends::{progress, spinning};
+
+const PREFIX: usize = size_of::<u32>();
+/// The longest read, unless a message is longer. More would not stay in the cache.
+const READ: usize = 256 << 10;
 
 pub struct Framed {
     stream: TcpStream,
-    input: Box<[u8]>,
+    input: Vec<u8>,
     unread: Range<usize>,
-    output: Vec<u8>,
+    output: VecDeque<u8>,
 }
 
 impl Framed {
-    pub fn new(stream: TcpStream, spins: bool) -> Result<Self> {
-        stream.set_nodelay(true)?;
-        stream.set_nonblocking(spins)?;
-        Ok(Self { stream, input: vec![0; 1 << 17].into(), unread: 0..0, output: Vec::new() })
+    pub fn new(stream: TcpStream) -> Result<Self> {
+        let input = vec![0; READ];
+        Ok(Self { stream: spinning(stream)?, input, unread: 0..0, output: VecDeque::new() })
     }
 
     pub fn queue(&mut self, body: &[u8]) {
         frame(body, &mut self.output);
     }
 
-    pub fn receive(&mut self) -> Result<&[u8]> {
-        self.next().map(|body| &self.input[body])
+    pub fn poll(&mut self) -> Result<Option<&[u8]>> {
+        Ok(self.next()?.map(|body| &self.input[body]))
     }
 
-    /// Echoes up to and including an empty message.
     pub fn echo(&mut self) -> Result<()> {
-        loop {
-            let body = self.next()?;
-            frame(&self.input[body.clone()], &mut self.output);
-            if body.is_empty() {
-                return self.flush();
-            }
+        while let Some(body) = self.next()? {
+            frame(&self.input[body], &mut self.output);
         }
+        Ok(())
     }
 
-    /// The range of the next message. If none is buffered, pending output is written first.
-    fn next(&mut self) -> Result<Range<usize>> {
-        loop {
-            if let Some((len, rest)) = self.input[self.unread.clone()].split_first_chunk()
-                && let Some(body) = rest.get(..u32::from_be_bytes(*len) as usize)
-            {
-                self.unread.start += len.len() + body.len();
-                return Ok(self.unread.start - body.len()..self.unread.start);
-            }
-            self.flush()?;
-            self.input.copy_within(self.unread.clone(), 0);
-            let kept = self.unread.len();
-            self.unread = 0..kept + spin(|| self.stream.read(&mut self.input[kept..]))?;
+    /// The range of the next message. If none is buffered, it first writes and reads.
+    fn next(&mut self) -> Result<Option<Range<usize>>> {
+        if self.unread.len() < self.next_len() {
+            self.write()?;
+            self.read()?;
         }
+        let (start, len) = (self.unread.start, self.next_len());
+        Ok((len <= self.unread.len()).then(|| {
+            self.unread.start += len;
+            start + PREFIX..start + len
+        }))
     }
 
-    fn flush(&mut self) -> Result<()> {
-        while !self.output.is_empty() {
-            let written = spin(|| self.stream.write(&self.output))?;
+    /// The length of the next message with its prefix, as far as that is known.
+    fn next_len(&self) -> usize {
+        let prefix = self.input[self.unread.clone()].first_chunk();
+        PREFIX + prefix.map_or(0, |&len| u32::from_be_bytes(len) as usize)
+    }
+
+    fn write(&mut self) -> Result<()> {
+        if !self.output.is_empty() {
+            let (first, second) = self.output.as_slices();
+            let written = progress(match second {
+                [] => self.stream.write(first),
+                _ => self.stream.write_vectored(&[first, second].map(IoSlice::new)),
+            })?;
             self.output.drain(..written);
         }
         Ok(())
     }
-}
 
-fn frame(body: &[u8], output: &mut Vec<u8>) {
-    output.extend_from_slice(&(body.len() as u32).to_be_bytes());
-    output.extend_from_slice(body);
-}
-
-fn spin(mut transfer: impl FnMut() -> std::io::Result<usize>) -> Result<usize> {
-    loop {
-        match transfer() {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            len => {
-                let len = len?;
-                ensure!(len > 0, "the other end closed its socket");
-                return Ok(len);
-            }
+    fn read(&mut self) -> Result<()> {
+        if self.unread.start > 0 {
+            self.input.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
         }
+        let end = self.next_len().max(READ);
+        self.input.resize(end.max(self.input.len()), 0);
+        self.unread.end += progress(self.stream.read(&mut self.input[self.unread.end..end]))?;
+        Ok(())
     }
+}
+
+fn frame(body: &[u8], output: &mut VecDeque<u8>) {
+    output.extend(&(body.len() as u32).to_be_bytes());
+    output.extend(body);
 }

@@ -1,15 +1,20 @@
 //! A channel's table of calls.
 //!
 //! A call's slot number is its id on the wire. The slot is reused only when both the program and
-//! the server have finished with the call, and it keeps its buffer.
+//! the server have finished with the call, and it keeps its buffers.
+//!
+//! A reply stays in the registered memory that it arrived in. If the program has not taken it by the
+//! next turn, it is copied out, so that replies which pile up hold none.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
-use enara_rdma::{Exposure, Frozen};
+use enara_rdma::{Buffer, Exposure, Frozen};
 
-use super::reply::{CallId, Reply};
-use crate::frame::{LONGEST_INLINE, LONGEST_NAME};
+use super::reply::{CallId, Reply, View};
+use crate::frame::LONGEST_INLINE;
+use crate::stream::Held;
 use crate::{Code, Status};
 
 /// Nanoseconds since the channel was opened.
@@ -45,15 +50,24 @@ enum Interest {
     Gone,
 }
 
+/// Where a request's body is, and later its reply's.
+#[derive(Default)]
+enum Place {
+    #[default]
+    Bytes,
+    /// In the message with this index in [`Calls::messages`].
+    Message(usize, Range<usize>),
+    Frozen(Frozen),
+}
+
 #[derive(Default)]
 pub(super) struct Slot {
     serial: u64,
     pub stage: Stage,
     interest: Interest,
-    /// The method's name and an inline body, and later the reply.
-    pub bytes: Vec<u8>,
-    pub name_len: usize,
-    pub large: Option<Frozen>,
+    pub name: Vec<u8>,
+    place: Place,
+    bytes: Vec<u8>,
     /// The rkey of a large request. It outlives a cancellation, as the server may be reading.
     pub exposure: Option<Exposure>,
     /// The deadline, or the timeout until [`Calls::stamp`] has run.
@@ -65,6 +79,17 @@ impl Slot {
     #[inline]
     pub fn is_wanted(&self) -> bool {
         self.interest == Interest::Waiting
+    }
+
+    /// The request's body, until the call is answered.
+    #[inline]
+    pub fn request(&self) -> &[u8] {
+        self.frozen().map_or(&self.bytes, |frozen| frozen)
+    }
+
+    #[inline]
+    pub fn frozen(&self) -> Option<&Frozen> {
+        if let Place::Frozen(frozen) = &self.place { Some(frozen) } else { None }
     }
 }
 
@@ -79,6 +104,11 @@ pub(super) struct Calls {
     /// Whether the queue has calls that were cancelled or timed out.
     has_cancelled: bool,
     ready: VecDeque<u16>,
+    /// The calls whose replies may lie in registered memory, and the messages that those are in.
+    in_place: Vec<u16>,
+    messages: Vec<Buffer>,
+    /// Receives that take the place of those messages.
+    spares: Vec<Buffer>,
     /// The call whose reply was returned last, and may still be borrowed.
     current: Option<u16>,
     /// The cancelled calls that the server has yet to be told of.
@@ -92,12 +122,13 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    #[inline]
+    /// The body is `frozen`, or else `bytes`, which is swapped for a used buffer.
+    #[inline(always)]
     pub fn add(
         &mut self,
         name: &str,
-        body: &[u8],
-        large: Option<Frozen>,
+        bytes: &mut Vec<u8>,
+        frozen: Option<Frozen>,
         timeout: Duration,
     ) -> Option<CallId> {
         let id = self.free.pop().or_else(|| self.grow())?;
@@ -107,13 +138,12 @@ impl Calls {
         slot.serial = self.started;
         slot.stage = Stage::Queued;
         slot.interest = Interest::Waiting;
-        slot.name_len = name.len();
         slot.deadline = span(timeout);
-        slot.bytes.clear();
-        slot.bytes.extend_from_slice(name.as_bytes());
-        match large {
-            Some(_) => slot.large = large,
-            None => slot.bytes.extend_from_slice(body),
+        slot.name.clear();
+        slot.name.extend_from_slice(name.as_bytes());
+        match frozen {
+            Some(frozen) => slot.place = Place::Frozen(frozen),
+            None => std::mem::swap(&mut slot.bytes, bytes),
         }
         self.queue.push_back(id);
         self.unstamped += 1;
@@ -155,16 +185,70 @@ impl Calls {
         }
     }
 
+    /// The reply lies at `range` of the message that is [kept](Calls::keep) next.
     #[inline]
-    pub fn succeed(&mut self, id: u16, fill: impl FnOnce(&mut Vec<u8>)) {
+    pub fn succeed_in_message(&mut self, id: u16, range: Range<usize>) {
+        let place = Place::Message(self.messages.len(), range);
+        self.succeed(id, |slot| slot.place = place);
+    }
+
+    pub fn succeed_with_copy(&mut self, id: u16, body: &[u8]) {
+        self.succeed(id, |slot| body.clone_into(&mut slot.bytes));
+    }
+
+    pub fn succeed_with(&mut self, id: u16, body: Held) {
+        self.succeed(id, |slot| match body {
+            Held::Frozen(frozen) => slot.place = Place::Frozen(frozen),
+            Held::Vec(bytes) => slot.bytes = bytes,
+        });
+    }
+
+    #[inline(always)]
+    fn succeed(&mut self, id: u16, set_body: impl FnOnce(&mut Slot)) {
+        self.end(id);
         let slot = &mut self.slots[usize::from(id)];
         if slot.is_wanted() {
-            slot.bytes.clear();
-            fill(&mut slot.bytes);
+            set_body(slot);
             slot.interest = Interest::Ready;
             self.ready.push_back(id);
+            self.in_place.push(id);
         }
-        self.end(id);
+    }
+
+    /// Keeps a message for the replies in it, and returns a receive to post in its place. With no
+    /// memory for another, they are copied out.
+    #[inline]
+    pub fn keep(
+        &mut self,
+        message: Buffer,
+        alloc: impl FnOnce() -> Option<Buffer>,
+    ) -> Option<Buffer> {
+        let spare = self.spares.pop().or_else(alloc);
+        self.messages.push(message);
+        spare.or_else(|| {
+            self.copy_out();
+            self.spares.pop()
+        })
+    }
+
+    /// Copies the replies that the program has not taken out of registered memory.
+    #[inline]
+    pub fn copy_out(&mut self) {
+        self.release_current();
+        if self.ready.is_empty() {
+            self.in_place.clear();
+        }
+        for id in self.in_place.drain(..) {
+            let slot = &mut self.slots[usize::from(id)];
+            if slot.stage == Stage::Over && slot.interest == Interest::Ready {
+                match std::mem::take(&mut slot.place) {
+                    Place::Bytes => {}
+                    Place::Message(nth, at) => self.messages[nth][at].clone_into(&mut slot.bytes),
+                    Place::Frozen(frozen) => (*frozen).clone_into(&mut slot.bytes),
+                }
+            }
+        }
+        self.spares.append(&mut self.messages);
     }
 
     pub fn fail(&mut self, id: u16, status: Status) {
@@ -232,18 +316,30 @@ impl Calls {
     pub fn next_reply(&mut self) -> Option<Reply<'_>> {
         self.release_current();
         let id = self.ready.pop_front()?;
-        self.current = Some(id);
-        self.unfinished -= 1;
-        let Slot { serial, bytes, failure, .. } = &mut self.slots[usize::from(id)];
-        Some(Reply { id: CallId { serial: *serial, slot: id }, body: bytes, failure })
+        Some(self.lend(id))
     }
 
-    /// Moves an outcome that is ready to the front.
-    pub fn promote(&mut self, call: CallId) {
+    /// The reply to a call that is ready, ahead of any others.
+    pub fn take_reply(&mut self, call: CallId) -> Reply<'_> {
+        self.release_current();
         if let Some(place) = self.ready.iter().rposition(|&id| id == call.slot) {
             self.ready.remove(place);
-            self.ready.push_front(call.slot);
         }
+        self.lend(call.slot)
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, id: u16) -> Reply<'_> {
+        self.current = Some(id);
+        self.unfinished -= 1;
+        let Slot { serial, place, bytes, failure, stage, .. } = &mut self.slots[usize::from(id)];
+        let body = match place {
+            Place::Message(nth, range) => View::Message(&self.messages[*nth][range.clone()]),
+            // Until then it is the request of a call that has timed out.
+            Place::Frozen(frozen) if *stage == Stage::Over => View::Frozen(frozen),
+            _ => View::Vec(bytes),
+        };
+        Reply { id: CallId { serial: *serial, slot: id }, body, failure }
     }
 
     /// Frees the reply that was returned last.
@@ -307,9 +403,9 @@ impl Calls {
     fn end(&mut self, id: u16) {
         let slot = &mut self.slots[usize::from(id)];
         slot.stage = Stage::Over;
-        if slot.large.is_some() {
+        if slot.frozen().is_some() {
             slot.exposure = None;
-            slot.large = None;
+            slot.place = Place::Bytes;
         }
         if slot.interest == Interest::Gone {
             self.free.push(id);
@@ -323,7 +419,8 @@ impl Calls {
         slot.interest = Interest::Gone;
         slot.failure = None;
         if slot.stage == Stage::Over {
-            if slot.bytes.capacity() > 2 * (LONGEST_NAME + LONGEST_INLINE) {
+            slot.place = Place::Bytes;
+            if slot.bytes.capacity() > 2 * LONGEST_INLINE {
                 slot.bytes = Vec::new();
             }
             self.free.push(id);

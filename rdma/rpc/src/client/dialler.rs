@@ -7,7 +7,17 @@ use super::calls::Time;
 const FIRST_PAUSE: Time = 20_000_000;
 const LONGEST_PAUSE: Time = 2_000_000_000;
 
+/// A server may send a client to another of its workers, once for each connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Referral {
+    Welcome,
+    To(u16),
+    /// That worker could not be reached, so the first is asked to serve.
+    Failed,
+}
+
 pub(super) struct Dialler {
+    referral: Referral,
     addresses: Vec<SocketAddr>,
     /// The failures since the last pause.
     failures: usize,
@@ -18,15 +28,38 @@ pub(super) struct Dialler {
 impl Dialler {
     /// There is at least one address.
     pub fn new(addresses: Vec<SocketAddr>) -> Self {
-        Self { addresses, failures: 0, pause: FIRST_PAUSE, not_before: 0 }
+        Self {
+            referral: Referral::Welcome,
+            addresses,
+            failures: 0,
+            pause: FIRST_PAUSE,
+            not_before: 0,
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.addresses[0]
+        let mut address = self.addresses[0];
+        if let Referral::To(port) = self.referral {
+            address.set_port(port);
+        }
+        address
+    }
+
+    pub fn takes_referral(&self) -> bool {
+        self.referral == Referral::Welcome
+    }
+
+    pub fn refer(&mut self, port: u16) {
+        self.referral = Referral::To(port);
     }
 
     /// Moves on to the next address. Returns whether all have now been tried.
     pub fn on_failure(&mut self, now: Time) -> bool {
+        if let Referral::To(_) = self.referral {
+            self.referral = Referral::Failed;
+            return false;
+        }
+        self.referral = Referral::Welcome;
         self.addresses.rotate_left(1);
         self.failures = (self.failures + 1) % self.addresses.len();
         if self.failures == 0 {
@@ -38,7 +71,7 @@ impl Dialler {
     /// Records the end of a connection. One with no reply counts as a failure, so that a server
     /// which accepts and then disconnects is not retried at once.
     pub fn on_end(&mut self, now: Time, had_reply: bool) {
-        self.failures = 0;
+        (self.failures, self.referral) = (0, Referral::Welcome);
         match had_reply {
             true => self.pause = FIRST_PAUSE,
             false => self.back_off(now),

@@ -12,7 +12,7 @@ use super::dialler::Dialler;
 use super::session::Session;
 use crate::dispatcher::Registration;
 use crate::frame::Violation;
-use crate::handshake::{Handshake, parse_rejection};
+use crate::handshake::{Handshake, parse_referral, parse_rejection};
 use crate::registry::Role;
 use crate::sleep::RETRY;
 use crate::stream::{ConnResources, FrameStream};
@@ -86,6 +86,7 @@ impl Driver {
     #[inline]
     pub fn turn(&mut self, receive: bool) {
         let before = std::mem::replace(&mut self.now, span(self.start.elapsed()));
+        self.calls.copy_out();
         self.is_due |= self.calls.has_new();
         self.calls.stamp(self.now);
         if let State::Up(session) = &mut self.state {
@@ -161,7 +162,14 @@ impl Driver {
             (Event::Connected { qp, data, .. }, _) if Some(qp) == ours => {
                 self.on_connected(qp, &data)
             }
-            (Event::Closed { qp, reason, cause, data, .. }, _) if Some(qp) == ours => {
+            (Event::Closed { qp, reason, cause, data, .. }, state) if Some(qp) == ours => {
+                if let (State::Connecting(_), Some(port)) = (state, parse_referral(&data))
+                    && self.dialler.takes_referral()
+                {
+                    self.dialler.refer(port);
+                    self.state = State::Down;
+                    return self.dial();
+                }
                 let reason = reason.unwrap_or(Failure::Disconnected);
                 match (parse_rejection(&data), cause) {
                     (Some(rejection), _) => self.disconnect(&rejection),
@@ -191,15 +199,13 @@ impl Driver {
     fn send(&mut self) {
         match &mut self.state {
             State::Up(session) if self.is_due => {
-                let (mut endpoint, messages) = (self.registration.endpoint(), self.stats.messages);
-                self.is_out_of_memory =
-                    session.transmit(&mut self.calls, self.now, &mut endpoint, &mut self.stats);
+                self.is_out_of_memory = session.transmit(
+                    &mut self.calls,
+                    self.now,
+                    &self.registration,
+                    &mut self.stats,
+                );
                 self.is_due = self.is_out_of_memory;
-                // With nothing posted, a flush would spend a packet on an ACK that the next call
-                // could carry. The next poll reports a lost device.
-                if self.stats.messages > messages || !session.stream.pulls.is_empty() {
-                    let _ = endpoint.flush();
-                }
             }
             State::Down => {
                 while matches!(self.state, State::Down)
@@ -222,6 +228,7 @@ impl Driver {
 
     #[cold]
     fn dial(&mut self) {
+        self.handshake.takes_referral = self.dialler.takes_referral();
         self.dialled_for_calls = !self.calls.queue.is_empty();
         let mut endpoint = self.registration.endpoint();
         let stream = ConnResources::new(&mut endpoint, self.registration.queue, self.peer_timeout)
@@ -231,7 +238,7 @@ impl Driver {
                     &resources.options,
                     &self.handshake.emit(),
                 )?;
-                Ok(FrameStream::new(resources, qp, &mut endpoint))
+                Ok(FrameStream::new(resources, qp, self.registration.clone(), &mut endpoint))
             });
         let _ = endpoint.flush();
         drop(endpoint);
@@ -254,7 +261,7 @@ impl Driver {
             self.stats.fallbacks += 1;
         }
         if let State::Connecting(mut stream) = std::mem::replace(&mut self.state, State::Down) {
-            stream.fit_to_path(&self.registration.endpoint());
+            stream.fit_to_path();
             let session =
                 Session::new(stream, server, self.peer_timeout, self.max_body(), self.now);
             self.state = State::Up(session);

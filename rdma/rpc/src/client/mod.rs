@@ -11,6 +11,8 @@ use std::net::ToSocketAddrs;
 use std::sync::Arc;
 use std::time::Duration;
 
+use enara_rdma::{Buffer, Frozen};
+
 use self::driver::Driver;
 pub use self::reply::{CallId, Reply};
 use crate::dispatcher::Registration;
@@ -80,6 +82,8 @@ impl<'a> From<&'a String> for Method<'a> {
 pub struct Channel {
     driver: Driver,
     timeout: Duration,
+    /// Where the next request is built.
+    request: Vec<u8>,
 }
 
 impl Channel {
@@ -91,7 +95,7 @@ impl Channel {
     /// device cannot be opened.
     pub fn open(address: impl ToSocketAddrs, config: &Config) -> Result<Self, Error> {
         let driver = Driver::new(resolve(address)?, config)?;
-        Ok(Self { driver, timeout: config.timeout })
+        Ok(Self { driver, timeout: config.timeout, request: Vec::new() })
     }
 
     /// Makes a call and sleeps until it is over. Replies to other calls are kept meanwhile.
@@ -104,13 +108,7 @@ impl Channel {
         body: &[u8],
     ) -> Result<Vec<u8>, Status> {
         let call = self.start(method, body)?;
-        loop {
-            self.drive(Duration::MAX, |driver| driver.calls.is_ready(call));
-            self.driver.calls.promote(call);
-            if let Some(reply) = self.driver.calls.next_reply() {
-                return reply.into_body();
-            }
-        }
+        self.await_reply(call).into_body()
     }
 
     /// Queues a call, with a copy of `body`. Its reply comes from [`Channel::poll`] or
@@ -128,18 +126,76 @@ impl Channel {
         method: impl Into<Method<'a>>,
         body: &[u8],
     ) -> Result<CallId, Status> {
-        let Method { name, timeout } = method.into();
-        let is_small = body.len() <= LONGEST_INLINE.min(self.driver.max_body());
-        let large = match is_small && name.len() <= LONGEST_NAME {
-            true => None,
-            false => Some(self.stage(name, body).map_err(|status| status.with_never_ran(true))?),
-        };
-        let calls = &mut self.driver.calls;
-        calls.release_current();
-        calls.add(name, body, large, timeout.unwrap_or(self.timeout)).ok_or_else(|| {
-            let message = "the channel has 65,536 unfinished calls: take some replies first";
-            Status::refusal(Code::ResourceExhausted, message)
-        })
+        if body.len() <= LONGEST_INLINE {
+            return self.start_with(method, |request| request.extend_from_slice(body));
+        }
+        self.start_large(method.into(), body)
+    }
+
+    /// As [`Channel::start`], with a body that `build` writes to an empty `Vec`. That saves a copy.
+    ///
+    /// # Errors
+    /// As for that.
+    #[inline]
+    pub fn start_with<'a>(
+        &mut self,
+        method: impl Into<Method<'a>>,
+        build: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<CallId, Status> {
+        self.request.clear();
+        build(&mut self.request);
+        if self.request.len() > LONGEST_INLINE {
+            let body = std::mem::take(&mut self.request);
+            return self.start_large(method.into(), &body);
+        }
+        self.add(method.into(), self.request.len(), None)
+    }
+
+    /// As [`Channel::start`], with a body in [registered memory](Channel::alloc_empty). The server
+    /// reads one of over 32 KiB from where it lies.
+    ///
+    /// ```
+    /// use enara_rpc::{Channel, Config, Server};
+    ///
+    /// let mut server = Server::bind("127.0.0.1:0", &Config::new())?;
+    /// server.frozen_method("echo", |request| request.to_frozen());
+    /// let mut channel = Channel::open(server.address(), &Config::new())?;
+    /// std::thread::spawn(move || server.run());
+    ///
+    /// let mut body = channel.alloc_empty(1 << 20)?;
+    /// body.resize(1 << 20)?;
+    /// body.fill(7);
+    /// let body = body.freeze();
+    /// channel.start_frozen("echo", body.clone())?;
+    /// let reply = channel.wait(std::time::Duration::MAX).unwrap();
+    /// assert!(*reply.body()? == *body);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for that.
+    pub fn start_frozen<'a>(
+        &mut self,
+        method: impl Into<Method<'a>>,
+        body: Frozen,
+    ) -> Result<CallId, Status> {
+        self.add(method.into(), body.len(), Some(body))
+    }
+
+    /// An empty buffer of registered memory, to build a request in. Nothing is zeroed.
+    ///
+    /// # Errors
+    /// If the endpoint has no more memory.
+    pub fn alloc_empty(&self, capacity: usize) -> Result<Buffer, Status> {
+        self.driver.registration.alloc_empty(capacity)
+    }
+
+    /// A copy of `bytes` in registered memory.
+    ///
+    /// # Errors
+    /// If the endpoint has no more memory.
+    pub fn alloc_from(&self, bytes: &[u8]) -> Result<Buffer, Status> {
+        self.driver.registration.alloc_from(bytes)
     }
 
     /// The next reply. If none is at hand, it first sends and receives. It does not wait, and once
@@ -209,6 +265,12 @@ impl Channel {
         self.driver.idle_for()
     }
 
+    /// Sleeps until an unfinished call is over.
+    pub(crate) fn await_reply(&mut self, call: CallId) -> Reply<'_> {
+        self.drive(Duration::MAX, |driver| driver.calls.is_ready(call));
+        self.driver.calls.take_reply(call)
+    }
+
     fn drive(&mut self, timeout: Duration, is_done: impl Fn(&Driver) -> bool) {
         let mut start = None;
         loop {
@@ -225,18 +287,51 @@ impl Channel {
         }
     }
 
-    /// Checks a call that is not inline, and copies its body to where the server can pull it.
+    /// Copies a body to where the server can pull it.
     #[inline(never)]
-    fn stage(&self, name: &str, body: &[u8]) -> Result<enara_rdma::Frozen, Status> {
-        if name.len() > LONGEST_NAME {
-            let message = format!("the method's name has {} bytes: keep to 255", name.len());
-            Err(Status::new(Code::InvalidArgument, message))
-        } else if body.len() > self.driver.max_body() {
-            Err(Status::too_large("request", body.len(), "client", self.driver.max_body()))
+    fn start_large(&mut self, method: Method<'_>, body: &[u8]) -> Result<CallId, Status> {
+        self.check(method.name, body.len())?;
+        let copy = self.alloc_from(body).map_err(|status| status.with_never_ran(true))?;
+        self.start_frozen(method, copy.freeze())
+    }
+
+    /// Queues a call whose body of `len` bytes is `frozen`, or else the one that was built last.
+    #[inline(always)]
+    fn add(
+        &mut self,
+        Method { name, timeout }: Method<'_>,
+        len: usize,
+        frozen: Option<Frozen>,
+    ) -> Result<CallId, Status> {
+        self.check(name, len)?;
+        let calls = &mut self.driver.calls;
+        calls.release_current();
+        calls.add(name, &mut self.request, frozen, timeout.unwrap_or(self.timeout)).ok_or_else(
+            || {
+                let message = "the channel has 65,536 unfinished calls: take some replies first";
+                Status::refusal(Code::ResourceExhausted, message)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn check(&self, name: &str, len: usize) -> Result<(), Status> {
+        let limit = self.driver.max_body();
+        if name.len() <= LONGEST_NAME && len <= limit {
+            Ok(())
         } else {
-            self.driver.registration.freeze(body)
+            Err(refuse(name, len, limit))
         }
     }
+}
+
+#[cold]
+fn refuse(name: &str, len: usize, limit: usize) -> Status {
+    if name.len() > LONGEST_NAME {
+        let message = format!("the method's name has {} bytes: keep to 255", name.len());
+        return Status::refusal(Code::InvalidArgument, message);
+    }
+    Status::too_large("request", len, "client", limit).with_never_ran(true)
 }
 
 impl fmt::Debug for Channel {

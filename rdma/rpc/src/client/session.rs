@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use enara_rdma::{Completion, Endpoint};
+use enara_rdma::Completion;
 
 use super::calls::{Calls, NEVER, Slot, Stage, Time, span};
-use crate::frame::{Body, Frame, NO_DEADLINE, Violation, WINDOW};
+use crate::dispatcher::Registration;
+use crate::frame::{Body, Frame, LONGEST_INLINE, NO_DEADLINE, Violation, WINDOW};
 use crate::handshake::Handshake;
-use crate::stream::{FrameStream, for_each_frame};
+use crate::stream::{Arrival, FrameStream, MESSAGE, Message};
 use crate::{Code, Stats, Status};
 
 /// With this much unsent, calls stay in the queue, where they are known not to have run.
@@ -88,12 +89,18 @@ impl Session {
         &mut self,
         calls: &mut Calls,
         now: Time,
-        endpoint: &mut Endpoint,
+        registration: &Registration,
         stats: &mut Stats,
     ) -> bool {
         loop {
-            let is_full = self.write_calls(calls, now, endpoint);
-            let is_out_of_memory = self.stream.transmit(endpoint, true, stats);
+            let is_full = self.write_calls(calls, now);
+            let (mut endpoint, messages) = (registration.endpoint(), stats.messages);
+            let is_out_of_memory = self.stream.transmit(&mut endpoint, true, stats);
+            // With nothing posted, a flush would spend a packet on an ACK that the next call could
+            // carry. The next poll reports a lost device.
+            if stats.messages > messages || !self.stream.pulls.is_empty() {
+                let _ = endpoint.flush();
+            }
             if !is_full || self.stream.unsent() >= MAX_UNSENT {
                 return is_out_of_memory;
             }
@@ -116,51 +123,68 @@ impl Session {
 
     #[inline]
     pub fn complete(&mut self, done: Completion, calls: &mut Calls) -> Result<(), Violation> {
-        if !self.stream.complete(done)? {
-            return Ok(());
+        let arrival = self.stream.complete(done)?;
+        if !matches!(arrival, Arrival::Nothing) {
+            self.silence = 0;
         }
-        self.silence = 0;
-        for_each_frame(
-            self,
-            |session| &mut session.stream,
+        let Arrival::Message(message) = arrival else { return Ok(()) };
+        let mut inbox = std::mem::take(&mut self.stream.inbox);
+        let outcome = inbox.for_each_frame(
+            message.frames(),
             #[inline(always)]
-            |session, frame| {
-                match frame {
-                    Frame::Reply { body, .. } if body.len() > session.max_body => {
-                        return Err(Violation(
-                            "a reply is over the limit that the server was told",
-                        ));
-                    }
-                    Frame::Reply { id, body: Body::Inline(body) } => {
-                        session.answered(id, calls)?;
-                        session.open -= 1;
-                        calls.succeed(id, |bytes| bytes.extend_from_slice(body));
-                    }
-                    Frame::Reply { id, body: Body::Remote(region) } => {
-                        let slot = session.answered(id, calls)?;
-                        slot.stage = Stage::Pulling;
-                        session.stream.pulls.add(id, region);
-                        if !slot.is_wanted() {
-                            session.stream.pulls.abandon(id, Status::new(Code::Cancelled, ""));
-                        }
-                    }
-                    Frame::Failure { id, code, never_ran, message } => {
-                        session.answered(id, calls)?;
-                        session.open -= 1;
-                        let message = String::from_utf8_lossy(message).into_owned();
-                        let status = Status::new(Code::from_number(code), message);
-                        calls.fail(id, status.with_never_ran(never_ran));
-                    }
-                    Frame::Goodbye { taken } => {
-                        session.is_leaving = true;
-                        session.open -= calls.requeue_from(taken);
-                    }
-                    Frame::Pong => session.had_reply = true,
-                    _ => return Err(Violation("a server sent a client's frame")),
+            |frame, end| self.on_frame(frame, end.map(|end| Message::START + end), calls),
+        );
+        self.stream.inbox = inbox;
+        // Even after a violation, since earlier replies lie in the message.
+        let registration = &self.stream.registration;
+        let receive = calls.keep(message.buffer, || registration.endpoint().alloc(MESSAGE).ok());
+        self.stream.repost(receive);
+        outcome
+    }
+
+    /// `end` is where the frame ends in its message, if it lies wholly there.
+    #[inline(always)]
+    fn on_frame(
+        &mut self,
+        frame: Frame<'_>,
+        end: Option<usize>,
+        calls: &mut Calls,
+    ) -> Result<(), Violation> {
+        match frame {
+            Frame::Reply { body, .. } if body.len() > self.max_body => {
+                return Err(Violation("a reply is over the limit that the server was told"));
+            }
+            Frame::Reply { id, body: Body::Inline(body) } => {
+                self.answered(id, calls)?;
+                self.open -= 1;
+                match end {
+                    Some(end) => calls.succeed_in_message(id, end - body.len()..end),
+                    None => calls.succeed_with_copy(id, body),
                 }
-                Ok(())
-            },
-        )
+            }
+            Frame::Reply { id, body: Body::Remote(region) } => {
+                let slot = self.answered(id, calls)?;
+                slot.stage = Stage::Pulling;
+                self.stream.pulls.add(id, region);
+                if !slot.is_wanted() {
+                    self.stream.pulls.abandon(id, Status::new(Code::Cancelled, ""));
+                }
+            }
+            Frame::Failure { id, code, never_ran, message } => {
+                self.answered(id, calls)?;
+                self.open -= 1;
+                let message = String::from_utf8_lossy(message).into_owned();
+                let status = Status::new(Code::from_number(code), message);
+                calls.fail(id, status.with_never_ran(never_ran));
+            }
+            Frame::Goodbye { taken } => {
+                self.is_leaving = true;
+                self.open -= calls.requeue_from(taken);
+            }
+            Frame::Pong => self.had_reply = true,
+            _ => return Err(Violation("a server sent a client's frame")),
+        }
+        Ok(())
     }
 
     /// Completes the calls whose replies have been pulled. Returns whether there were any.
@@ -172,7 +196,7 @@ impl Session {
             self.open -= 1;
             stats.pulls += u64::from(body.is_ok());
             match body {
-                Ok(body) => calls.succeed(id, |bytes| *bytes = body),
+                Ok(body) => calls.succeed_with(id, body),
                 Err(status) => calls.fail(id, status),
             }
         }
@@ -191,7 +215,7 @@ impl Session {
 
     /// Writes the queued calls. Returns whether it stopped only at [`MAX_UNSENT`].
     #[inline]
-    fn write_calls(&mut self, calls: &mut Calls, now: Time, endpoint: &mut Endpoint) -> bool {
+    fn write_calls(&mut self, calls: &mut Calls, now: Time) -> bool {
         // Calls that were started together mostly have one deadline.
         let (mut deadline, mut millis) = (NEVER, NO_DEADLINE);
         while !self.is_leaving
@@ -199,7 +223,8 @@ impl Session {
             && let Some(&id) = calls.queue.front()
             && let Some(slot) = calls.get(id)
         {
-            let share = slot.bytes.len() - slot.name_len;
+            let body = slot.request();
+            let share = if body.len() <= LONGEST_INLINE { body.len() } else { 0 };
             if self.window + share > WINDOW {
                 break;
             } else if self.stream.unsent() >= MAX_UNSENT {
@@ -209,9 +234,10 @@ impl Session {
                 deadline = slot.deadline;
                 millis = millis_until(slot.deadline, now);
             }
-            if slot.large.is_none() && share <= self.server.max_body {
-                self.stream.write_call(id, millis, slot.name_len, &slot.bytes);
-            } else if let Err(status) = self.write_large_call(id, millis, slot, endpoint) {
+            if body.len() <= LONGEST_INLINE.min(self.server.max_body) {
+                let (method, body) = (&slot.name[..], Body::Inline(body));
+                self.stream.write(Frame::Call { id, millis, method, body });
+            } else if let Err(status) = self.write_large_call(id, millis, slot) {
                 calls.fail(id, status.with_never_ran(true));
                 calls.queue.pop_front();
                 continue;
@@ -228,21 +254,14 @@ impl Session {
 
     /// For a body that is to be pulled, or that is over the server's limit.
     #[inline(never)]
-    fn write_large_call(
-        &mut self,
-        id: u16,
-        millis: u32,
-        slot: &mut Slot,
-        endpoint: &mut Endpoint,
-    ) -> Result<(), Status> {
-        let ((method, inline), limit) = (slot.bytes.split_at(slot.name_len), self.server.max_body);
-        let len = slot.large.as_deref().unwrap_or(inline).len();
-        let Some(large) = slot.large.clone().filter(|_| len <= limit) else {
+    fn write_large_call(&mut self, id: u16, millis: u32, slot: &mut Slot) -> Result<(), Status> {
+        let (len, limit) = (slot.request().len(), self.server.max_body);
+        let Some(large) = slot.frozen().filter(|_| len <= limit) else {
             return Err(Status::too_large("request", len, "server", limit));
         };
-        let exposure = self.stream.expose(endpoint, large)?;
+        let exposure = self.stream.expose(large.clone())?;
         let body = Body::Remote(slot.exposure.insert(exposure).remote());
-        self.stream.write(Frame::Call { id, millis, method, body });
+        self.stream.write(Frame::Call { id, millis, method: &slot.name, body });
         Ok(())
     }
 }

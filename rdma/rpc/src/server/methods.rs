@@ -1,5 +1,6 @@
 //! A server's handlers, by name.
 
+use enara_rdma::Frozen;
 use rustc_hash::FxHashMap;
 
 use super::{Request, Responder};
@@ -7,10 +8,12 @@ use crate::frame::LONGEST_NAME;
 use crate::{Code, Status};
 
 type Immediate = dyn FnMut(&Request<'_>, &mut Vec<u8>) -> Result<(), Status> + Send;
+type InPlace = dyn FnMut(&Request<'_>) -> Result<Frozen, Status> + Send;
 type Deferred = dyn FnMut(&Request<'_>, Responder) + Send;
 
 pub(super) enum Handler {
     Immediate(Box<Immediate>),
+    Frozen(Box<InPlace>),
     Deferred(Box<Deferred>),
 }
 

@@ -3,6 +3,7 @@
 mod methods;
 mod request;
 mod session;
+mod workers;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -10,16 +11,17 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use enara_rdma::{Event, Incoming, Qp};
+use enara_rdma::{Buffer, Event, Frozen, Incoming, Qp};
 use rustc_hash::FxHashMap;
 
 use self::methods::{Handler, Methods};
 use self::request::{Command, CommandQueue};
 pub use self::request::{Request, Responder, Stopper};
 use self::session::{ServerContext, Session};
+use self::workers::Workers;
 use crate::dispatcher::Registration;
 use crate::frame::Violation;
-use crate::handshake::{Handshake, emit_rejection};
+use crate::handshake::{Handshake, emit_referral, emit_rejection};
 use crate::registry::Role;
 use crate::sleep::{RETRY, sleep};
 use crate::stream::{ConnResources, FrameStream};
@@ -72,6 +74,7 @@ pub struct Server {
     /// The next sweep, or the closing of a session if that is sooner.
     next_timer: Instant,
     is_stopping: bool,
+    workers: Workers,
 }
 
 impl Server {
@@ -81,8 +84,50 @@ impl Server {
     /// If the address cannot be read, is not this machine's or is taken, a setting is wrong, or
     /// RDMA is required and the device cannot be opened.
     pub fn bind(address: impl ToSocketAddrs, config: &Config) -> Result<Self, Error> {
-        let (addresses, registration) =
-            (resolve(address)?, Arc::new(config.register(Role::Server)?));
+        Self::open(&resolve(address)?, config, Role::Server)
+    }
+
+    /// A server for each of `count` cores, which share no endpoint and no lock. Give each the same
+    /// methods and a thread. The first listens at `address`, and sends new clients to each in turn.
+    /// The others take the ports after it, or any that are free if it asks for 0.
+    ///
+    /// An ENA or an `xdp:` device opens only once. There, bind a server on
+    /// [each queue's endpoint](enara_rdma::Endpoint::on_each_queue).
+    ///
+    /// ```
+    /// use enara_rpc::{Channel, Config, Server};
+    ///
+    /// let workers = Server::bind_workers("127.0.0.1:0", &Config::new(), 4)?;
+    /// let address = workers[0].address();
+    /// for mut server in workers {
+    ///     server.method("echo", |request, reply| Ok(reply.extend(request.body())));
+    ///     std::thread::spawn(move || server.run());
+    /// }
+    /// assert_eq!(Channel::open(address, &Config::new())?.call("echo", b"hello")?, b"hello");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Server::bind`], and if `count` is not from 1 to 1,024 or `config` has an endpoint.
+    pub fn bind_workers(
+        address: impl ToSocketAddrs,
+        config: &Config,
+        count: usize,
+    ) -> Result<Vec<Self>, Error> {
+        let addresses = resolve(address)?;
+        let ports = workers::ports(addresses[0].port(), count)?;
+        let mut servers = vec![Self::open(&addresses, config, Role::Worker)?];
+        for port in ports.skip(1) {
+            let mut address = servers[0].address;
+            address.set_port(port);
+            servers.push(Self::open(&[address], config, Role::Worker)?);
+        }
+        servers[0].workers = Workers::new(servers[1..].iter().map(|it| it.address.port()));
+        Ok(servers)
+    }
+
+    fn open(addresses: &[SocketAddr], config: &Config, role: Role) -> Result<Self, Error> {
+        let registration = Arc::new(config.register(role)?);
         let listen = |address| registration.endpoint().listen_with(address, registration.queue);
         let address = listen(addresses[0]).or_else(|first| {
             addresses[1..].iter().find_map(|&address| listen(address).ok()).ok_or(first)
@@ -110,6 +155,7 @@ impl Server {
             next_sweep: now,
             next_timer: now,
             is_stopping: false,
+            workers: Workers::default(),
         })
     }
 
@@ -127,6 +173,35 @@ impl Server {
         self
     }
 
+    /// Adds a method that answers at once with registered memory: a buffer that it has
+    /// [filled](Request::alloc_empty), or a share of one that it [keeps](Server::alloc_from). A body
+    /// of over 32 KiB is read by the client from where it lies.
+    ///
+    /// ```
+    /// use enara_rpc::{Channel, Config, Server};
+    ///
+    /// let mut server = Server::bind("127.0.0.1:0", &Config::new())?;
+    /// let image = server.alloc_from(&[7; 100_000])?.freeze();
+    /// server.frozen_method("image", move |_| Ok(image.clone()));
+    /// let mut channel = Channel::open(server.address(), &Config::new())?;
+    /// std::thread::spawn(move || server.run());
+    ///
+    /// assert_eq!(channel.call("image", b"")?, [7; 100_000]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Panics
+    /// As [`Server::method`] does.
+    #[track_caller]
+    pub fn frozen_method(
+        &mut self,
+        name: &str,
+        handler: impl FnMut(&Request<'_>) -> Result<Frozen, Status> + Send + 'static,
+    ) -> &mut Self {
+        self.context.methods.add(name, Handler::Frozen(Box::new(handler)));
+        self
+    }
+
     /// Adds a method that answers through its [`Responder`], whenever and from wherever it likes.
     ///
     /// # Panics
@@ -139,6 +214,22 @@ impl Server {
     ) -> &mut Self {
         self.context.methods.add(name, Handler::Deferred(Box::new(handler)));
         self
+    }
+
+    /// An empty buffer of registered memory, for a body that many replies share. Nothing is zeroed.
+    ///
+    /// # Errors
+    /// If the endpoint has no more memory.
+    pub fn alloc_empty(&self, capacity: usize) -> Result<Buffer, Status> {
+        self.context.registration.alloc_empty(capacity)
+    }
+
+    /// A copy of `bytes` in registered memory.
+    ///
+    /// # Errors
+    /// If the endpoint has no more memory.
+    pub fn alloc_from(&self, bytes: &[u8]) -> Result<Buffer, Status> {
+        self.context.registration.alloc_from(bytes)
     }
 
     /// The address that the server listens on.
@@ -271,7 +362,7 @@ impl Server {
             Event::Incoming(incoming) => self.admit(incoming),
             Event::Connected { qp, .. } => {
                 if let Some(session) = self.sessions.get_mut(&qp) {
-                    session.stream.fit_to_path(&self.context.registration.endpoint());
+                    session.stream.fit_to_path();
                 }
             }
             Event::Closed { qp, .. } => _ = self.sessions.remove(&qp),
@@ -282,6 +373,12 @@ impl Server {
     #[cold]
     fn admit(&mut self, incoming: Incoming) {
         let handshake = Handshake::parse(incoming.data());
+        if handshake.as_ref().is_ok_and(|client| client.takes_referral)
+            && let Some(port) = self.workers.next()
+        {
+            let mut endpoint = self.context.registration.endpoint();
+            return drop(endpoint.reject(incoming, &emit_referral(port)));
+        }
         let has_room = self.sessions.len() < self.max_connections
             || (handshake.is_ok() && self.evict_for(incoming.peer().ip()));
         let ServerContext { registration, limits, stats, .. } = &mut self.context;
@@ -307,8 +404,8 @@ impl Server {
                 let wanted_rdma = registration.has_rdma() || endpoint.fallback().is_some();
                 stats.connects += 1;
                 stats.fallbacks += u64::from(wanted_rdma && client.1 == Transport::Tcp);
-                let session =
-                    Session::new(FrameStream::new(resources, qp, &mut endpoint), client, handshake);
+                let stream = FrameStream::new(resources, qp, registration.clone(), &mut endpoint);
+                let session = Session::new(stream, client, handshake);
                 self.sessions.insert(qp, Box::new(session));
             }
             Err(error) => {

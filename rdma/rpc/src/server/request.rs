@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use enara_rdma::Qp;
+use enara_rdma::{Buffer, Frozen, Qp};
 
+use crate::dispatcher::Registration;
 use crate::frame::NO_DEADLINE;
 use crate::notify::Notify;
+use crate::stream::Held;
 use crate::{Code, Status, Transport, lock};
 
 /// A call's arrival and its timeout. They are added only on demand.
@@ -30,9 +32,10 @@ impl Deadline {
 }
 
 /// A call, as its handler sees it.
-#[derive(Debug)]
 pub struct Request<'a> {
     pub(super) body: &'a [u8],
+    pub(super) frozen: Option<&'a Frozen>,
+    pub(super) registration: &'a Registration,
     pub(super) deadline: &'a Deadline,
     pub(super) client: &'a (SocketAddr, Transport),
 }
@@ -42,6 +45,30 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn body(&self) -> &'a [u8] {
         self.body
+    }
+
+    /// The body, to keep or to send on. One of over 32 KiB and up to 2 MiB is not copied.
+    ///
+    /// # Errors
+    /// If the endpoint has no memory for a copy.
+    pub fn to_frozen(&self) -> Result<Frozen, Status> {
+        self.frozen.cloned().map_or_else(|| self.alloc_from(self.body).map(Buffer::freeze), Ok)
+    }
+
+    /// An empty buffer of registered memory, to build a reply in. Nothing is zeroed.
+    ///
+    /// # Errors
+    /// If the endpoint has no more memory.
+    pub fn alloc_empty(&self, capacity: usize) -> Result<Buffer, Status> {
+        self.registration.alloc_empty(capacity)
+    }
+
+    /// A copy of `bytes` in registered memory.
+    ///
+    /// # Errors
+    /// If the endpoint has no more memory.
+    pub fn alloc_from(&self, bytes: &[u8]) -> Result<Buffer, Status> {
+        self.registration.alloc_from(bytes)
     }
 
     /// When the caller will have given up, by this machine's clock.
@@ -60,8 +87,15 @@ impl<'a> Request<'a> {
     }
 }
 
+impl std::fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (len, peer) = (self.body.len(), self.peer());
+        f.debug_struct("Request").field("len", &len).field("peer", &peer).finish_non_exhaustive()
+    }
+}
+
 pub(super) enum Command {
-    Answer { qp: Qp, id: u16, outcome: Result<Vec<u8>, Status> },
+    Answer { qp: Qp, id: u16, outcome: Result<Held, Status> },
     Stop { grace: Duration },
 }
 
@@ -116,6 +150,11 @@ impl Responder {
         self.finish(Ok(body.into()));
     }
 
+    /// Answers with a body in registered memory. One of over 32 KiB is not copied.
+    pub fn reply_frozen(mut self, body: Frozen) {
+        self.post(Ok(Held::Frozen(body)));
+    }
+
     /// Answers with a failure.
     pub fn fail(self, status: Status) {
         self.finish(Err(status));
@@ -127,10 +166,10 @@ impl Responder {
     }
 
     pub(crate) fn finish(mut self, outcome: Result<Vec<u8>, Status>) {
-        self.post(outcome);
+        self.post(outcome.map(Held::Vec));
     }
 
-    fn post(&mut self, outcome: Result<Vec<u8>, Status>) {
+    fn post(&mut self, outcome: Result<Held, Status>) {
         if let Some(queue) = self.queue.take() {
             queue.post(Command::Answer { qp: self.call.0, id: self.call.1, outcome });
         }

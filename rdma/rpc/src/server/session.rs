@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use enara_rdma::{Completion, Exposure};
+use enara_rdma::{Completion, Exposure, Frozen};
 use rustc_hash::FxHashMap;
 
 use super::methods::{Handler, Methods};
@@ -20,7 +20,7 @@ use crate::dispatcher::Registration;
 use crate::frame::{Body, Frame, LONGEST_INLINE, Violation, WINDOW};
 use crate::handshake::Handshake;
 use crate::notify::Notify;
-use crate::stream::{FrameStream, for_each_frame};
+use crate::stream::{Arrival, FrameStream, Held};
 use crate::{Code, Stats, Status, Transport};
 
 /// With this much unsent, or this much exposed for the client to pull, its calls wait.
@@ -61,7 +61,7 @@ enum Open {
 struct Waiting {
     method: usize,
     deadline: Deadline,
-    body: Vec<u8>,
+    body: Held,
 }
 
 pub(super) struct Session {
@@ -136,35 +136,36 @@ impl Session {
         done: Completion,
         context: &mut ServerContext,
     ) -> Result<(), Violation> {
-        if !self.stream.complete(done)? {
-            return Ok(());
+        let arrival = self.stream.complete(done)?;
+        if !matches!(arrival, Arrival::Nothing) {
+            self.silence = 0;
         }
-        self.silence = 0;
-        for_each_frame(
-            self,
-            |session| &mut session.stream,
+        let Arrival::Message(message) = arrival else { return Ok(()) };
+        let mut inbox = std::mem::take(&mut self.stream.inbox);
+        inbox.for_each_frame(
+            message.frames(),
             #[inline(always)]
-            |session, frame| {
-                match frame {
-                    Frame::Call { .. } if session.closes_at.is_some() => {}
-                    Frame::Call { id, millis, method, body } => {
-                        session.take(
-                            id,
-                            Deadline { arrived: context.now, millis },
-                            method,
-                            body,
-                            context,
-                        )?;
-                    }
-                    Frame::Cancel { id } => session.cancel(id),
-                    Frame::Release { id } => session.release(id)?,
-                    Frame::Ping => session.stream.write_if_idle(Frame::Pong),
-                    Frame::Pong => {}
-                    _ => return Err(Violation("a client sent a server's frame")),
-                }
-                Ok(())
-            },
-        )
+            |frame, _| self.on_frame(frame, context),
+        )?;
+        self.stream.inbox = inbox;
+        self.stream.repost(Some(message.buffer));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn on_frame(&mut self, frame: Frame<'_>, context: &mut ServerContext) -> Result<(), Violation> {
+        match frame {
+            Frame::Call { .. } if self.closes_at.is_some() => {}
+            Frame::Call { id, millis, method, body } => {
+                self.take(id, Deadline { arrived: context.now, millis }, method, body, context)?;
+            }
+            Frame::Cancel { id } => self.cancel(id),
+            Frame::Release { id } => self.release(id)?,
+            Frame::Ping => self.stream.write_if_idle(Frame::Pong),
+            Frame::Pong => {}
+            _ => return Err(Violation("a client sent a server's frame")),
+        }
+        Ok(())
     }
 
     /// Runs the calls that have had to wait, as far as there is room for their replies.
@@ -183,7 +184,13 @@ impl Session {
             self.backlog_bytes -= share;
             match call {
                 Ok(call) if !call.deadline.has_passed() => {
-                    self.run(id, call.method, &call.deadline, &call.body, context);
+                    self.run(
+                        id,
+                        call.method,
+                        &call.deadline,
+                        (&call.body, call.body.frozen()),
+                        context,
+                    );
                 }
                 Ok(_) => {
                     let message = "the call's time ran out while it waited at the server";
@@ -197,13 +204,13 @@ impl Session {
     pub fn answer_deferred(
         &mut self,
         id: u16,
-        body: Result<Vec<u8>, Status>,
+        body: Result<Held, Status>,
         context: &mut ServerContext,
     ) {
         let Some(Open::Deferred(cancellation)) = self.open.remove(&id) else { return };
         match body.and_then(|body| (!cancellation.is_notified()).then_some(body).ok_or(cancelled()))
         {
-            Ok(body) => self.reply(id, &body, context),
+            Ok(body) => self.reply(id, &body, body.frozen(), context),
             Err(status) => self.fail(id, status.with_never_ran(false), context),
         }
     }
@@ -230,13 +237,14 @@ impl Session {
         };
         match (method, body) {
             (Ok(method), Body::Inline(body)) if self.backlog.is_empty() && !self.is_congested() => {
-                self.run(id, method, &deadline, body, context);
+                self.run(id, method, &deadline, (body, None), context);
             }
             (Ok(_), Body::Inline(body)) if self.backlog_bytes + body.len() > WINDOW => {
                 return Err(Violation("the unanswered calls are over the window"));
             }
             (Ok(method), Body::Inline(body)) => {
-                self.hold(id, Ok(Waiting { method, deadline, body: body.to_vec() }), body.len());
+                let call = Waiting { method, deadline, body: Held::Vec(body.to_vec()) };
+                self.hold(id, Ok(call), body.len());
             }
             (Ok(method), Body::Remote(region)) => {
                 self.open.insert(id, Open::Pulling { method, deadline });
@@ -259,29 +267,27 @@ impl Session {
         id: u16,
         method: usize,
         deadline: &Deadline,
-        body: &[u8],
+        (body, frozen): (&[u8], Option<&Frozen>),
         context: &mut ServerContext,
     ) {
-        let request = Request { body, deadline, client: &self.client };
+        let (registration, client) = (&*context.registration, &self.client);
+        let request = Request { body, frozen, registration, deadline, client };
         match &mut context.methods.handlers[method] {
             Handler::Immediate(handler) => {
-                let reply = &mut context.reply;
+                let mut reply = std::mem::take(&mut context.reply);
                 reply.clear();
-                match catch_unwind(AssertUnwindSafe(|| handler(&request, reply))) {
-                    Ok(Ok(())) if reply.len() <= LONGEST_INLINE => {
-                        let reply = std::mem::take(reply);
-                        self.reply(id, &reply, context);
-                        context.reply = reply;
-                    }
-                    Ok(Ok(())) => self.reply(id, &std::mem::take(reply), context),
-                    Ok(Err(status)) => self.fail(id, status.with_never_ran(false), context),
-                    Err(_) => {
-                        context.stats.panics += 1;
-                        let message = "the handler panicked: look at the server's log";
-                        self.fail(id, Status::new(Code::Internal, message), context);
-                    }
+                match guard(&mut context.stats, || handler(&request, &mut reply)) {
+                    Ok(()) => self.reply(id, &reply, None, context),
+                    Err(status) => self.fail(id, status, context),
+                }
+                if reply.len() <= LONGEST_INLINE {
+                    context.reply = reply;
                 }
             }
+            Handler::Frozen(handler) => match guard(&mut context.stats, || handler(&request)) {
+                Ok(reply) => self.reply(id, &reply, Some(&reply), context),
+                Err(status) => self.fail(id, status, context),
+            },
             Handler::Deferred(_)
                 if Arc::strong_count(&context.responders) > context.max_responders =>
             {
@@ -300,17 +306,30 @@ impl Session {
         }
     }
 
+    /// `frozen` is the body, if that is in registered memory.
     #[inline(always)]
-    fn reply(&mut self, id: u16, body: &[u8], context: &mut ServerContext) {
+    fn reply(
+        &mut self,
+        id: u16,
+        body: &[u8],
+        frozen: Option<&Frozen>,
+        context: &mut ServerContext,
+    ) {
         if body.len() <= LONGEST_INLINE.min(self.client_max_body).min(context.limits.max_body) {
             self.stream.write(Frame::Reply { id, body: Body::Inline(body) });
-        } else if let Err(status) = self.expose(id, body, context) {
+        } else if let Err(status) = self.expose(id, body, frozen, context) {
             self.fail(id, status, context);
         }
     }
 
     #[inline(never)]
-    fn expose(&mut self, id: u16, body: &[u8], context: &ServerContext) -> Result<(), Status> {
+    fn expose(
+        &mut self,
+        id: u16,
+        body: &[u8],
+        frozen: Option<&Frozen>,
+        context: &ServerContext,
+    ) -> Result<(), Status> {
         let ours = context.limits.max_body;
         for (end, limit) in [("server", ours), ("client", self.client_max_body)] {
             if body.len() > limit {
@@ -322,8 +341,10 @@ impl Session {
                 "too many large replies are waiting for this client: ask for fewer at once";
             return Err(Status::new(Code::ResourceExhausted, message));
         }
-        let frozen = context.registration.freeze(body)?;
-        let exposure = self.stream.expose(&mut context.registration.endpoint(), frozen)?;
+        let exposure = self.stream.expose(match frozen {
+            Some(frozen) => frozen.clone(),
+            None => context.registration.alloc_from(body)?.freeze(),
+        })?;
         self.stream.write(Frame::Reply { id, body: Body::Remote(exposure.remote()) });
         self.open.insert(id, Open::Exposed(exposure));
         self.exposed += body.len();
@@ -364,6 +385,16 @@ impl Drop for Session {
             }
         }
     }
+}
+
+/// Runs a handler. A panic fails its call alone.
+#[inline(always)]
+fn guard<T>(stats: &mut Stats, handler: impl FnOnce() -> Result<T, Status>) -> Result<T, Status> {
+    let outcome = catch_unwind(AssertUnwindSafe(handler)).unwrap_or_else(|_| {
+        stats.panics += 1;
+        Err(Status::new(Code::Internal, "the handler panicked: look at the server's log"))
+    });
+    outcome.map_err(|status| status.with_never_ran(false))
 }
 
 fn cancelled() -> Status {

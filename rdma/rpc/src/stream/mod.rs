@@ -1,8 +1,12 @@
 //! One connection at either end: a stream of frames each way, carried in RDMA sends.
 
 mod credits;
+mod held;
+mod inbox;
+mod outbox;
 mod pull;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use enara_rdma::{
@@ -12,18 +16,18 @@ use enara_rdma::{
 
 use self::credits::{Credits, SEND_SLOTS, Stamp};
 pub(crate) use self::credits::{MIN_RECEIVES, RECEIVES};
+pub(crate) use self::held::Held;
+use self::inbox::Inbox;
+pub(crate) use self::outbox::MESSAGE;
+use self::outbox::{HEADER, Outbox};
 use self::pull::{Pulls, READS};
-use crate::frame::{Frame, Violation, emit_call};
+use crate::dispatcher::Registration;
+use crate::frame::{Frame, Violation};
 use crate::{Error, Stats, Status};
 
-/// The size of each receive, and so the longest message.
-const MESSAGE: usize = 8 << 10;
-
-/// A message starts with the credits that it returns.
-const HEADER: usize = 2;
-
-/// With more packets than this to send, the ends are busy enough without being staggered.
-const MAX_STAGGERED: usize = 4;
+/// On software RoCE a long run is flushed after each this many bytes. The peer then works on those
+/// while the rest are sent, and the ends stay out of step.
+const BURST: usize = 16 << 10;
 
 /// The resources that a connection needs before it is made or accepted.
 pub(crate) struct ConnResources {
@@ -51,19 +55,38 @@ impl ConnResources {
     }
 }
 
+/// What a completion brought.
+pub(crate) enum Arrival {
+    Nothing,
+    /// Part of a large body, which shows that the peer is alive.
+    Piece,
+    /// Its buffer, or another, must be [posted again](FrameStream::repost).
+    Message(Message),
+}
+
+pub(crate) struct Message {
+    pub buffer: Buffer,
+    len: usize,
+}
+
+impl Message {
+    /// Where its frames start in the buffer.
+    pub const START: usize = HEADER;
+
+    #[inline]
+    pub fn frames(&self) -> &[u8] {
+        &self.buffer[HEADER..self.len]
+    }
+}
+
 pub(crate) struct FrameStream {
     pub qp: Qp,
     pub pulls: Pulls,
-    /// Received bytes that have not been parsed. The session takes the frames off after each
-    /// message.
-    input: Vec<u8>,
-    output: Vec<u8>,
-    /// How much of `output` has been posted.
-    posted: usize,
-    /// Whether the posted bytes end on a frame boundary.
-    is_between_frames: bool,
-    /// The bytes of the stream in one packet, on software RoCE.
-    packet: usize,
+    /// The session takes it while it handles frames, so that it can write to the stream.
+    pub inbox: Inbox,
+    pub registration: Arc<Registration>,
+    outbox: Outbox,
+    burst: usize,
     domain: Domain,
     credits: Credits,
     /// Receives to post again.
@@ -71,15 +94,20 @@ pub(crate) struct FrameStream {
 }
 
 impl FrameStream {
-    pub fn new(resources: ConnResources, qp: Qp, endpoint: &mut Endpoint) -> Self {
+    /// `endpoint` is the registration's.
+    pub fn new(
+        resources: ConnResources,
+        qp: Qp,
+        registration: Arc<Registration>,
+        endpoint: &mut Endpoint,
+    ) -> Self {
         let mut stream = Self {
             qp,
             pulls: Pulls::default(),
-            input: Vec::new(),
-            output: Vec::new(),
-            posted: 0,
-            is_between_frames: true,
-            packet: MESSAGE - HEADER,
+            inbox: Inbox::default(),
+            registration,
+            outbox: Outbox::new(),
+            burst: usize::MAX,
             domain: resources.domain,
             credits: Credits::default(),
             to_repost: resources.receives,
@@ -94,23 +122,20 @@ impl FrameStream {
     }
 
     /// Reads the path MTU, once the connection is up.
-    pub fn fit_to_path(&mut self, endpoint: &Endpoint) {
-        if let Some(path) = endpoint.connection(self.qp).map(|it| it.capabilities)
+    pub fn fit_to_path(&mut self) {
+        if let Some(path) =
+            self.registration.endpoint().connection(self.qp).map(|it| it.capabilities)
             && path.transport == Transport::Roce
         {
-            self.packet = path.path_mtu.min(MESSAGE) - HEADER;
+            self.outbox.set_packet(path.path_mtu);
+            self.burst = BURST;
         }
     }
 
+    /// It locks the endpoint for each message that it begins.
     #[inline(always)]
     pub fn write(&mut self, frame: Frame<'_>) {
-        frame.emit(&mut self.output);
-    }
-
-    /// As [`emit_call`].
-    #[inline(always)]
-    pub fn write_call(&mut self, id: u16, millis: u32, name_len: usize, both: &[u8]) {
-        emit_call(id, millis, name_len, both, &mut self.output);
+        self.outbox.write(frame, || self.registration.endpoint().alloc_empty(MESSAGE).ok());
     }
 
     /// Writes a ping or pong, unless other frames are waiting and will show that we are alive.
@@ -122,80 +147,69 @@ impl FrameStream {
 
     #[inline]
     pub fn unsent(&self) -> usize {
-        self.output.len() - self.posted
+        self.outbox.len()
     }
 
-    pub fn expose(&self, endpoint: &mut Endpoint, body: Frozen) -> Result<Exposure, Status> {
-        endpoint.expose(self.domain, body).map_err(Status::no_memory)
+    pub fn expose(&self, body: Frozen) -> Result<Exposure, Status> {
+        self.registration.endpoint().expose(self.domain, body).map_err(Status::no_memory)
     }
 
-    /// Handles a completion, and returns whether it shows that the peer is alive. A failed one is
-    /// ignored, as [`Event::Closed`](enara_rdma::Event::Closed) follows.
+    /// A failed completion is ignored, as [`Event::Closed`](enara_rdma::Event::Closed) follows.
     #[inline]
-    pub fn complete(&mut self, done: Completion) -> Result<bool, Violation> {
+    pub fn complete(&mut self, done: Completion) -> Result<Arrival, Violation> {
         let (operation, len) = (done.operation(), done.byte_len());
         let Some(buffer) = done.outcome().ok().map(|()| done.into_buffer()) else {
-            return Ok(false);
+            return Ok(Arrival::Nothing);
         };
         match (operation, buffer) {
             (Operation::Send, _) => {
                 self.credits.on_send_completed();
-                return Ok(false);
+                Ok(Arrival::Nothing)
             }
             (Operation::Receive, Some(buffer)) => {
-                let message = buffer.get(..len).and_then(<[u8]>::split_first_chunk::<HEADER>);
-                let (&returned, bytes) = message.ok_or(Violation("a message has no header"))?;
+                let header = buffer.get(..len).and_then(<[u8]>::first_chunk::<HEADER>);
+                let &returned = header.ok_or(Violation("a message has no header"))?;
                 self.credits.on_received(u16::from_be_bytes(returned))?;
-                self.input.extend_from_slice(bytes);
-                self.to_repost.push(buffer);
+                Ok(Arrival::Message(Message { buffer, len }))
             }
             (Operation::Read, Some(piece)) => {
                 // The peer's pings may be stuck behind the body that it is serving.
-                if self.pulls.on_read(&piece) {
+                if self.pulls.on_read(piece) {
                     self.write_if_idle(Frame::Pong);
                 }
+                Ok(Arrival::Piece)
             }
-            _ => return Err(Violation("a write came in place of a message")),
+            _ => Err(Violation("a write came in place of a message")),
         }
-        Ok(true)
+    }
+
+    /// Takes a receive of [`MESSAGE`] bytes, in place of one that has arrived.
+    #[inline]
+    pub fn repost(&mut self, buffer: Option<Buffer>) {
+        self.to_repost.extend(buffer);
     }
 
     /// Posts receives and sends, and reads too if `pull` is set. Returns whether a post failed for
     /// lack of memory, in which case no completion will prompt a retry.
     #[inline]
     pub fn transmit(&mut self, endpoint: &mut Endpoint, pull: bool, stats: &mut Stats) -> bool {
-        let mut out_of_memory = !self.post_receives(endpoint);
+        let (mut out_of_memory, mut flushed_at) = (!self.post_receives(endpoint), self.unsent());
         while !out_of_memory {
-            let (len, ends_frame) = match self.unsent() {
-                1.. if self.credits.may_send_data() => self.cut(),
-                _ if self.credits.must_return_credits() => (0, self.is_between_frames),
+            let message = match self.unsent() {
+                1.. if self.credits.may_send_data() => {
+                    self.outbox.take(|| endpoint.alloc_empty(MESSAGE).ok())
+                }
+                _ if self.credits.must_return_credits() => endpoint.alloc(HEADER).ok(),
                 _ => break,
             };
-            out_of_memory = self.send(endpoint, len).is_none();
-            if !out_of_memory {
-                self.is_between_frames = ends_frame;
-                stats.messages += 1;
+            out_of_memory = !message.is_some_and(|message| self.send(endpoint, message));
+            stats.messages += u64::from(!out_of_memory);
+            if flushed_at - self.unsent() >= self.burst && self.unsent() >= self.burst / 2 {
+                flushed_at = self.unsent();
+                let _ = endpoint.flush(); // The next poll reports a lost device.
             }
-        }
-        if self.posted >= self.unsent() {
-            self.output.drain(..std::mem::take(&mut self.posted));
         }
         (pull && !self.pulls.is_empty() && self.pulls.ask(endpoint, self.qp)) || out_of_memory
-    }
-
-    /// The length of the next message, and whether it ends with a frame. A short run of small frames
-    /// goes a packet to a message, so that the peer works on the first while the next is being sent.
-    #[inline]
-    fn cut(&self) -> (usize, bool) {
-        let (unsent, packet) = (&self.output[self.posted..], self.packet);
-        if self.is_between_frames && (packet + 1..=MAX_STAGGERED * packet).contains(&unsent.len()) {
-            let mut left = &unsent[..packet];
-            while let Ok(Some(_)) = Frame::parse(&mut left) {}
-            if left.len() <= packet / 4 {
-                return (packet - left.len(), true);
-            }
-        }
-        (unsent.len().min(MESSAGE - HEADER), unsent.len() <= MESSAGE - HEADER)
     }
 
     /// Returns whether all were posted. A closed queue pair needs none.
@@ -212,35 +226,21 @@ impl FrameStream {
         true
     }
 
-    /// Nothing changes unless the post is accepted.
+    /// Returns whether the post was accepted. If not, the message waits in the outbox.
     #[inline]
-    fn send(&mut self, endpoint: &mut Endpoint, len: usize) -> Option<()> {
+    fn send(&mut self, endpoint: &mut Endpoint, mut message: Buffer) -> bool {
         let Stamp { returned, signalled } = self.credits.stamp();
-        let mut message = endpoint.alloc_empty(MESSAGE).ok()?;
-        message.extend_from_slice(&returned.to_be_bytes()).ok()?;
-        message.extend_from_slice(&self.output[self.posted..][..len]).ok()?;
+        message[..HEADER].copy_from_slice(&returned.to_be_bytes());
         let send = Request::send(message);
-        endpoint.post(self.qp, if signalled { send } else { send.unsignalled() }).ok()?;
-        self.credits.on_sent();
-        self.posted += len;
-        Some(())
+        let Err(refused) =
+            endpoint.post(self.qp, if signalled { send } else { send.unsignalled() })
+        else {
+            self.credits.on_sent();
+            return true;
+        };
+        if let Some(message) = refused.into_payload().into_buffer().filter(|it| it.len() > HEADER) {
+            self.outbox.put_back(message);
+        }
+        false
     }
-}
-
-/// Gives `handle` each complete frame that a session's stream has received. The input is moved out
-/// meanwhile, so that `handle` can write to the same stream.
-#[inline(always)]
-pub(crate) fn for_each_frame<S>(
-    session: &mut S,
-    stream: impl Fn(&mut S) -> &mut FrameStream,
-    mut handle: impl FnMut(&mut S, Frame<'_>) -> Result<(), Violation>,
-) -> Result<(), Violation> {
-    let mut input = std::mem::take(&mut stream(session).input);
-    let mut unparsed = &input[..];
-    while let Some(frame) = Frame::parse(&mut unparsed)? {
-        handle(session, frame)?;
-    }
-    input.drain(..input.len() - unparsed.len());
-    stream(session).input = input;
-    Ok(())
 }

@@ -10,9 +10,11 @@ mod field_reports;
 mod net;
 mod raw;
 mod service;
+mod workers;
 mod suite {
     mod calls;
     mod failures;
+    mod in_place;
     mod load;
     mod peers;
     mod tasks;

@@ -1,0 +1,123 @@
+//! A client and an echo server, with a connection for each subject on a veth pair of its own.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use enara_rdma::Endpoint;
+use enara_rpc::{Channel, Config, Server, Status};
+
+use super::tcp::Framed;
+use crate::ends::spin;
+use crate::suites::network::link::{Link, PORT};
+
+/// A subject's index is also the number of its pair.
+pub const SUBJECTS: [&str; 3] = ["udp", "xdp", "tcp"];
+pub const UDP: usize = 0;
+pub const XDP: usize = 1;
+pub const TCP: usize = 2;
+/// Stored in place of a subject to stop the server.
+pub const DONE: usize = SUBJECTS.len();
+
+/// A longer body is built in registered memory. That is one copy, as the socket's program makes.
+const INLINE: usize = 32 << 10;
+/// Long enough for the last acknowledgements, since nothing polls a subject in another's turn.
+const SETTLE: Duration = Duration::from_millis(1);
+
+pub fn echo_server(address: SocketAddr, config: &Config) -> Result<Server> {
+    let mut server = Server::bind(address, config)?;
+    server.method("echo", |request, reply| {
+        reply.extend_from_slice(request.body());
+        Ok(())
+    });
+    server.frozen_method("echo-large", |request| Ok(request.alloc_from(request.body())?.freeze()));
+    Ok(server)
+}
+
+fn config(subject: usize, interface: &str, [a, b, c, d]: [u8; 4]) -> Result<Config> {
+    let device = match subject {
+        UDP => "udp".to_owned(),
+        _ => format!("xdp:{interface},address={a}.{b}.{c}.{d}/24"),
+    };
+    Ok(Config::new().endpoint(Endpoint::open(&device, enara_rdma::Config::new())?)?)
+}
+
+fn address(link: Link) -> SocketAddr {
+    (link.server(), PORT).into()
+}
+
+pub fn serve(subject: &AtomicUsize, links: [Link; 3], listening: Sender<()>) -> Result<()> {
+    let server = |subject: usize| {
+        let link = links[subject];
+        echo_server(address(link), &config(subject, &link.server_interface(), link.server())?)
+    };
+    let mut servers = [server(UDP)?, server(XDP)?];
+    let listener = TcpListener::bind(address(links[TCP]))?;
+    listener.set_nonblocking(true)?;
+    listening.send(())?;
+    let mut socket = Framed::new(spin(|| Ok(listener.accept().ok()))?.0)?;
+    loop {
+        match subject.load(Relaxed) {
+            DONE => return Ok(()),
+            TCP => socket.echo()?,
+            rdma => _ = servers[rdma].poll()?,
+        }
+    }
+}
+
+pub struct Client<'a> {
+    channels: [Channel; 2],
+    socket: Framed,
+    subject: &'a AtomicUsize,
+}
+
+impl<'a> Client<'a> {
+    pub fn connect(subject: &'a AtomicUsize, links: [Link; 3]) -> Result<Self> {
+        let socket = Framed::new(TcpStream::connect(address(links[TCP]))?)?;
+        let channel = |rdma: usize| -> Result<Channel> {
+            let link = links[rdma];
+            let config = config(rdma, &link.client_interface(), link.client())?;
+            subject.store(rdma, Relaxed);
+            let mut channel = Channel::open(address(link), &config)?;
+            channel.call("echo", b"")?;
+            Ok(channel)
+        };
+        Ok(Self { channels: [channel(UDP)?, channel(XDP)?], socket, subject })
+    }
+
+    /// Has the server poll this subject alone.
+    pub fn select(&self, subject: usize) {
+        self.subject.store(subject, Relaxed);
+    }
+
+    pub fn start(&mut self, subject: usize, body: &[u8]) -> Result<(), Status> {
+        match self.channels.get_mut(subject) {
+            Some(channel) if body.len() <= INLINE => _ = channel.start("echo", body)?,
+            Some(channel) => {
+                _ = channel.start_frozen("echo-large", channel.alloc_from(body)?.freeze())?
+            }
+            None => self.socket.queue(body),
+        }
+        Ok(())
+    }
+
+    /// Whether the next reply is `expected`.
+    pub fn finish(&mut self, subject: usize, expected: &[u8]) -> Result<bool> {
+        spin(|| match self.channels.get_mut(subject) {
+            Some(channel) => channel.poll().map(|reply| Ok(reply.body()? == expected)).transpose(),
+            None => Ok(self.socket.poll()?.map(|body| body == expected)),
+        })
+    }
+
+    pub fn settle(&mut self, subject: usize) {
+        let start = Instant::now();
+        while start.elapsed() < SETTLE
+            && let Some(channel) = self.channels.get_mut(subject)
+        {
+            let _ = channel.poll();
+        }
+    }
+}

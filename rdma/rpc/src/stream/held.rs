@@ -1,0 +1,28 @@
+//! A body that outlives the message or the handler that it came from.
+
+use std::ops::Deref;
+
+use enara_rdma::Frozen;
+
+#[derive(Debug)]
+pub(crate) enum Held {
+    Frozen(Frozen),
+    Vec(Vec<u8>),
+}
+
+impl Held {
+    pub fn frozen(&self) -> Option<&Frozen> {
+        if let Self::Frozen(frozen) = self { Some(frozen) } else { None }
+    }
+}
+
+impl Deref for Held {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Frozen(frozen) => frozen,
+            Self::Vec(bytes) => bytes,
+        }
+    }
+}
