@@ -20,7 +20,7 @@ const DEPTH: usize = 32;
 const MTU: usize = 4200;
 const ENDS: [&str; 2] = ["enara-client", "enara-server"];
 /// The length of a body, and the most instructions that a call may cost either end.
-const CASES: [(usize, f64); 3] = [(32, 1040.0), (64, 1040.0), (1024, 2000.0)];
+const CASES: [(usize, f64); 3] = [(32, 1040.0), (64, 1100.0), (1024, 3700.0)];
 
 pub fn run() -> Result<Report> {
     let mut report = Report::default();

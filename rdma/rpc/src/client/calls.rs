@@ -91,6 +91,15 @@ impl Slot {
     pub fn frozen(&self) -> Option<&Frozen> {
         if let Place::Frozen(frozen) = &self.place { Some(frozen) } else { None }
     }
+
+    /// Frees a large body.
+    #[inline(never)]
+    fn drop_body(&mut self) {
+        (self.exposure, self.place) = (None, Place::Bytes);
+        if self.bytes.capacity() > 2 * LONGEST_INLINE {
+            self.bytes = Vec::new();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -104,8 +113,8 @@ pub(super) struct Calls {
     /// Whether the queue has calls that were cancelled or timed out.
     has_cancelled: bool,
     ready: VecDeque<u16>,
-    /// The calls whose replies may lie in registered memory, and the messages that those are in.
-    in_place: Vec<u16>,
+    /// At most this many at the end of `ready` lie in registered memory, such as these messages.
+    in_place: usize,
     messages: Vec<Buffer>,
     /// Receives that take the place of those messages.
     spares: Vec<Buffer>,
@@ -189,7 +198,11 @@ impl Calls {
     #[inline]
     pub fn succeed_in_message(&mut self, id: u16, range: Range<usize>) {
         let place = Place::Message(self.messages.len(), range);
-        self.succeed(id, |slot| slot.place = place);
+        self.succeed(
+            id,
+            #[inline(always)]
+            |slot| slot.place = place,
+        );
     }
 
     pub fn succeed_with_copy(&mut self, id: u16, body: &[u8]) {
@@ -211,7 +224,7 @@ impl Calls {
             set_body(slot);
             slot.interest = Interest::Ready;
             self.ready.push_back(id);
-            self.in_place.push(id);
+            self.in_place += 1;
         }
     }
 
@@ -235,12 +248,9 @@ impl Calls {
     #[inline]
     pub fn copy_out(&mut self) {
         self.release_current();
-        if self.ready.is_empty() {
-            self.in_place.clear();
-        }
-        for id in self.in_place.drain(..) {
+        for &id in self.ready.iter().rev().take(std::mem::take(&mut self.in_place)) {
             let slot = &mut self.slots[usize::from(id)];
-            if slot.stage == Stage::Over && slot.interest == Interest::Ready {
+            if slot.stage == Stage::Over {
                 match std::mem::take(&mut slot.place) {
                     Place::Bytes => {}
                     Place::Message(nth, at) => self.messages[nth][at].clone_into(&mut slot.bytes),
@@ -343,7 +353,7 @@ impl Calls {
     }
 
     /// Frees the reply that was returned last.
-    #[inline]
+    #[inline(always)]
     pub fn release_current(&mut self) {
         if let Some(id) = self.current.take() {
             self.forget(id);
@@ -394,18 +404,18 @@ impl Calls {
             slot.interest = Interest::Ready;
             slot.failure = Some(status);
             self.ready.push_back(id);
+            self.in_place += 1;
             self.failures += 1;
         }
     }
 
     /// Records that the server has finished with the call.
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, id: u16) {
         let slot = &mut self.slots[usize::from(id)];
         slot.stage = Stage::Over;
         if slot.frozen().is_some() {
-            slot.exposure = None;
-            slot.place = Place::Bytes;
+            slot.drop_body();
         }
         if slot.interest == Interest::Gone {
             self.free.push(id);
@@ -413,15 +423,15 @@ impl Calls {
     }
 
     /// Records that the program has finished with the call.
-    #[inline]
+    #[inline(always)]
     fn forget(&mut self, id: u16) {
         let slot = &mut self.slots[usize::from(id)];
         slot.interest = Interest::Gone;
         slot.failure = None;
         if slot.stage == Stage::Over {
-            slot.place = Place::Bytes;
-            if slot.bytes.capacity() > 2 * LONGEST_INLINE {
-                slot.bytes = Vec::new();
+            match slot.frozen().is_some() || slot.bytes.capacity() > 2 * LONGEST_INLINE {
+                true => slot.drop_body(),
+                false => slot.place = Place::Bytes,
             }
             self.free.push(id);
         }

@@ -22,6 +22,8 @@ pub(super) struct Methods {
     pub handlers: Vec<Handler>,
     /// Only the program adds keys, so a fast hash is safe.
     names: FxHashMap<Box<[u8]>, usize>,
+    /// The name that was found last, and its index. Calls mostly come in runs of one method.
+    last: Option<(Vec<u8>, usize)>,
 }
 
 impl Methods {
@@ -35,8 +37,20 @@ impl Methods {
 
     /// The index of a method's handler.
     #[inline]
-    pub fn find(&self, name: &[u8]) -> Result<usize, Status> {
-        self.names.get(name).copied().ok_or_else(|| unknown(name))
+    pub fn find(&mut self, name: &[u8]) -> Result<usize, Status> {
+        match &self.last {
+            Some((last, index)) if last == name => Ok(*index),
+            _ => self.look_up(name),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, name: &[u8]) -> Result<usize, Status> {
+        let index = self.names.get(name).copied().ok_or_else(|| unknown(name))?;
+        let last = self.last.get_or_insert_with(|| (Vec::with_capacity(LONGEST_NAME), index));
+        name.clone_into(&mut last.0);
+        last.1 = index;
+        Ok(index)
     }
 }
 
