@@ -70,6 +70,8 @@ enum Suite {
     /// RDMA on `udp` and `tcp` against the kernel's TCP, on clean and impaired veth links. It needs
     /// root.
     Network(suites::network::Arguments),
+    /// tonic on RDMA against tonic on TCP, on clean and capped veth links. It needs root.
+    Grpc(suites::grpc::Arguments),
     /// Open MPI on `udp` against its own TCP transport, on veth links. It needs root.
     Mpi(suites::mpi::Arguments),
     /// perftest through the preloaded library, against `enara rdma lat` and `bw`.
@@ -99,6 +101,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Preload(arguments) => suites::preload::run(&arguments),
         Suite::Mpi(arguments) => suites::mpi::run(&arguments),
         Suite::Network(arguments) => suites::network::run(&arguments),
+        Suite::Grpc(arguments) => suites::grpc::run(&arguments),
         Suite::Latency => suites::latency::run(),
         Suite::Control => suites::control::run(),
         Suite::Veth => suites::veth::run(),

@@ -109,6 +109,17 @@ impl Endpoint {
     }
 }
 
+/// # Exiting
+impl Endpoint {
+    /// Runs `hook` when the process returns from `main` or calls `exit`, while other threads still
+    /// run and connections can still send. A layer that buffers data delivers it there.
+    ///
+    /// It runs once for each call, and in a forked child too. Its thread's locals may be gone.
+    pub fn at_exit(hook: fn()) {
+        Engine::at_exit(hook);
+    }
+}
+
 /// # Status
 impl Endpoint {
     /// The port underneath, if there is one.

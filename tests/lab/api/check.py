@@ -14,7 +14,7 @@ from lab.api.inline import inlined
 from lab.cache import TARGET, WORKSPACE, cached
 from lab.shell import call
 
-PUBLIC = ("enara", "enara_rdma", "enara_rpc")
+PUBLIC = ("enara", "enara_rdma", "enara_rpc", "enara_stream")
 RUSTDOC = Path(__file__).with_name("rustdoc")
 # Naming an example enables the tests' features, so clippy's build of the dependencies is reused.
 AS_CLIPPY = ("--workspace", "--all-features", "--lib", "--example=echo")
@@ -70,7 +70,8 @@ def describe_commit(revision: str) -> Api:
 def keeps_promise(old: Api, new: Api, changelog: str) -> bool:
     """Prints every break. Returns whether the changelog lists them all."""
     listed, kept = listed_breaks(changelog), True
-    for it in (it for crate in PUBLIC for it in _breaks(crate, old, new)):
+    released = [crate for crate in PUBLIC if crate in old.crates]
+    for it in (it for crate in released for it in _breaks(crate, old, new)):
         is_known = is_listed(it.name, listed)
         print(f"{'listed' if is_known else 'NOT LISTED'}: `{it.name}`: {it.detail}", flush=True)
         kept &= is_known

@@ -122,6 +122,11 @@ impl Engine {
         crate::iwarp::linger_at_exit();
     }
 
+    /// Runs `hook` in `exit`, before [that wait](Engine::linger_at_exit).
+    pub fn at_exit(hook: fn()) {
+        crate::iwarp::at_exit(hook);
+    }
+
     /// Blocks, as dropping the engine does, until closed TCP connections have delivered what completed.
     pub fn linger(&mut self) {
         self.router.all_mut().for_each(|backend| backend.linger(self.clock.now()));

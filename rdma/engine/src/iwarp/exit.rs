@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{panic, process, thread};
 
 use socket2::Socket;
 
@@ -25,6 +25,19 @@ struct Open {
 }
 
 static OPEN: Mutex<BTreeMap<RawFd, Open>> = Mutex::new(BTreeMap::new());
+
+/// What layers above do first, while the sockets can still send.
+static HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
+
+pub(crate) fn add_hook(hook: fn()) {
+    enara_base::lock(&HOOKS).push(hook);
+    install_handler();
+}
+
+/// A forked child may have inherited the lock from a thread that it does not have.
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (0..100).find_map(|_| mutex.try_lock().inspect_err(|_| thread::sleep(LINGER_POLL)).ok())
+}
 
 fn open() -> MutexGuard<'static, BTreeMap<RawFd, Open>> {
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
@@ -47,10 +60,10 @@ pub(crate) fn install_handler() {
 }
 
 extern "C" fn linger() {
+    let hooks = try_lock(&HOOKS).map(|hooks| hooks.clone()).unwrap_or_default();
+    hooks.into_iter().for_each(|hook| _ = panic::catch_unwind(hook));
     let start = Instant::now();
-    // A forked child may have inherited the lock from a thread that it does not have.
-    let try_lock = |_| OPEN.try_lock().inspect_err(|_| thread::sleep(LINGER_POLL)).ok();
-    let Some(open) = (0..100).find_map(try_lock) else { return };
+    let Some(open) = try_lock(&OPEN) else { return };
     let mut waiting: Vec<_> = (open.values())
         .filter(|open| open.pid == process::id() && unacknowledged(&open.socket) > 0)
         .filter(|open| open.socket.shutdown(std::net::Shutdown::Write).is_ok())

@@ -15,5 +15,5 @@ mod queued;
 mod socket;
 
 pub(crate) use backend::Iwarp;
-pub(crate) use exit::install_handler as linger_at_exit;
+pub(crate) use exit::{add_hook as at_exit, install_handler as linger_at_exit};
 pub(crate) use queued::unacknowledged;

@@ -42,7 +42,7 @@ def test_each_package_holds_what_it_needs_and_no_more(packages: Packages) -> Non
     texts = {name: (WORKSPACE / name).read_text() for name in ("LICENSE-APACHE", "LICENSE-MIT")}
     texts["README.md"] = README
     from_cargo = {".cargo_vcs_info.json", "Cargo.lock", "Cargo.toml", "Cargo.toml.orig"}
-    extras = {"enara-cli": {"tests"}, "enara-rpc": {"examples"}}
+    extras = {"enara-cli": {"tests"}, "enara-rpc": {"examples"}, "enara-stream": {"examples"}}
     extras["enara-c"] = {"enara.map", "include", "install"}
     for name, folder in packages.items():
         assert {file: (folder / file).read_text() for file in texts} == texts, name
@@ -105,7 +105,7 @@ def test_a_new_crate_builds_the_readmes_code(tmp_path: Path, packages: Packages)
     assert snippets
     cargo("init", "--name=outsider", "--vcs=none", cwd=tmp_path)
     with (tmp_path / "Cargo.toml").open("a") as manifest:
-        for name in ("enara", "enara-rdma", "enara-rpc"):
+        for name in ("enara", "enara-rdma", "enara-rpc", "enara-stream"):
             print(f'{name} = "{published()[name]["version"]}"', file=manifest)
     for snippet in snippets:
         main = "" if "fn main(" in snippet else "fn main() {}"
