@@ -60,6 +60,11 @@ def rpc_example(name: str) -> Path:
     return TARGET / "debug/examples" / name
 
 
+def grpc_example() -> Path:
+    call("cargo", "build", *_packages("enara-stream"), "--example=grpc", cwd=WORKSPACE)
+    return TARGET / "debug/examples/grpc"
+
+
 def _suite(suite: Path, client: str, server: str, server_ip: str) -> str:
     return f"ENARA_TEST_PAIR='{client} {server} {server_ip}' {suite} suite:: --test-threads=1"
 

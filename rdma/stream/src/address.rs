@@ -18,6 +18,9 @@ pub(crate) fn try_each<T>(
     name: impl ToSocketAddrs,
     mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
 ) -> io::Result<T> {
-    let addresses = name.to_socket_addrs().map_err(unusable)?;
-    addresses.fold(Err(no_host()), |outcome, address| outcome.or_else(|_| attempt(address)))
+    let mut outcome = Err(no_host());
+    for address in name.to_socket_addrs().map_err(unusable)? {
+        outcome = outcome.or_else(|_| attempt(address));
+    }
+    outcome
 }

@@ -38,6 +38,8 @@ pub(crate) struct Connection {
     queued: VecDeque<Buffer>,
     spare: Vec<Buffer>,
     to_repost: Vec<Buffer>,
+    /// The flags of the latest send that has completed.
+    completed: Flags,
     is_shut_down: bool,
     /// The program has dropped the stream.
     is_released: bool,
@@ -65,6 +67,7 @@ impl Connection {
             queued: VecDeque::new(),
             spare: (0..SENDS).map(|_| endpoint.alloc_empty(MESSAGE)).collect::<Result<_, _>>()?,
             to_repost,
+            completed: Flags::empty(),
             is_shut_down: false,
             is_released: false,
             is_delivered: false,
@@ -188,6 +191,7 @@ impl Connection {
                 if let Some(deadline) = self.deadline.as_mut().filter(|_| message.len() > HEADER) {
                     *deadline = Instant::now() + self.peer_timeout;
                 }
+                self.completed = Header::parse(&message)?.0.flags;
                 self.spare.push(message);
             }
             (Operation::Receive, len, Some(message)) => {
@@ -195,6 +199,9 @@ impl Connection {
                 self.flow.on_receive(header, data.len())?;
                 self.is_delivered |= header.flags.difference(Flags::FIN) == Flags::FIN_ACK;
                 if !self.is_released {
+                    // Plain doubling could overshoot the window.
+                    let held = self.input.len();
+                    self.input.reserve_exact((held + data.len()).next_power_of_two() - held);
                     self.input.extend(data);
                 }
                 self.to_repost.push(message);
@@ -272,11 +279,9 @@ impl Connection {
         self.queued.back().map_or(0, |last| MESSAGE - last.len())
     }
 
-    /// Whether our end was answered, and all that we have to say has left.
+    /// Whether our end was answered, and our flags have left. Credits may still be under way.
     fn is_settled(&self) -> bool {
-        self.is_ready(Interest::Shutdown)
-            && self.flow.sent() == self.flags()
-            && self.spare.len() == SENDS
+        self.is_ready(Interest::Shutdown) && self.completed == self.flags()
     }
 
     fn report(&mut self) -> io::Error {

@@ -33,10 +33,6 @@ impl Flow {
         self.peer = peer;
     }
 
-    pub fn sent(&self) -> Flags {
-        self.sent
-    }
-
     pub fn seen(&self) -> Flags {
         self.seen
     }

@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use enara::model::{Conditions, Fault, Model};
 use enara_stream::Listener;
@@ -94,6 +94,26 @@ fn a_reader_may_stall_for_longer_than_the_peer_timeout() {
 }
 
 #[test]
+fn a_stream_that_is_shut_down_may_receive_for_longer_than_the_peer_timeout() {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let (mut net, vpc) = Net::vpc(Conditions::new());
+    net.client = net.client.peer_timeout(TIMEOUT);
+    let (client, mut server) = net.pair();
+    vpc.lock().unwrap().set_conditions(Conditions::new().round_trip(Duration::from_millis(10)));
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| read_all(&client).len());
+        scope.spawn(|| client.shutdown().unwrap());
+        let (start, mut written) = (Instant::now(), 0);
+        while start.elapsed() < TIMEOUT + TIMEOUT / 4 {
+            written += server.write(b"x").unwrap();
+            thread::sleep(Duration::from_micros(200));
+        }
+        drop(server);
+        assert_eq!(reader.join().unwrap(), written);
+    });
+}
+
+#[test]
 fn what_a_dropped_stream_accepted_waits_for_a_late_accept() {
     each(|net| {
         let (listener, bytes) = (net.listener(), random_bytes(WINDOW, 1));
@@ -133,7 +153,8 @@ fn a_shutdown_wakes_a_thread_that_waits_to_write() {
 #[test]
 fn a_cut_link_is_an_error_and_never_the_end_of_the_stream() {
     let (mut net, vpc) = Net::vpc(Conditions::new());
-    net.client = net.client.peer_timeout(Duration::from_secs(1));
+    let timeout = Duration::from_secs(2);
+    (net.client, net.server) = (net.client.peer_timeout(timeout), net.server.peer_timeout(timeout));
     let (mut client, _server) = net.pair();
     vpc.lock().unwrap().set_conditions(Conditions::new().loss(1.0));
     client.write_all(b"lost").unwrap();

@@ -75,18 +75,23 @@ impl Net {
         Self { client: on(device, new_ip()), server: on(device, server_ip), server_ip }
     }
 
-    /// A thread moves the network's time on for as long as the network is kept.
+    /// A thread moves the network's time on for as long as the network is kept, and then for
+    /// as long as dropped streams need to close.
     pub fn vpc(conditions: Conditions) -> (Self, Arc<Mutex<Vpc>>) {
         let mut vpc = Vpc::new(conditions, 1);
         let ips = [1, 2].map(|host| IpAddr::from([192, 0, 2, host]));
         let [client, server] = ips.map(|ip| on_model(&vpc.attach(Model::builder()).unwrap(), ip));
         let vpc = Arc::new(Mutex::new(vpc));
-        let weak = Arc::downgrade(&vpc);
+        let own = vpc.clone();
         thread::spawn(move || {
-            while let Some(vpc) = weak.upgrade() {
-                vpc.lock().unwrap().advance(Duration::from_micros(100));
-                thread::sleep(Duration::from_micros(100));
+            let tick = |step| {
+                own.lock().unwrap().advance(step);
+                thread::sleep(step);
+            };
+            while Arc::strong_count(&own) > 1 {
+                tick(Duration::from_micros(100));
             }
+            (0..10_000).for_each(|_| tick(Duration::from_millis(1)));
         });
         (Self { client, server, server_ip: ips[1] }, vpc)
     }
