@@ -51,6 +51,9 @@ enum Suite {
     Udp,
     /// Building and sending pktgen's frames, against DPDK's bare transmit.
     Pktgen,
+    /// The timing error of `pktgen --replay --speed 1` and of tcpreplay, on a veth pair. It needs
+    /// root.
+    Replay,
     /// More queues, a larger pool, a fence per entry, no page cache, and frees on another thread.
     Scaling,
     /// Two cores against one.
@@ -94,6 +97,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Suite::Emulated => suites::aarch64::emulated(),
         Suite::Udp => suites::udp::run(),
         Suite::Pktgen => suites::udp::pktgen(),
+        Suite::Replay => suites::replay::run(),
         Suite::Scaling => suites::scaling::run(),
         Suite::Cores => suites::cores::run(),
         Suite::Preload(arguments) => suites::preload::run(&arguments),

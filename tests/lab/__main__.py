@@ -34,6 +34,7 @@ PARTS = {
         parts.packetdrill_scripts,
         parts.qemu,
         parts.rdma_core,
+        parts.tcpreplay,
         parts.tshark,
         parts.userland,
         usual,

@@ -96,6 +96,12 @@ def tshark() -> Path:
     return Recipe("trixie", ["tshark"], scripts).fetch("tshark")
 
 
+def tcpreplay() -> Path:
+    """The usual way to replay a capture, which `benches/run replay` compares with."""
+    scripts = {"tcpreplay": _loaded("usr/bin/tcpreplay")}
+    return Recipe("trixie", ["tcpreplay"], scripts).fetch("tcpreplay")
+
+
 def dpdk() -> Path:
     """Stock DPDK: `dpdk-testpmd`, and `dpdk-cc`, which builds a C program that runs as it is."""
     libraries = f"{{root}}/{LIBRARIES}"

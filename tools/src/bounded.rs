@@ -2,15 +2,16 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use enara_monitor::OutputFile;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{FileType, fstat};
+use rustix::fs::{FileType, Mode, OFlags, fstat, open};
 use rustix::io::Errno;
 
+use crate::failure::Failure;
 use crate::stop;
 
 /// Bytes that a pipe is guaranteed to accept once it polls as writable.
@@ -114,6 +115,51 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
         return Ok(());
     }
     OutputFile::report(path).map(drop)
+}
+
+/// The value of a flag that names a file to write after the run.
+pub fn output_file(text: &str) -> Result<PathBuf, &'static str> {
+    let path = std::path::absolute(text).ok();
+    path.filter(|path| !path.is_dir() && path.parent().is_some_and(Path::is_dir))
+        .ok_or("expected the name of a file in a folder that exists")
+}
+
+/// As [`save`], with an error that names the file.
+pub fn save_report(path: &Path, contents: &[u8]) -> Result<(), Failure> {
+    save(path, contents).map_err(|error| cannot_write(path, &error))
+}
+
+/// As [`check_writable`], with an error that names the file.
+pub fn check_report(path: &Path) -> Result<(), Failure> {
+    check_writable(path).map_err(|error| cannot_write(path, &error))
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> Failure {
+    Failure::new(format!("cannot write {}: {error}", path.display()))
+}
+
+/// Reads up to `most` bytes of UTF-8, without any byte order mark. A pipe may stall for `timeout`.
+pub fn load_text(path: &Path, most: u64, timeout: Duration) -> Result<String, Failure> {
+    let refuse = |why: String| Failure::new(format!("cannot read {}: {why}", path.display()));
+    let mut bytes = Vec::new();
+    // Without NONBLOCK, opening a FIFO would wait for a writer.
+    open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+        .map_err(io::Error::from)
+        .and_then(|file| Bounded::new(file, timeout).take(most + 1).read_to_end(&mut bytes))
+        .map_err(|error| refuse(error.to_string()))?;
+    if bytes.len() as u64 > most {
+        return Err(refuse(format!(
+            "it is over {} MiB: check that it is the right file",
+            most >> 20
+        )));
+    }
+    match str::from_utf8(&bytes) {
+        Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
+        Err(error) => {
+            let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+            Err(refuse(format!("line {line} is not UTF-8: save the file as UTF-8")))
+        }
+    }
 }
 
 fn create(

@@ -1,20 +1,17 @@
 //! Round-trip times, to three significant digits.
 
 use std::fmt;
-use std::time::{Duration, SystemTime};
 
 use hdrhistogram::Histogram;
-use hdrhistogram::serialization::V2DeflateSerializer;
-use hdrhistogram::serialization::interval_log::IntervalLogWriterBuilder;
 use serde::Serialize;
 
-use crate::failure::Failure;
 use crate::units::nanos;
 
 /// An hour, in nanoseconds. Longer times count as this.
 const LONGEST: u64 = 3_600_000_000_000;
 const ROWS: f64 = 12.0;
 const BAR: u64 = 40;
+const POINTS: u32 = 400;
 
 #[derive(Clone)]
 pub struct RoundTrips(Histogram<u64>);
@@ -61,23 +58,21 @@ impl RoundTrips {
             .collect()
     }
 
-    /// HdrHistogram's interval log, with the whole run as one interval.
-    pub fn log(
-        &self,
-        start: SystemTime,
-        length: Duration,
-        comment: &str,
-    ) -> Result<Vec<u8>, Failure> {
-        let (mut log, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
-        IntervalLogWriterBuilder::new()
-            .add_comment("[Histogram log format version 1.3]")
-            .add_comment(&format!("Round trips in nanoseconds. {comment}"))
-            .with_start_time(start)
-            .with_base_time(start)
-            .with_max_value_divisor(1e6)
-            .begin_log_with(&mut log, &mut serializer)?
-            .write_histogram(&self.0, Duration::ZERO, length, None)?;
-        Ok(log)
+    /// Points for `plot::percentiles`. They end where one sample is left.
+    pub fn curve(&self) -> Vec<(f64, f64)> {
+        let nines = (self.samples() as f64).log10().ceil().max(1.0);
+        let time =
+            |x: f64| self.at(if x < nines { 1.0 - 10f64.powf(-x) } else { 1.0 }).max(1) as f64;
+        let xs = (0..=POINTS).map(|point| nines * f64::from(point) / f64::from(POINTS));
+        xs.map(|x| (x, time(x))).collect()
+    }
+
+    pub fn histogram(&self) -> &Histogram<u64> {
+        &self.0
+    }
+
+    pub fn clear(&mut self) {
+        self.0.reset();
     }
 
     pub fn percentiles(&self) -> Percentiles {
@@ -119,13 +114,18 @@ impl Percentiles {
         ];
         named.into_iter().filter_map(|(name, time)| Some([name.to_owned(), nanos(time?)]))
     }
+
+    /// The median, p99, p99.99 and maximum.
+    pub fn main(&self) -> [String; 4] {
+        let times = [self.p50_ns, self.p99_ns, self.p9999_ns, self.max_ns];
+        times.map(|time| time.map_or("-".into(), nanos))
+    }
 }
 
 /// The main percentiles, on one line.
 impl fmt::Display for Percentiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let times = [self.p50_ns, self.p99_ns, self.p9999_ns, self.max_ns];
-        let [p50, p99, p9999, max] = times.map(|time| time.map_or("-".into(), nanos));
+        let [p50, p99, p9999, max] = self.main();
         write!(f, "p50 {p50}, p99 {p99}, p99.99 {p9999}, max {max}")
     }
 }

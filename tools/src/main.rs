@@ -6,6 +6,7 @@
 mod bounded;
 mod cli;
 mod commands;
+mod compare;
 mod description;
 mod failure;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod model_server;
 mod monitor;
 mod output;
 mod pcap;
+mod plot;
 mod port;
 mod rdma;
 mod record;

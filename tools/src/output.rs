@@ -64,14 +64,19 @@ pub fn stdout() -> Bounded<io::Stdout> {
 }
 
 /// Writes rows of cells in aligned columns.
-pub fn table<const N: usize>(
+pub fn table(
     f: &mut fmt::Formatter<'_>,
-    rows: impl IntoIterator<Item = [String; N]>,
+    rows: impl IntoIterator<Item: IntoIterator<Item = String>>,
 ) -> fmt::Result {
     let mut table = Table::new();
     table.load_style(NOTHING).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     writeln!(f, "{}", table.trim_fmt())
+}
+
+/// Text from a file, without the characters that a terminal would obey or XML would refuse.
+pub fn printable(text: &str) -> String {
+    text.replace(|it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
 }
 
 /// The format of standard output.

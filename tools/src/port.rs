@@ -88,6 +88,10 @@ pub struct PortArgs {
     /// Do not let `enara stats` and `enara capture` watch this process
     #[arg(long)]
     no_monitor: bool,
+
+    /// Whether the queues can wake a thread that sleeps.
+    #[arg(skip)]
+    pub interrupts: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -134,8 +138,8 @@ impl PortArgs {
         let only_ipv6 = !self.address.is_empty() && self.address.iter().all(|it| it.ip().is_ipv6());
         let ip = if only_ipv6 { MODEL_V6[1].into() } else { MODEL_V4[1].into() };
         let is_far_end = |ip: IpAddr| ip == MODEL_V4[1] || ip == MODEL_V6[1];
-        if let Some(Peer { ip, .. }) =
-            to.filter(|to| self.is_unconnected_model() && !is_far_end(to.ip))
+        if let Some(Peer { ip, .. }) = to
+            .filter(|to| self.is_unconnected_model() && !is_far_end(to.ip) && !to.ip.is_multicast())
         {
             tracing::warn!(
                 "the model answers in place of {ip}: give --device to reach the real one"
@@ -151,8 +155,27 @@ impl PortArgs {
 
     /// Brings the port up, which needs no address.
     pub fn open(&self) -> Result<Port, Failure> {
-        Port::open(&self.device, self.port_config()?.queues(self.queue_count()?))
-            .map_err(Failure::from_input)
+        Port::open(&self.device, self.config()?).map_err(Failure::from_input)
+    }
+
+    /// Brings up two models, each the far end of the other.
+    pub fn open_model_pair(&self) -> Result<(Port, Port), Failure> {
+        Port::open_model_pair(&self.device, self.config()?).map_err(Failure::from_input)
+    }
+
+    /// The same settings for another device, which has addresses of its own.
+    pub fn on_device(&self, device: &str) -> Self {
+        Self { device: device.into(), address: Vec::new(), gateway: Vec::new(), ..self.clone() }
+    }
+
+    /// The first address that the interface has, or had before it was bound.
+    pub fn first_address(&self) -> Option<IpAddr> {
+        Some(self.defaults().ok()?.addresses.first()?.0)
+    }
+
+    fn config(&self) -> Result<Config, Failure> {
+        let moderation = self.interrupts.then_some(Moderation::Immediate);
+        Ok(self.port_config()?.queues(self.queue_count()?).interrupts(moderation))
     }
 
     fn queue_count(&self) -> Result<usize, Failure> {

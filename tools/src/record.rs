@@ -118,6 +118,17 @@ impl Record {
         }
     }
 
+    /// Fails the run if `other`, another port of it, has failed.
+    pub fn inherit_failure(&mut self, other: &Self) {
+        self.error = self.error.take().or_else(|| other.error.clone());
+    }
+
+    /// When the run began, and why it ended early if it did.
+    pub fn circumstances(&self) -> (&str, Option<&str>) {
+        let interrupted = self.interrupted.then_some("it was interrupted");
+        (&self.started, self.error.as_deref().or(interrupted))
+    }
+
     pub fn passed(&self) -> bool {
         self.error.is_none()
     }
@@ -156,7 +167,6 @@ impl Record {
     }
 
     fn count(&mut self, stats: &Stats) {
-        let allowances = || stats.device.iter().filter(|it| it.0.ends_with("_allowance_exceeded"));
         let others = [
             ("rx_drops", stats.device.rx_drops),
             ("rx_overruns", stats.device.rx_overruns),
@@ -165,12 +175,18 @@ impl Record {
             ("rx_length_errors", stats.total.rx_length_errors),
         ];
         self.resets = stats.device.total_resets;
-        self.dropped_by_allowance = allowances().map(|(_, count)| count).sum();
-        self.drops = allowances().chain(others).map(|(name, n)| (name.into(), n.into())).collect();
+        self.dropped_by_allowance = allowances(stats).map(|(_, count)| count).sum();
+        self.drops =
+            allowances(stats).chain(others).map(|(name, n)| (name.into(), n.into())).collect();
         self.queues = (stats.queues.iter())
             .map(|queue| QueueRecord { sent: queue.tx_cnt, received: queue.rx_cnt })
             .collect();
     }
+}
+
+/// The counter of each of the instance's allowances.
+pub fn allowances(stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> {
+    stats.device.iter().filter(|it| it.0.ends_with("_allowance_exceeded"))
 }
 
 fn list(items: impl IntoIterator<Item: ToString>) -> String {

@@ -22,6 +22,23 @@ pub fn count<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     }
 }
 
+/// `FIRST-LAST`, or one value as both.
+pub fn range<T: PartialOrd>(
+    text: &str,
+    value: impl Fn(&str) -> Result<T, String>,
+) -> Result<(T, T), String> {
+    let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
+    let range = Some((value(first)?, value(last)?)).filter(|(first, last)| first <= last);
+    range.ok_or_else(|| "expected the lower end of the range first".into())
+}
+
+/// A percentage from 0 up, such as `5` or `0.1%`.
+pub fn percent(text: &str) -> Result<f64, String> {
+    let number = ungroup(text)?.trim_end_matches('%').trim().parse().ok();
+    let percent = number.filter(|it: &f64| it.is_finite() && *it >= 0.0);
+    percent.ok_or_else(|| "expected a percentage, such as 5 or 0.1%".into())
+}
+
 /// How fast to send.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rate {
@@ -112,9 +129,11 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// The default port is the discard service's, which ordinary hosts ignore.
+    /// The discard service's, which ordinary hosts ignore.
+    pub const DEFAULT_PORT: u16 = 9;
+
     pub fn socket(self) -> SocketAddr {
-        SocketAddr::new(self.ip, self.port.unwrap_or(9))
+        SocketAddr::new(self.ip, self.port.unwrap_or(Self::DEFAULT_PORT))
     }
 }
 

@@ -11,6 +11,7 @@ pub mod mpi;
 pub mod network;
 pub mod preload;
 pub mod rdma;
+pub mod replay;
 pub mod rpc;
 pub mod scaling;
 pub mod tcp;

@@ -1,9 +1,11 @@
 //! What the UDP layer adds to a raw frame, and what `enara pktgen` pays for one.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use anyhow::Result;
 use enara::net::{Host, UdpTemplate};
 use enara::{Batch, Error, Port, Queue};
-use enara_generator::{FCS, Generator, Stamp};
+use enara_generator::{FCS, FlowTable, Generator, Marking, Stamp};
 
 use crate::case::{Case, Work};
 use crate::frames::{self, Expected, FrameCheck, HEAD, HEADERS, LOCAL, LOCAL_PORT, NUMBER, PEER};
@@ -27,6 +29,8 @@ enum Layer {
     Checksums,
     Udp,
     Pktgen,
+    /// pktgen with ranges of addresses and ports, a VLAN tag and a DSCP.
+    Streams,
 }
 
 impl Layer {
@@ -35,6 +39,7 @@ impl Layer {
             Self::Checksums => "checksums",
             Self::Udp => "udp",
             Self::Pktgen => "pktgen",
+            Self::Streams => "streams",
         }
     }
 
@@ -45,11 +50,25 @@ impl Layer {
         let template =
             host.udp_template(LOCAL_PORT, (PEER, LOCAL_PORT).into(), [2, 0, 0, 0, 0, 2])?;
         let flows = FIRST_FLOW..=FIRST_FLOW + FLOWS - 1;
-        let generator = Generator::new(template.clone(), &[(HEAD + FCS) as u16], flows, 0);
+        let sizes = [(HEAD + FCS) as u16];
+        let generator = match self {
+            Self::Streams => Generator::of_table(ranges(&host), &sizes, 0),
+            _ => Generator::new(template.clone(), &sizes, flows, 0),
+        };
         let (queue, batch) = (port.take_queue(0)?, Batch::new());
         let program = Program { layer: self, queue, batch, host, template, generator };
         Ok(Testbed::new(model, program).trials(self.name(), cases))
     }
+}
+
+/// As many flows as the plain generator has, in which every address and port varies.
+fn ranges(host: &Host) -> FlowTable {
+    let end = |network, digits: u16| {
+        SocketAddr::from((Ipv4Addr::new(198, network, 0, digits as u8 % 4), 1 + digits / 4))
+    };
+    let flows: Vec<_> = (0..FLOWS).map(|flow| [end(18, flow % 16), end(19, flow / 16)]).collect();
+    let marking = Marking { tag: Some(7), dscp: 46, ..Marking::default() };
+    FlowTable::new(host.mac(), [2, 0, 0, 0, 0, 2], marking, FIRST_FLOW, &flows)
 }
 
 pub fn run() -> Result<Report> {
@@ -59,6 +78,7 @@ pub fn run() -> Result<Report> {
         trials.extend(Layer::Checksums.trials([TX])?);
         trials.extend(Layer::Udp.trials([TX, RX])?);
         trials.extend(Layer::Pktgen.trials([TX])?);
+        trials.extend(Layer::Streams.trials([TX])?);
         Ok(trials)
     })?);
     for (case, raw) in [(TX, Layer::Checksums.name()), (RX, ours::NAME)] {
@@ -72,6 +92,7 @@ pub fn run() -> Result<Report> {
 /// Building and sending pktgen's frames, against DPDK's bare transmit.
 pub fn pktgen() -> Result<Report> {
     let mut trials = Layer::Pktgen.trials([TX])?;
+    trials.extend(Layer::Streams.trials([TX])?);
     trials.extend(dpdk::testbed(Shape::Standard)?.trials(dpdk::NAME, [TX]));
     let mut report = Report::default();
     report.add(timing::ticks(&mut trials, &[Mode::Warm, Mode::Cold], timing::TURNS)?);
@@ -93,7 +114,7 @@ impl Driver for Program {
             (Work::Rx, _) => self.receive(job, |datagram| datagram.payload().len() == PAYLOAD),
             (_, Layer::Checksums) => ours::transmit::<true>(&mut self.queue, &mut self.batch, job),
             (_, Layer::Udp) => self.transmit(job),
-            (_, Layer::Pktgen) => self.generate(job),
+            (_, Layer::Pktgen | Layer::Streams) => self.generate(job),
         };
         moved.unwrap_or(0)
     }
@@ -107,7 +128,7 @@ impl Driver for Program {
             Layer::Checksums | Layer::Udp => |frame, number| {
                 valid_payload(frame).is_some_and(|it| it.ends_with(&number.to_ne_bytes()))
             },
-            Layer::Pktgen => |frame, number| {
+            Layer::Pktgen | Layer::Streams => |frame, number| {
                 valid_payload(frame).and_then(Stamp::read).is_some_and(|stamp| {
                     let flow = u64::from(stamp.flow.wrapping_sub(FIRST_FLOW));
                     stamp.sequence * u64::from(FLOWS) + flow == u64::from(number)

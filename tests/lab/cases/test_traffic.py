@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from lab import PROFILES, Lab, parts
+from lab import PROFILES, Lab, parts, veth
 from lab.programs import peer
 
 GOOD = "1"
@@ -69,3 +69,36 @@ def test_tshark_accepts_a_readdressed_replay_of_its_own_file(lab: Lab, kind: str
     lab.host.run(f"enara pktgen --replay {saved} --to 192.0.2.77:19 --capture {sent}")
     fields = ("ip.dst", "udp.dstport", "ip.checksum.status", "udp.checksum.status")
     assert lab.dissect(sent, *fields) == [["192.0.2.77", "19", GOOD, GOOD]] * 120
+
+
+@pytest.mark.parametrize("stream", ["to=192.0.2.1", "to=192.0.2.1,vlan=7", "to=2001:db8::1,vlan=7"])
+def test_echo_returns_tagged_frames_and_a_sink_says_what_it_got(lab: Lab, stream: str) -> None:
+    ours, far = lab.host, lab.namespace()
+    veth.join(ours, "eth0", far)
+    addresses = "-d xdp:eth0 --address 192.0.2.{0}/24,2001:db8::{0}/64 --json"
+    pktgen = f"enara pktgen {addresses.format(2)} --stream {stream},count=50,rate=1k --timeout 60s"
+    for echo_flag, flag, received in (("--sleep", "--linger 60s", 50), ("--sink", "--one-way", 0)):
+        echo = far.start(f"enara echo {addresses.format(1)} {echo_flag}")
+        echo.wait_for("listening")
+        result = ours.run(f"{pktgen} {flag}").json()
+        assert (result["delivered"], result["received"]) == (50, received)
+        assert echo.stop().json()["datagrams"] == 50
+
+
+def test_a_member_of_a_group_says_what_it_got(lab: Lab) -> None:
+    ours, far = lab.host, lab.namespace()
+    veth.join(ours, "eth0", far)
+    echo = far.start("enara echo -d xdp:eth0 --address 192.0.2.1/24 --group 239.1.1.1 --json")
+    echo.wait_for("listening")
+    load = "--to 239.1.1.1 --count 50 --rate 1k --one-way --json"
+    result = ours.run(f"enara pktgen -d xdp:eth0 --address 192.0.2.2/24 {load}").json()
+    assert result["delivered"] == echo.stop().json()["datagrams"] == 50
+
+
+def test_a_second_interface_receives_in_place_of_the_peer(lab: Lab) -> None:
+    veth.require_xdp()
+    lab.host.run("ip link add near type veth peer name far")
+    lab.host.run("ip link set near up && ip link set far up")
+    ports = "-d xdp:near --address 192.0.2.1/24 --receive-on xdp:far --to 192.0.2.2"
+    result = lab.host.run(f"enara pktgen {ports} -n 50 --rate 1k --linger 60s --json").json()
+    assert (result["received"], result["receiver"]["carrier"]) == (50, "xdp")

@@ -1,19 +1,19 @@
 //! `enara echo`
 
-use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
+use std::{fmt, slice};
 
-use enara::net::Host;
-use enara::{Batch, Queue};
-use enara_generator::FCS;
+use enara::Port;
 use serde::Serialize;
 
 use crate::failure::Failure;
 use crate::output::{Report, progress, table};
-use crate::port::PortArgs;
+use crate::port::{PORT_ONLY_FLAGS, PortArgs};
 use crate::record::Record;
 use crate::stop::{self, Stop};
 use crate::traffic::Interface;
+use crate::traffic::echo::{Counts, Settings, Tally, queue, socket};
 use crate::traffic::supervisor::Supervisor;
 use crate::traffic::workers::{self, Action, Progress, Task};
 use crate::units;
@@ -24,86 +24,102 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     duration: Option<Duration>,
 
+    /// Count datagrams without sending them back, for `pktgen --one-way`
+    #[arg(long)]
+    sink: bool,
+
+    /// Join a multicast group, and count its datagrams; may be repeated
+    #[arg(long, value_name = "IP", value_delimiter = ',')]
+    group: Vec<IpAddr>,
+
+    /// Sleep when idle, which delays the next reply; --kernel always does
+    #[arg(long)]
+    sleep: bool,
+
+    /// Use the kernel's UDP sockets, which need no set-up
+    #[arg(long, requires = "listen", conflicts_with_all = PORT_ONLY_FLAGS, conflicts_with = "group")]
+    kernel: bool,
+
+    /// The address for --kernel
+    #[arg(long, value_name = "IP:PORT", requires = "kernel")]
+    listen: Option<SocketAddr>,
+
     #[command(flatten)]
     port: PortArgs,
 }
 
 pub fn run(args: &Args) -> Result<Echoed, Failure> {
     let stop = Stop::on_signals()?;
-    let mut interface = Interface::open(&args.port)?;
-    let mut record = interface.begin_record();
-    let addresses: Vec<_> = interface.host.addresses().iter().map(ToString::to_string).collect();
-    progress(format_args!("listening on {}", addresses.join(", ")));
-
-    let mut tasks: Vec<_> =
-        interface.queues.iter_mut().map(|it| EchoTask::new(it, &interface.host)).collect();
-    stop::end_after(args.duration);
-    let mut supervisor = Supervisor::new(&stop, Some(&interface.port), Duration::ZERO);
-    let ended = workers::run(&mut tasks, &interface.cores, |now, time| {
-        let is_over = args.duration.is_some_and(|duration| time >= duration);
-        supervisor.tick(now, time).map(|action| if is_over { Action::End } else { action })
-    });
-    let Progress { sent, received, .. } = tasks.iter().map(Task::progress).sum();
-    let datagrams = tasks.iter().map(|task| task.datagrams).sum();
-    record.fail(ended.err());
-    record.close_port(&interface.port);
-    Ok(Echoed { received, sent, datagrams, record: record.end(&stop) })
+    let (Progress { sent, received, .. }, counts, record) = match args.listen {
+        Some(address) => args.on_kernel(address, &stop),
+        None => args.on_port(&stop),
+    }?;
+    Ok(Echoed { received, sent, counts, record: record.end(&stop) })
 }
 
-/// Echoes one queue's packets, reusing the buffers that they arrived in.
-#[repr(align(128))]
-struct EchoTask<'a> {
-    queue: &'a mut Queue,
-    host: Host,
-    replies: Batch,
-    others: Batch,
-    progress: Progress,
-    datagrams: u64,
-}
+impl Args {
+    fn on_port(&self, stop: &Stop) -> Result<(Progress, Counts, Record), Failure> {
+        let mut port = self.port.clone();
+        port.interrupts = self.sleep;
+        let mut interface = Interface::open(&port)?;
+        let mut record = interface.begin_record();
+        let Interface { port, host, queues, cores, .. } = &mut interface;
+        for &group in &self.group {
+            host.join(&mut queues[0], group).map_err(Failure::from_input)?;
+        }
+        let tally = Tally::new(queues.len());
+        let addresses: Vec<_> = host.addresses().iter().map(ToString::to_string).collect();
+        progress(format_args!("listening on {}", addresses.join(", ")));
 
-impl<'a> EchoTask<'a> {
-    fn new(queue: &'a mut Queue, host: &Host) -> Self {
-        let (replies, others) = (Batch::new(), Batch::new());
-        let progress = Progress { sending: true, ..Progress::default() };
-        Self { queue, host: host.clone(), replies, others, progress, datagrams: 0 }
+        let (settings, is_member) = (self.settings(&tally), !self.group.is_empty());
+        let mut tasks: Vec<_> = queues
+            .iter_mut()
+            .map(|it| queue::EchoTask::new(it, host, settings, is_member))
+            .collect();
+        let progress = self.serve(&mut tasks, cores, slice::from_ref(port), &mut record, stop);
+        record.close_port(port);
+        Ok((progress, tasks.iter().map(|task| task.counts).sum(), record))
     }
 
-    fn receive(&mut self) -> Result<(), Failure> {
-        self.progress.received += self.queue.recv(&mut self.replies)? as u64;
-        self.replies.retain_into(&mut self.others, |packet| {
-            let is_datagram = self.host.reflect(packet);
-            self.datagrams += u64::from(is_datagram);
-            is_datagram || self.host.answer(packet)
+    fn on_kernel(
+        &self,
+        address: SocketAddr,
+        stop: &Stop,
+    ) -> Result<(Progress, Counts, Record), Failure> {
+        let cores = self.port.cores();
+        let (mut record, tally) = (Record::begin_on_kernel(cores.clone()), Tally::new(cores.len()));
+        let (mut tasks, address) = socket::listen(address, cores.len(), self.settings(&tally))
+            .map_err(|error| {
+                Failure::new(format!(
+                    "cannot listen on {address}: {error}: give an address of this machine, and a \
+                     free port from 1024 up"
+                ))
+            })?;
+        progress(format_args!("listening on {address}"));
+        let progress = self.serve(&mut tasks, &cores, &[], &mut record, stop);
+        Ok((progress, tasks.iter().map(|task| task.counts).sum(), record))
+    }
+
+    fn settings<'a>(&self, tally: &'a Tally) -> Settings<'a> {
+        Settings { tally, sink: self.sink, sleep: self.sleep }
+    }
+
+    fn serve(
+        &self,
+        tasks: &mut [impl Task],
+        cores: &[usize],
+        ports: &[Port],
+        record: &mut Record,
+        stop: &Stop,
+    ) -> Progress {
+        stop::end_after(self.duration);
+        let mut supervisor = Supervisor::new(stop, ports, Duration::ZERO);
+        let ended = workers::run(tasks, cores, |now, time| {
+            let is_over = self.duration.is_some_and(|duration| time >= duration);
+            supervisor.tick(now, time).map(|action| if is_over { Action::End } else { action })
         });
-        self.queue.recycle(&mut self.others);
-        Ok(())
-    }
-
-    /// Packets that the queue refuses temporarily are retried on the next poll.
-    fn send(&mut self) -> Result<(), Failure> {
-        let bytes = |batch: &Batch| batch.iter().map(|it| (it.len() + FCS) as u64).sum::<u64>();
-        let offered = bytes(&self.replies);
-        let sent = self.queue.send(&mut self.replies)?;
-        self.progress.sent += sent.count() as u64;
-        self.progress.bytes += offered - bytes(&self.replies);
-        if sent.refusal().is_some_and(|refusal| !refusal.is_transient()) {
-            self.replies.pop_front();
-        }
-        Ok(())
-    }
-}
-
-impl Task for EchoTask<'_> {
-    fn poll(&mut self, _: &impl Fn() -> u64, may_send: bool) -> Result<(), Failure> {
-        self.progress.sending = may_send;
-        if may_send && self.replies.is_empty() {
-            self.receive()?;
-        }
-        if self.replies.is_empty() { Ok(()) } else { self.send() }
-    }
-
-    fn progress(&self) -> Progress {
-        self.progress
+        record.fail(ended.err());
+        tasks.iter().map(Task::progress).sum()
     }
 }
 
@@ -112,8 +128,8 @@ pub struct Echoed {
     /// Frames of any kind.
     received: u64,
     sent: u64,
-    /// Valid UDP datagrams among the received frames.
-    datagrams: u64,
+    #[serde(flatten)]
+    counts: Counts,
     #[serde(flatten)]
     record: Record,
 }
@@ -126,7 +142,11 @@ impl Report for Echoed {
 
 impl fmt::Display for Echoed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let received = format!("{} frames, {} of them UDP for us", self.received, self.datagrams);
+        let Counts { datagrams, payload_bytes } = self.counts;
+        let received = format!(
+            "{} frames, {datagrams} of them UDP for us with {payload_bytes} bytes of payload",
+            self.received
+        );
         let rows =
             [["received".into(), received], ["sent".into(), format!("{} frames", self.sent)]];
         table(f, rows.into_iter().chain(self.record.rows()))

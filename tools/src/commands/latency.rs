@@ -1,24 +1,21 @@
 //! `enara latency`
 
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use enara::Port;
 use serde::Serialize;
 
-use crate::bounded;
 use crate::failure::Failure;
-use crate::histogram::{Percentiles, RoundTrips};
+use crate::histogram::Percentiles;
 use crate::output::{Report, table};
-use crate::port::{PORT_ONLY_FLAGS, PortArgs};
-use crate::record::Record;
+use crate::port::PortArgs;
 use crate::stop::{self, Stop};
-use crate::traffic::load::{Load, LoadArgs, Outcome};
+use crate::traffic::args::LoadArgs;
+use crate::traffic::latency_files::LatencyFiles;
 use crate::traffic::schedule::Plan;
 use crate::traffic::sizes::Sizes;
-use crate::traffic::supervisor::{NO_REPLY_HINT, Supervisor};
-use crate::traffic::{Interface, kernel, plot};
+use crate::traffic::supervisor::NO_REPLY_HINT;
+use crate::traffic::tester::{Records, Tester};
 use crate::units::{Rate, scaled};
 
 const DEFAULT_RATE: Rate = Rate::Packets(10_000.0);
@@ -31,27 +28,11 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
 
-    /// Run the same test over the kernel's UDP sockets, as the baseline
-    #[arg(long, requires = "to", conflicts_with_all = PORT_ONLY_FLAGS, conflicts_with = "flows")]
-    kernel: bool,
-
-    /// Plot the percentiles
-    #[arg(long, value_name = "FILE.svg", value_parser = output_file)]
-    plot: Option<PathBuf>,
-
-    /// Save the histogram as an HdrHistogram interval log
-    #[arg(long, value_name = "FILE", value_parser = output_file)]
-    hdr_log: Option<PathBuf>,
+    #[command(flatten)]
+    files: LatencyFiles,
 
     #[command(flatten)]
     port: PortArgs,
-}
-
-/// Checks the path early: the file is written after the run, which a typo should not waste.
-fn output_file(text: &str) -> Result<PathBuf, &'static str> {
-    let path = std::path::absolute(text).ok();
-    path.filter(|path| !path.is_dir() && path.parent().is_some_and(Path::is_dir))
-        .ok_or("expected the name of a file in a folder that exists")
 }
 
 impl Args {
@@ -64,89 +45,38 @@ impl Args {
             duration.map(|it| it.as_secs_f64()).or(count.is_none().then_some(DEFAULT_SECONDS));
         let in_time = seconds.map(|seconds| ((rate * seconds).round() as u64).max(1));
         let count = count.into_iter().chain(in_time).min();
-        Plan { count, duration: duration.map(|it| it + CATCH_UP), rate: Some(rate), slip: None }
+        let duration = duration.map(|it| it + CATCH_UP);
+        Plan { count, duration, rate: Some(rate), ..Plan::default() }
     }
-
-    fn on_port(&self, stop: &Stop) -> Result<(Outcome, Sizes, Record), Failure> {
-        let peer = self.port.peer(self.load.to)?;
-        let mut interface = Interface::open(&self.port)?;
-        let (mut record, port) = (interface.begin_record(), interface.port.clone());
-        let load = Load::new(&self.load, peer, &mut interface, stop)?;
-        let supervisor = self.supervisor(stop, Some(&port));
-        let mut outcome = load.run(&mut interface, self.plan(&load.sizes), supervisor);
-        record.fail(outcome.failure.take());
-        record.close_port(&interface.port);
-        Ok((outcome, load.sizes, record))
-    }
-
-    fn on_kernel(&self, stop: &Stop) -> Result<(Outcome, Sizes, Record), Failure> {
-        let (to, cores) =
-            (self.load.to.expect("--kernel requires --to").socket(), self.port.cores());
-        let sizes = Sizes::new(self.load.size, to.is_ipv6(), kernel::MTU)?;
-        let mut record = Record::begin_on_kernel(cores.clone());
-        let mut outcome =
-            kernel::run(to, &sizes, &cores, self.plan(&sizes), self.supervisor(stop, None))?;
-        record.fail(outcome.failure.take());
-        Ok((outcome, sizes, record))
-    }
-
-    fn supervisor<'a>(&self, stop: &'a Stop, port: Option<&'a Port>) -> Supervisor<'a> {
-        stop::end_after(self.load.duration);
-        Supervisor::new(stop, port, self.load.linger)
-            .with_timeout(self.load.timeout)
-            .expecting_replies()
-    }
-
-    fn save(&self, result: &mut Measured, times: &RoundTrips, start: SystemTime) {
-        let notes = [
-            format!(
-                "{} samples of {:.0} bytes at {}, {} lost: {}",
-                result.samples,
-                result.size,
-                scaled(result.pps, "pps"),
-                result.lost,
-                result.percentiles
-            ),
-            format!("Carried by {}", result.record.headline()),
-            result.record.place(),
-        ];
-        let length = Duration::from_secs_f64(result.seconds);
-        let plot = self.plot.as_ref().map(|path| write(path, plot::svg(times, &notes)?));
-        let log =
-            self.hdr_log.as_ref().map(|path| write(path, times.log(start, length, &notes[1])?));
-        for saved in [plot, log].into_iter().flatten() {
-            result.record.fail(saved.err());
-        }
-    }
-}
-
-fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), Failure> {
-    bounded::save(path, contents.as_ref()).map_err(|error| cannot_write(path, &error))
-}
-
-fn cannot_write(path: &Path, error: &std::io::Error) -> Failure {
-    Failure::new(format!("cannot write {}: {error}", path.display()))
 }
 
 pub fn run(args: &Args) -> Result<Measured, Failure> {
-    let (stop, start) = (Stop::on_signals()?, SystemTime::now());
-    for path in [&args.plot, &args.hdr_log].into_iter().flatten() {
-        bounded::check_writable(path).map_err(|error| cannot_write(path, &error))?;
-    }
-    let (outcome, sizes, mut record) =
-        if args.kernel { args.on_kernel(&stop) } else { args.on_port(&stop) }?;
-    let replies = &outcome.replies;
+    let stop = Stop::on_signals()?;
+    args.files.check()?;
+    let mut tester = Tester::open(&args.load.path, &args.port, vec![args.load.spec()], &stop)?;
+    tester.expects_replies = true;
+    let (plan, mut log) = (args.plan(&tester.streams[0].sizes), args.files.new_log(&tester)?);
+    stop::end_after(args.load.duration);
+    let mut outcome = tester.run(|_| plan);
+    let (streams, mut records) = tester.close(outcome.failure.take());
+
+    let (replies, record) = (&outcome.replies, &mut records.main);
     if replies.received == 0 && record.passed() {
         record.fail(Some(Failure::new(format!("the peer sent nothing back: {NO_REPLY_HINT}"))));
     }
-    let unsent = args.plan(&sizes).count.unwrap_or(0).saturating_sub(outcome.sent);
+    let unsent = plan.count.unwrap_or(0).saturating_sub(outcome.sent);
     if unsent > 0 && record.passed() && !stop.requested() {
         record.fail(Some(Failure::new(format!(
             "the sender fell behind, and the times leave out {unsent} probes that it had not sent \
              by the end: lower --rate, or give --count instead of --duration"
         ))));
     }
-    let mut result = Measured {
+    if let Some(log) = &mut log {
+        let length = Duration::from_secs_f64(outcome.seconds);
+        record.fail(log.write(&replies.round_trips, Duration::ZERO, length, 0).err());
+    }
+    args.files.save(&outcome, &streams, log, &mut records);
+    Ok(Measured {
         samples: replies.received,
         sent: outcome.sent,
         lost: outcome.lost(),
@@ -154,15 +84,11 @@ pub fn run(args: &Args) -> Result<Measured, Failure> {
         reordered: replies.reordered,
         seconds: outcome.seconds,
         pps: outcome.pps(),
-        size: sizes.mean(),
+        size: streams[0].sizes.mean(),
         percentiles: replies.round_trips.percentiles(),
         bars: replies.round_trips.bars(),
-        record: record.end(&stop),
-    };
-    if result.samples > 0 {
-        args.save(&mut result, &replies.round_trips, start);
-    }
-    Ok(result)
+        records,
+    })
 }
 
 #[derive(Serialize)]
@@ -181,12 +107,12 @@ pub struct Measured {
     #[serde(skip)]
     bars: Vec<[String; 3]>,
     #[serde(flatten)]
-    record: Record,
+    records: Records,
 }
 
 impl Report for Measured {
     fn passed(&self) -> bool {
-        self.record.passed()
+        self.records.main.passed()
     }
 }
 
@@ -194,11 +120,13 @@ impl fmt::Display for Measured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { samples, size, lost, duplicated, reordered, .. } = self;
         let rate = scaled(self.pps, "pps");
+        let what =
+            if self.records.receiver.is_some() { "one-way trips" } else { "full round trips" };
         let counts = [
             [
                 "samples".into(),
                 format!(
-                    "{samples} full round trips of {size:.0} bytes at {rate}, timed from when each was due"
+                    "{samples} {what} of {size:.0} bytes at {rate}, timed from when each was due"
                 ),
             ],
             [
@@ -210,6 +138,6 @@ impl fmt::Display for Measured {
             table(f, self.bars.iter().cloned())?;
             writeln!(f)?;
         }
-        table(f, counts.into_iter().chain(self.percentiles.rows()).chain(self.record.rows()))
+        table(f, counts.into_iter().chain(self.percentiles.rows()).chain(self.records.rows()))
     }
 }

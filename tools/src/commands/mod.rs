@@ -2,6 +2,7 @@
 
 mod bind;
 mod capture;
+mod compare;
 mod completions;
 mod devices;
 mod doctor;
@@ -11,6 +12,7 @@ mod latency;
 mod model;
 mod pktgen;
 pub mod rdma;
+mod rfc2544;
 mod rss;
 mod selftest;
 mod stats;
@@ -28,6 +30,10 @@ pub enum Command {
     Echo(Box<echo::Args>),
     /// Time round trips on a fixed schedule; with no flags, 10 kpps for 3 s on the model
     Latency(Box<latency::Args>),
+    /// Measure throughput, latency, frame loss and back-to-back frames, as RFC 2544 describes
+    Rfc2544(Box<rfc2544::Args>),
+    /// Compare results that --json wrote, and fail on a regression
+    Compare(compare::Args),
     /// Serve and measure TCP, on a port or on the kernel's sockets
     #[command(subcommand)]
     Tcp(tcp::Command),
@@ -65,6 +71,8 @@ impl Command {
             Self::Pktgen(args) => format.finish(pktgen::run(&args)),
             Self::Echo(args) => format.finish(echo::run(&args)),
             Self::Latency(args) => format.finish(latency::run(&args)),
+            Self::Rfc2544(args) => format.finish(rfc2544::run(&args)),
+            Self::Compare(args) => format.finish(compare::run(&args)),
             Self::Tcp(command) => command.run(format),
             Self::Rdma(command) => command.run(format),
             Self::Stats(args) => format.finish(stats::run(&args, format)),

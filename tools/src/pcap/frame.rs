@@ -12,6 +12,10 @@ use super::reader::Recorded;
 pub const MACS: usize = 12;
 /// Lower values in a cooked header are Linux's own codes for frames that are not Ethernet II.
 const FIRST_ETHERTYPE: [u8; 2] = [0x06, 0x00];
+/// The link types of raw IP, IPv4 and IPv6, and two that systems wrote for the first.
+const RAW_IP: [u32; 5] = [101, 228, 229, 12, 14];
+/// On Linux, Windows, NetBSD and OpenBSD, FreeBSD, and macOS.
+const AF_INET6: [u8; 5] = [10, 23, 24, 28, 30];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unfit {
@@ -20,14 +24,14 @@ pub enum Unfit {
     #[error("its {len} bytes are over the MTU of {mtu}: {}", remedy(*needed))]
     OverMtu { len: usize, needed: usize, mtu: usize },
     #[error(
-        "its link type {} ({link:?}) is neither Ethernet nor Linux cooked: capture on an Ethernet \
-         interface, or with `tcpdump -i any`",
+        "its link type {} ({link:?}) is not Ethernet, Linux cooked, raw IP or loopback: capture on \
+         an Ethernet interface, or with `tcpdump -i any`",
         u32::from(*link)
     )]
     LinkType { link: DataLink },
     #[error("its {0} bytes are too short for its link-layer header: remove it with editcap")]
     Short(usize),
-    #[error("it is Linux cooked, so it has no destination MAC: give --to for its next hop")]
+    #[error("it was captured without its Ethernet header: give --to for its next hop")]
     NoNextHop,
     #[error(transparent)]
     Refused(Refusal),
@@ -41,29 +45,40 @@ fn remedy(needed: usize) -> String {
 
 pub struct Ethernet {
     pub bytes: Vec<u8>,
-    /// False for a cooked frame, whose MAC addresses are zero.
+    /// False if the capture had no Ethernet header, which leaves the MAC addresses zero.
     pub has_macs: bool,
 }
 
 impl Ethernet {
-    /// As much of the frame as was captured. `None` for a cooked frame with no EtherType.
+    /// As much of the frame as was captured. `None` if no EtherType fits its protocol.
     pub fn of(frame: &Recorded) -> Result<Option<Self>, Unfit> {
-        let (header_len, ethertype_at) = match frame.link {
-            DataLink::ETHERNET => (ETHERNET_HEADER, MACS),
-            DataLink::LINUX_SLL => (16, 14),
-            DataLink::LINUX_SLL2 => (20, 0),
-            link => return Err(Unfit::LinkType { link }),
+        let link = frame.link;
+        let header_len = match link {
+            DataLink::ETHERNET => ETHERNET_HEADER,
+            DataLink::LINUX_SLL => 16,
+            DataLink::LINUX_SLL2 => 20,
+            DataLink::NULL | DataLink::LOOP => 4,
+            _ if RAW_IP.contains(&link.into()) => 0,
+            _ => return Err(Unfit::LinkType { link }),
         };
         let split = frame.bytes.split_at_checked(header_len);
         let (header, payload) = split.ok_or(Unfit::Short(frame.bytes.len()))?;
-        let ethertype = [header[ethertype_at], header[ethertype_at + 1]];
-        Ok(if frame.link == DataLink::ETHERNET {
-            Some(Self { bytes: frame.bytes.clone(), has_macs: true })
-        } else if ethertype < FIRST_ETHERTYPE {
-            None
-        } else {
-            Some(Self { bytes: [&[0; MACS][..], &ethertype, payload].concat(), has_macs: false })
-        })
+        let ethertype = match (link, header, payload.first().map(|first| first >> 4)) {
+            (DataLink::ETHERNET, ..) => {
+                return Ok(Some(Self { bytes: frame.bytes.clone(), has_macs: true }));
+            }
+            (DataLink::LINUX_SLL, &[.., high, low], _)
+            | (DataLink::LINUX_SLL2, &[high, low, ..], _) => [high, low],
+            // Loopback has an address family, in the byte order and numbers of the capturing system.
+            (_, [] | [2, 0, 0, 0] | [0, 0, 0, 2], Some(4)) => [0x08, 0x00],
+            (_, [], Some(6)) => [0x86, 0xdd],
+            (_, [family, 0, 0, 0] | [0, 0, 0, family], Some(6)) if AF_INET6.contains(family) => {
+                [0x86, 0xdd]
+            }
+            _ => return Ok(None),
+        };
+        let bytes = [&[0; MACS][..], &ethertype, payload].concat();
+        Ok((ethertype >= FIRST_ETHERTYPE).then_some(Self { bytes, has_macs: false }))
     }
 
     /// As [`Ethernet::of`], if the frame is whole and fits `mtu`.

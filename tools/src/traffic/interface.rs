@@ -5,9 +5,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use enara::monitor::Monitor;
-use enara::net::{Host, Mac};
-use enara::{Batch, ErrorKind, Port, Queue};
+use enara::net::{Address, Host, Mac};
+use enara::{Batch, Port, Queue};
 
+use super::receiver::Receiver;
+use super::vlan;
 use crate::failure::Failure;
 use crate::port::PortArgs;
 use crate::record::Record;
@@ -15,7 +17,9 @@ use crate::stop::Stop;
 
 /// Nanoseconds between lookups of the next hop, in case its MAC address has changed.
 pub const NEXT_HOP_REFRESH: u64 = 1_000_000_000;
-const SLICE: Duration = Duration::from_millis(10);
+/// Enough to keep up with a busy link while waiting for an answer.
+const MAX_BURST: usize = 1024;
+const POLL_EVERY: Duration = Duration::from_micros(200);
 
 /// An open port, its IP host, its queues and the cores that poll them.
 pub struct Interface {
@@ -24,27 +28,79 @@ pub struct Interface {
     pub host: Host,
     pub queues: Vec<Queue>,
     pub cores: Vec<usize>,
+    gateways: Vec<IpAddr>,
 }
 
 impl Interface {
     /// Brings the port up, and takes all its queues.
     pub fn open(args: &PortArgs) -> Result<Self, Failure> {
         let port = args.open()?;
-        let host = args.host(&port)?;
-        Self::new(args, port, host)
+        Self::new(args, port, args.network()?)
     }
 
     /// As `open`, but with no IP address, so the host answers nothing.
     pub fn open_unaddressed(args: &PortArgs) -> Result<Self, Failure> {
-        let port = args.open()?;
-        let host = Host::new(&port, [], [])?;
-        Self::new(args, port, host)
+        Self::new(args, args.open()?, Default::default())
     }
 
-    fn new(args: &PortArgs, port: Port, host: Host) -> Result<Self, Failure> {
+    /// Opens a port that sends to `peers`, and one that receives in their place. Two models with no
+    /// wire of their own are joined.
+    pub fn open_pair(
+        near: &PortArgs,
+        far: &PortArgs,
+        peers: &[IpAddr],
+    ) -> Result<(Self, Self), Failure> {
+        let mut addresses = Vec::new();
+        let ports = if near.is_unconnected_model() && far.is_unconnected_model() {
+            if far.device != near.device && far.device.trim() != "model" {
+                return Err(Failure::usage(
+                    "both models of a pair are as --device describes: give --receive-on model",
+                ));
+            }
+            // With nothing in between, the far end is the gateway too.
+            for gateway in near.network()?.1 {
+                addresses.push(Address::new(gateway, 0).map_err(Failure::from_input)?);
+            }
+            near.open_model_pair()?
+        } else if near.is_unconnected_model()
+            || far.is_unconnected_model()
+            || near.device == far.device
+        {
+            return Err(Failure::usage(
+                "nothing leads from --device to --receive-on: name two devices on a network, or \
+                 model for both",
+            ));
+        } else {
+            if !far.is_model() && far.has_address() {
+                addresses = far.network()?.0;
+            }
+            (near.open()?, far.open()?)
+        };
+        for &peer in peers {
+            if addresses.iter().all(|own| own.ip() != peer) {
+                addresses.push(Address::new(peer, 0).map_err(Failure::from_input)?);
+            }
+        }
+        let near = Self::new(near, ports.0, near.network()?)?;
+        Ok((near, Self::new(far, ports.1, (addresses, Vec::new()))?))
+    }
+
+    fn new(
+        args: &PortArgs,
+        port: Port,
+        (addresses, gateways): (Vec<Address>, Vec<IpAddr>),
+    ) -> Result<Self, Failure> {
+        let host = Host::new(&port, addresses, gateways.clone()).map_err(Failure::from_input)?;
         let queues = (0..port.info().queues).map(|index| port.take_queue(index));
         let queues = queues.collect::<Result<_, _>>()?;
-        Ok(Self { _monitor: args.monitor(&port), port, host, queues, cores: args.cores() })
+        Ok(Self {
+            _monitor: args.monitor(&port),
+            port,
+            host,
+            queues,
+            cores: args.cores(),
+            gateways,
+        })
     }
 
     pub fn begin_record(&self) -> Record {
@@ -59,31 +115,89 @@ impl Interface {
             if start.elapsed() >= timeout {
                 return Err(link_down(&self.port));
             }
-            thread::sleep(SLICE);
+            thread::sleep(POLL_EVERY);
         }
         Ok(())
     }
 
     /// Resolves the MAC address of the next hop to `to`. The reply may arrive on any queue.
     pub fn resolve(&mut self, to: IpAddr, timeout: Duration, stop: &Stop) -> Result<Mac, Failure> {
-        let (start, mut batch) = (Instant::now(), Batch::new());
+        self.resolve_on(None, to, None, timeout, stop)
+    }
+
+    /// As `resolve`, on the VLAN of `tag` if there is one. `far` is our own port that may have to
+    /// answer.
+    pub fn resolve_on(
+        &mut self,
+        tag: Option<u16>,
+        to: IpAddr,
+        mut far: Option<&mut Self>,
+        timeout: Duration,
+        stop: &Stop,
+    ) -> Result<Mac, Failure> {
+        // A VLAN has neighbours of its own.
+        let (mac, addresses) = (self.host.mac(), self.host.addresses().to_vec());
+        let on_vlan = enara_net::Interface::new(mac, addresses, self.gateways.clone())?;
+        let start = Instant::now();
         while !stop.requested() {
-            match self.host.resolve(&mut self.queues[0], to, SLICE) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => {}
-                outcome => return outcome.map_err(Failure::from_input),
-            }
-            if start.elapsed() >= timeout {
+            let next_hop = match tag.filter(|tag| tag & vlan::ID != 0) {
+                Some(tag) => self.try_resolve_tagged(&on_vlan, tag, to),
+                None => self.try_resolve(to),
+            };
+            if let Some(next_hop) = next_hop.map_err(Failure::from_input)? {
+                return Ok(next_hop);
+            } else if start.elapsed() >= timeout {
                 if !self.port.info().link_up {
                     let cause = link_down(&self.port).message;
                     return Err(Failure::new(format!("{to} did not answer, as {cause}")));
                 }
                 return Err(no_answer(to, timeout));
             }
-            for queue in &mut self.queues[1..] {
-                self.host.recv(queue, &mut batch, |_| {})?;
+            if let Some(far) = &mut far {
+                let mut receiver = Receiver::new(&far.host, true);
+                far.queues.iter_mut().try_for_each(|it| receiver.poll(it, |_| {}).map(drop))?;
             }
+            thread::sleep(POLL_EVERY);
         }
         Err(Failure::new(format!("interrupted while waiting for {to} to answer")))
+    }
+
+    fn try_resolve(&mut self, to: IpAddr) -> Result<Option<Mac>, enara::Error> {
+        let mut batch = Batch::with_capacity(MAX_BURST);
+        for queue in &mut self.queues {
+            self.host.recv(queue, &mut batch, |_| {})?;
+        }
+        self.host.try_resolve(&mut self.queues[0], to)
+    }
+
+    fn try_resolve_tagged(
+        &mut self,
+        on_vlan: &enara_net::Interface,
+        tag: u16,
+        to: IpAddr,
+    ) -> Result<Option<Mac>, enara::Error> {
+        let [mut batch, mut rest] = [MAX_BURST; 2].map(Batch::with_capacity);
+        for queue in &mut self.queues {
+            queue.recv(&mut batch)?;
+            batch.retain_into(&mut rest, |packet| {
+                vlan::tag_of(packet).is_some_and(|theirs| (theirs ^ tag) & vlan::ID == 0)
+                    && vlan::answer(packet, |packet| on_vlan.answer(packet))
+            });
+            queue.send(&mut batch)?;
+            queue.recycle(&mut batch);
+            self.host.serve(queue, &mut rest)?;
+        }
+        let (route, queue) = (on_vlan.route(to)?, &mut self.queues[0]);
+        let (next_hop, is_due) = on_vlan.look_up(&route, Instant::now());
+        queue.alloc_batch(&mut batch, is_due.into());
+        if let Some(packet) = batch.first_mut()
+            && on_vlan.solicit(packet, &route).is_some()
+            && vlan::push(packet, tag)
+        {
+            queue.send(&mut batch)?;
+        }
+        queue.recycle(&mut batch);
+        Ok(next_hop)
     }
 }
 

@@ -1,18 +1,20 @@
-//! Counts replies and records their round-trip times.
+//! Counts a stream's replies and records their round-trip times.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use enara_generator::Stamp;
 
+use super::interval_log::{IntervalLog, Recorder};
 use super::sequence::{Arrival, Windows};
 use crate::histogram::RoundTrips;
 
 /// One receiver's statistics. All replies of a flow reach one queue, so receivers share nothing.
 pub struct RxStats {
-    run: u16,
     first_flow: u16,
     windows: Windows,
     pub replies: Replies,
+    pub recorder: Option<Recorder>,
 }
 
 #[derive(Clone, Default)]
@@ -25,26 +27,34 @@ pub struct Replies {
 }
 
 impl RxStats {
-    pub fn new(run: u16, flows: &RangeInclusive<u16>) -> Self {
+    pub fn new(flows: &RangeInclusive<u16>, recorder: Option<Recorder>) -> Self {
         let (first_flow, windows) = (*flows.start(), Windows::new(flows.len()));
-        Self { run, first_flow, windows, replies: Replies::default() }
+        Self { first_flow, windows, replies: Replies::default(), recorder }
     }
 
-    /// Counts a payload that arrived at `now`. Payloads from other runs are ignored.
+    /// Counts a datagram of this stream that arrived at `now`. Returns whether it was new.
     #[inline]
-    pub fn count(&mut self, payload: &[u8], now: u64) {
-        let Some(stamp) = Stamp::read(payload).filter(|stamp| stamp.run == self.run) else {
-            return;
-        };
+    pub fn count(&mut self, stamp: Stamp, now: u64) -> bool {
         let flow = stamp.flow.wrapping_sub(self.first_flow).into();
-        match self.windows.record(flow, stamp.sequence) {
-            None => {}
-            Some(Arrival::Duplicate) => self.replies.duplicated += 1,
-            Some(arrival) => {
-                self.replies.received += 1;
-                self.replies.reordered += u64::from(arrival == Arrival::Reordered);
-                self.replies.round_trips.record(stamp.age(now));
-            }
+        let Some(arrival) = self.windows.record(flow, stamp.sequence) else { return false };
+        if arrival == Arrival::Duplicate {
+            self.replies.duplicated += 1;
+            return false;
+        }
+        self.replies.received += 1;
+        self.replies.reordered += u64::from(arrival == Arrival::Reordered);
+        self.replies.round_trips.record(stamp.age(now));
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(stamp.age(now));
+        }
+        true
+    }
+
+    /// Adds the counts to `total` and the last interval to `log`, for a run that ended at `time`.
+    pub fn finish(self, total: &mut Replies, log: Option<&mut IntervalLog>, time: Duration) {
+        total.add(&self.replies);
+        if let Some((log, recorder)) = log.zip(self.recorder) {
+            log.close(recorder, time);
         }
     }
 }

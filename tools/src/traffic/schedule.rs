@@ -15,6 +15,8 @@ pub struct Plan {
     pub rate: Option<f64>,
     /// How far sending may fall behind before the schedule slips, instead of catching up in a burst.
     pub slip: Option<Duration>,
+    /// Frames that are due together. The rate is then the mean.
+    pub burst: Option<u64>,
 }
 
 impl Plan {
@@ -48,6 +50,9 @@ pub struct Schedule {
     next: f64,
     end: f64,
     slip: f64,
+    /// The frames in a burst, and those taken of the current one.
+    burst: u64,
+    taken: u64,
     closed_at: Option<f64>,
 }
 
@@ -61,6 +66,8 @@ impl Schedule {
             // A frame due exactly at the end is not sent, however the sum of the gaps is rounded.
             end: nanos(plan.duration) - 0.5,
             slip: if plan.rate.is_some() { nanos(plan.slip) } else { 0.0 },
+            burst: plan.burst.unwrap_or(1),
+            taken: 0,
             closed_at: None,
         }
     }
@@ -69,18 +76,29 @@ impl Schedule {
     pub fn due(&mut self, now: u64, most: usize) -> Burst {
         let now = now as f64;
         self.next = self.next.max(now - self.slip);
-        let count = match now.min(self.end) - self.next {
+        let (due, in_bursts) = (self.next_due(), self.burst > 1);
+        let count = match now.min(self.end) - due {
             ..0.0 => 0,
+            _ if in_bursts => self.burst - self.taken,
             _ if self.gap == 0.0 => u64::MAX,
             late => (late / self.gap) as u64 + 1,
         };
         let count = count.min(self.left).min(most as u64) as usize;
-        Burst { count, due: self.next as u64, gap: self.gap as u64 }
+        Burst { count, due: due as u64, gap: if in_bursts { 0 } else { self.gap as u64 } }
+    }
+
+    /// The frames of a burst are all due with its first.
+    fn next_due(&self) -> f64 {
+        self.next - self.taken as f64 * self.gap
     }
 
     pub fn take(&mut self, count: usize) {
         self.left -= count as u64;
         self.next += count as f64 * self.gap;
+        self.taken += count as u64;
+        if self.taken >= self.burst {
+            self.taken = 0;
+        }
     }
 
     /// Takes one frame that occupies `gaps` intervals of the schedule.
@@ -91,7 +109,7 @@ impl Schedule {
 
     /// Whether no more frames will fall due.
     pub fn is_exhausted(&self) -> bool {
-        self.left == 0 || self.next > self.end
+        self.left == 0 || self.next_due() > self.end
     }
 
     /// Whether the grace period has passed, so that even waiting frames are not sent.
@@ -157,6 +175,15 @@ mod tests {
     fn a_schedule_that_slips_does_not_catch_up() {
         let frames = run(Plan { slip: Some(Duration::from_millis(2)), ..one_second(1_000.0) });
         assert_eq!(frames.len(), 702);
+    }
+
+    #[test]
+    fn a_burst_is_due_at_once_and_keeps_the_mean_rate() {
+        let frames = run(Plan { burst: Some(100), ..one_second(2_000.0) });
+        assert_eq!(frames.len(), 2_000);
+        for (number, &(due, sent)) in (0..).zip(&frames) {
+            assert!(due <= sent && due.abs_diff(number / 100 * 50_000_000) <= 1, "{number}: {due}");
+        }
     }
 
     #[test]

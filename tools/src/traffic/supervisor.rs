@@ -25,12 +25,13 @@ const LINGER_AFTER_SIGNAL: Duration = Duration::from_secs(1);
 
 pub struct Supervisor<'a> {
     stop: &'a Stop,
-    port: Option<&'a Port>,
+    ports: &'a [Port],
     /// How long to wait for late replies once the counts stop changing.
     linger: Duration,
     /// How long the link may be down, and the peer silent if it must answer.
     timeout: Option<Duration>,
     expects_replies: bool,
+    quiet: bool,
     /// Progress and time at the last printed line, and at the last change.
     shown: (Progress, Duration),
     moved: (Progress, Duration),
@@ -46,13 +47,14 @@ pub struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(stop: &'a Stop, port: Option<&'a Port>, linger: Duration) -> Self {
+    pub fn new(stop: &'a Stop, ports: &'a [Port], linger: Duration) -> Self {
         Self {
             stop,
-            port,
+            ports,
             linger,
             timeout: None,
             expects_replies: false,
+            quiet: false,
             shown: Default::default(),
             moved: Default::default(),
             answered: Progress::default(),
@@ -71,15 +73,23 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Also fails the run if the peer is silent for the timeout.
-    pub fn expecting_replies(self) -> Self {
-        Self { expects_replies: true, ..self }
+    pub fn expecting_replies(self, expects_replies: bool) -> Self {
+        Self { expects_replies, ..self }
+    }
+
+    /// Prints events, but no line each second.
+    pub fn quiet(self, quiet: bool) -> Self {
+        Self { quiet, ..self }
     }
 
     pub fn tick(&mut self, now: Progress, time: Duration) -> Result<Action, Failure> {
-        while let Some(event) = self.port.and_then(Port::next_event) {
+        while let Some(event) = self.ports.iter().find_map(Port::next_event) {
             progress(format_args!("{:6.1} s  {event}", time.as_secs_f64()));
         }
-        if time.as_secs() > self.shown.1.as_secs() && time >= self.shown.1 + LINE_EVERY / 2 {
+        if !self.quiet
+            && time.as_secs() > self.shown.1.as_secs()
+            && time >= self.shown.1 + LINE_EVERY / 2
+        {
             self.show(now, time);
         }
         if !now.blocked || now.sent != self.moved.0.sent {
@@ -115,17 +125,23 @@ impl<'a> Supervisor<'a> {
 
     /// A run also fails if the link is still down when it ends.
     fn check_link(&mut self, time: Duration, is_last: bool) -> Result<(), Failure> {
-        let (Some(port), Some(timeout)) = (self.port, self.timeout) else { return Ok(()) };
+        let Some(timeout) = self.timeout else { return Ok(()) };
         if time < self.link_checked + LINK_CHECK_EVERY && !is_last {
             return Ok(());
         }
         self.link_checked = time;
-        if port.info().link_up {
+        let Some(port) = self.port_with_link_down() else {
             self.down_since = None;
-        } else if is_last || time - *self.down_since.get_or_insert(time) >= timeout {
+            return Ok(());
+        };
+        if is_last || time - *self.down_since.get_or_insert(time) >= timeout {
             return Err(link_down(port));
         }
         Ok(())
+    }
+
+    fn port_with_link_down(&self) -> Option<&'a Port> {
+        self.ports.iter().find(|port| !port.info().link_up)
     }
 
     fn check_device(&mut self, now: Progress, time: Duration) -> Result<(), Failure> {
@@ -163,7 +179,7 @@ impl<'a> Supervisor<'a> {
             && let Some(timeout) = self.timeout.filter(|_| self.expects_replies)
             && time - *self.silent_since.get_or_insert(time) >= timeout
         {
-            if let Some(port) = self.port.filter(|_| self.down_since.is_some()) {
+            if let Some(port) = self.port_with_link_down() {
                 return Err(link_down(port));
             }
             return Err(Failure::new(format!(

@@ -1,17 +1,24 @@
 //! Pinned worker threads that poll tasks, controlled by the calling thread.
 
+use std::io;
 use std::iter::Sum;
+use std::os::fd::OwnedFd;
 use std::sync::{Barrier, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use enara_base::lock;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::failure::Failure;
 use crate::stop::Stop;
 
 /// How often the calling thread checks progress.
 const TICK: Duration = Duration::from_millis(20);
+/// How long a thread that can sleep spins first, in nanoseconds.
+const SPIN: u64 = 200_000;
+/// Devices lose interrupts, and the run may have ended.
+const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// The work of one queue or socket.
 pub trait Task: Send {
@@ -19,6 +26,16 @@ pub trait Task: Send {
     fn poll(&mut self, clock: &impl Fn() -> u64, may_send: bool) -> Result<(), Failure>;
 
     fn progress(&self) -> Progress;
+
+    /// A descriptor that is readable when there is work. A thread sleeps if all its tasks have one.
+    fn wakeup(&self) -> Option<io::Result<OwnedFd>> {
+        None
+    }
+
+    /// Prepares for a sleep. Returns false if there is work already.
+    fn arm(&mut self) -> Result<bool, Failure> {
+        Ok(true)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -111,14 +128,27 @@ impl WorkerControl {
         let start = *self.start.get_or_init(Instant::now);
         pinned.map_err(Failure::usage)?;
         let clock = || start.elapsed().as_nanos() as u64;
+        let wakeups: Option<io::Result<Vec<_>>> = tasks.iter().map(|task| task.wakeup()).collect();
+        let wakeups = wakeups.transpose()?.unwrap_or_default();
+        let mut wakeups: Vec<_> = wakeups.iter().map(|it| PollFd::new(it, PollFlags::IN)).collect();
+        let mut last_work = (Progress::default(), 0);
         loop {
             // Poll once more after the run ends, in case this thread was descheduled.
             let is_last = self.end.requested();
             let may_send = !is_last && !self.stop_sending.requested();
             tasks.iter_mut().try_for_each(|task| task.poll(&clock, may_send))?;
-            slot.publish(total(&tasks));
+            let progress = total(&tasks);
+            slot.publish(progress);
             if is_last {
                 return Ok(());
+            } else if wakeups.is_empty() {
+                continue;
+            } else if progress != last_work.0 {
+                last_work = (progress, clock());
+            } else if clock() - last_work.1 >= SPIN
+                && tasks.iter_mut().try_fold(true, |idle, task| task.arm().map(|it| idle && it))?
+            {
+                let _ = poll(&mut wakeups, Some(&LONGEST_SLEEP)); // A signal only wakes it early.
             }
         }
     }

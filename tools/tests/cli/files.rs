@@ -44,6 +44,9 @@ fn a_file_that_cannot_be_written_whole_leaves_the_old_one() {
     for arguments in [
         "latency -n 100 --plot old",
         "latency -n 100 --hdr-log old",
+        "pktgen -n 100 --plot old",
+        "pktgen -n 100 --hdr-log old",
+        "rfc2544 --sizes 64 --tests throughput --rate 100 --duration 500ms --linger 60s --report old",
         "pktgen -n 100 --capture old",
         "rdma bw -n 1 --capture old",
         "capture -n 100 -w old",

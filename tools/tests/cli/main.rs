@@ -1,8 +1,10 @@
 //! The `enara` command, run as its users run it.
 
 mod common;
+mod compare;
 mod compatibility;
 mod conventions;
+mod direction;
 mod ending;
 mod files;
 mod info;
@@ -13,7 +15,9 @@ mod rdma_run;
 #[path = "../released/mod.rs"]
 mod released;
 mod replay;
+mod rfc2544;
 mod rss;
 mod selftest;
+mod streams;
 mod tcp;
 mod traffic;

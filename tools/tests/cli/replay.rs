@@ -288,6 +288,67 @@ fn cooked_frames_get_our_ethernet_header() {
 }
 
 #[test]
+fn raw_ip_and_loopback_frames_get_our_ethernet_header() {
+    let v4 = udp((OURS.0, RECORDED.1, RECORDED.2), 30);
+    let mut v6 = Vec::new();
+    let headers = PacketBuilder::ethernet2(OURS.0[0], OURS.0[1]).ipv6([1; 16], [2; 16], 64);
+    headers.udp(1, 2).write(&mut v6, b"six").unwrap();
+    let cases: [(u32, &[u8], &Vec<u8>); 8] = [
+        (101, &[], &v4),
+        (101, &[], &v6),
+        (228, &[], &v4),
+        (229, &[], &v6),
+        (0, &[2, 0, 0, 0], &v4),
+        (0, &[30, 0, 0, 0], &v6),
+        (108, &[0, 0, 0, 2], &v4),
+        (108, &[0, 0, 0, 24], &v6),
+    ];
+    let mut frames =
+        cases.map(|(link, header, frame)| (link, [header, &frame[14..]].concat())).to_vec();
+    frames.extend([(0, [&[7, 0, 0, 0], &v4[14..]].concat()), (101, Vec::new())]);
+    let (result, sent) = replay(&pcapng(ORDERS[0], &frames), "", 0);
+    assert_eq!((sent, &result["skipped"]), (cases.map(|it| it.2.clone()).into(), &2.into()));
+}
+
+/// Two frames, `ticks` apart.
+fn timed_pcap(magic: u32, ticks: u32) -> Vec<u8> {
+    let mut file = pcap_as(ORDERS[0], magic, ETHERNET, &vec![udp(RECORDED, 18); 2]);
+    file[104..108].copy_from_slice(&(9 + ticks).to_le_bytes());
+    file
+}
+
+#[test]
+fn no_frame_leaves_before_its_recorded_time_in_any_unit() {
+    let (order, frame) = (ORDERS[0], udp(RECORDED, 18));
+    let next_generation = |options: &[u32], ticks| {
+        let packet = |ticks| block(order, 6, &[0, 0, ticks, 60, 60], &frame, &[]);
+        [section(order), block(order, 1, &[ETHERNET, 0], &[], options), packet(0), packet(ticks)]
+            .concat()
+    };
+    let resolution = halves(order, 9, 1);
+    // Each has a gap of half a second. A wrong unit would be too short, or would pass the duration.
+    for file in [
+        timed_pcap(MICROSECONDS, 500_000),
+        timed_pcap(NANOSECONDS, 500_000_000),
+        next_generation(&[], 500_000),
+        next_generation(&[resolution, 9], 500_000_000),
+        next_generation(&[resolution, 0x80 | 10], 512),
+    ] {
+        let (result, sent) = replay(&file, "--speed 10 --duration 20s", 0);
+        assert!(sent.len() == 2 && result["seconds"].as_f64() >= Some(0.05), "{result}");
+        assert!(result["timing_error"]["max_ns"].is_u64(), "{result}");
+    }
+}
+
+#[test]
+fn a_duration_ends_a_replay_in_a_long_gap() {
+    let file = timed_pcap(MICROSECONDS, 999_000);
+    assert_eq!(replay(&file, "--speed 0.0001 --duration 2s", 0).1.len(), 1);
+    replay(&file, "--speed 0", 2);
+    replay(&file, "--speed 1 --rate 1k", 2);
+}
+
+#[test]
 fn loops_end_by_passes_or_by_count() {
     let file = gzip(&pcap(ETHERNET, &samples()));
     assert_eq!(replay(&file, "--loop 3", 0).1, [samples(), samples(), samples()].concat());

@@ -15,17 +15,17 @@ use serde_json::Value;
 
 use crate::common::{Running, enara, json};
 
-fn run(arguments: &str) -> Value {
+pub fn run(arguments: &str) -> Value {
     json(&mut enara(arguments), 0)
 }
 
 #[track_caller]
-fn numbers<const N: usize>(object: &Value, keys: [&str; N]) -> [u64; N] {
+pub fn numbers<const N: usize>(object: &Value, keys: [&str; N]) -> [u64; N] {
     keys.map(|key| object[key].as_u64().unwrap_or_else(|| panic!("no {key} in {object}")))
 }
 
 #[track_caller]
-fn assert_fails(arguments: &str, status: i32, remedy: &str) -> Value {
+pub fn assert_fails(arguments: &str, status: i32, remedy: &str) -> Value {
     let object = json(&mut enara(arguments), status);
     assert!(object["error"].as_str().unwrap().contains(remedy), "{object}");
     object
@@ -33,7 +33,7 @@ fn assert_fails(arguments: &str, status: i32, remedy: &str) -> Value {
 
 /// A peer on the loopback interface that is given each datagram with its number, and returns
 /// those to send back.
-fn peer(mut answer: impl FnMut(usize, Vec<u8>) -> Vec<Vec<u8>> + Send + 'static) -> SocketAddr {
+pub fn peer(mut answer: impl FnMut(usize, Vec<u8>) -> Vec<Vec<u8>> + Send + 'static) -> SocketAddr {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     let address = socket.local_addr().unwrap();
     thread::spawn(move || {
@@ -236,6 +236,28 @@ fn latency_gives_percentiles_a_plot_and_a_log() {
     let bytes = BASE64_STANDARD.decode(interval.encoded_histogram()).unwrap();
     let logged: Histogram<u64> = Deserializer::new().deserialize(&mut &bytes[..]).unwrap();
     assert_eq!((logged.len(), logged.max()), (1_000, times[5]));
+}
+
+#[test]
+fn pktgen_logs_each_second_of_each_stream_and_keeps_names_as_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let streams = "--stream name=<b>&,rate=100,count=220 --stream name=b,rate=100,count=10";
+    let mut command = enara(&format!("pktgen {streams} --queues 2 --plot p.svg --hdr-log h"));
+    json(command.current_dir(&folder), 0);
+    let plot = fs::read_to_string(folder.path().join("p.svg")).unwrap();
+    assert!(plot.contains("&lt;b&gt;&amp;") && !plot.contains("<b>"));
+
+    let (log, mut counts, mut starts) =
+        (fs::read(folder.path().join("h")).unwrap(), [0; 2], vec![]);
+    for entry in IntervalLogIterator::new(&log) {
+        let LogEntry::Interval(interval) = entry.unwrap() else { continue };
+        let bytes = BASE64_STANDARD.decode(interval.encoded_histogram()).unwrap();
+        let times: Histogram<u64> = Deserializer::new().deserialize(&mut &bytes[..]).unwrap();
+        counts[usize::from(interval.tag().unwrap().as_str() == "b")] += times.len();
+        starts.push(interval.start_timestamp().as_secs());
+    }
+    assert_eq!(counts, [220, 10]);
+    assert!(starts.is_sorted() && starts[0] == 0 && starts.last() >= Some(&2), "{starts:?}");
 }
 
 #[test]

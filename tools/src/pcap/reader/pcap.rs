@@ -21,6 +21,8 @@ pub struct Pcap {
     lengths_may_be_swapped: bool,
     link: u16,
     fcs: usize,
+    /// The nanoseconds in one unit of a timestamp's fraction.
+    tick: usize,
     is_live: bool,
 }
 
@@ -62,15 +64,18 @@ impl Pcap {
         let Variant { order, file_header, record_headers } =
             Variant::of(input.peek(4)?).ok_or(ReadError::NotACapture)?;
         let header = input.next_bytes(file_header)?;
+        let in_nanoseconds = matches!(order.get::<4>(header, 0), Some(0xa1b2_3c4d | 0x1c00_01ac));
         let version = [4, 6].map(|at| order.get::<2>(header, at).unwrap_or(0));
         let link = order.get::<4>(header, 20).unwrap_or(0);
+        let is_aix = version == [2, 2] && link == 6;
         let mut pcap = Self {
             order,
             record_header: record_headers[0],
             // DG/UX called its version 543.
             lengths_may_be_swapped: version < [2, 4] || version[0] == 543,
-            // AIX wrote the ifType of Ethernet.
-            link: if version == [2, 2] && link == 6 { 1 } else { link as u16 },
+            // AIX wrote the ifType of Ethernet, and nanoseconds.
+            link: if is_aix { 1 } else { link as u16 },
+            tick: if in_nanoseconds || is_aix { 1 } else { 1000 },
             // The top four bits count the 16-bit words of FCS, if bit 26 is set.
             fcs: if link & 1 << 26 == 0 { 0 } else { (link >> 28) * 2 },
             is_live,
@@ -104,6 +109,8 @@ impl Pcap {
         }
         let header = input.next_bytes(self.record_header)?;
         let (captured, original) = self.lengths(header).ok_or(ReadError::CutOff)?;
+        let [seconds, fraction] = [0, 4].map(|at| self.order.get::<4>(header, at).unwrap_or(0));
+        frame.time = Some((seconds * 1_000_000_000 + fraction * self.tick) as i128);
         frame.set(self.link, self.fcs, input.next_bytes(check_len(captured)?)?, original);
         Ok(true)
     }

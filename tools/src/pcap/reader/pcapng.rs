@@ -16,7 +16,9 @@ pub const ENHANCED_PACKET: u32 = 6;
 const END_OF_OPTIONS: usize = 0;
 const EPB_FLAGS: usize = 2;
 const ISB_IFDROP: usize = 5;
+const IF_TSRESOL: usize = 9;
 const IF_FCSLEN: usize = 13;
+const IF_TSOFFSET: usize = 14;
 
 /// A block with no body: its type, and its length twice.
 const MIN_BLOCK: usize = 12;
@@ -113,6 +115,18 @@ struct Interface {
     fcs: u8,
     /// 0 for no limit.
     snap_len: u32,
+    /// A negative power of ten, or of two if the top bit is set.
+    resolution: u8,
+    /// Seconds to add to each time.
+    offset: i64,
+}
+
+impl Interface {
+    fn nanoseconds(&self, ticks: u64) -> i128 {
+        let base: i128 = if self.resolution & 0x80 == 0 { 10 } else { 2 };
+        let per_second = base.saturating_pow((self.resolution & 0x7f).into());
+        i128::from(ticks) * 1_000_000_000 / per_second + i128::from(self.offset) * 1_000_000_000
+    }
 }
 
 impl PcapNg {
@@ -156,7 +170,13 @@ impl PcapNg {
             _ => 0,
         };
         let link = block.field::<2>(8)? as u16;
-        self.interfaces.push(Interface { link, fcs, snap_len: block.field::<4>(12)? as u32 });
+        let resolution = match block.option(16, IF_TSRESOL) {
+            Some(&[resolution]) => resolution,
+            _ => 6,
+        };
+        let offset = block.option(16, IF_TSOFFSET).and_then(|it| block.order.get::<8>(it, 0));
+        let (snap_len, offset) = (block.field::<4>(12)? as u32, offset.unwrap_or(0) as i64);
+        self.interfaces.push(Interface { link, fcs, snap_len, resolution, offset });
         Ok(())
     }
 
@@ -167,7 +187,8 @@ impl PcapNg {
     /// A simple packet block has no captured length, so only the snap length separates data from
     /// padding.
     fn simple_packet(&self, block: &Block<'_>, frame: &mut Recorded) -> Result<(), ReadError> {
-        let Interface { link, fcs, snap_len } = self.interface(0)?;
+        let Interface { link, fcs, snap_len, .. } = self.interface(0)?;
+        frame.time = None;
         let original = block.field::<4>(8)?;
         let captured = if snap_len == 0 { original } else { original.min(snap_len as usize) };
         frame.set(link, fcs.into(), block.data(12, captured)?, original);
@@ -187,6 +208,8 @@ impl PcapNg {
             0 => interface.fcs.into(),
             bytes => bytes,
         };
+        let ticks = block.field::<4>(12)? << 32 | block.field::<4>(16)?;
+        frame.time = Some(interface.nanoseconds(ticks as u64));
         frame.set(interface.link, fcs, data, block.field::<4>(24)?);
         Ok(())
     }

@@ -14,11 +14,13 @@ pub struct Recorded {
     pub bytes: Vec<u8>,
     /// The length before truncation to the snap length.
     pub original_len: usize,
+    /// Nanoseconds since 1970. A simple packet block has no time.
+    pub time: Option<i128>,
 }
 
 impl Default for Recorded {
     fn default() -> Self {
-        Self { link: DataLink::ETHERNET, bytes: Vec::new(), original_len: 0 }
+        Self { link: DataLink::ETHERNET, bytes: Vec::new(), original_len: 0, time: None }
     }
 }
 

@@ -4,31 +4,59 @@ mod player;
 pub mod rewrite;
 mod skipped;
 mod source;
+mod timeline;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::slice;
+
+use serde::Serialize;
 
 use self::player::{Player, Sender, Settings};
 use self::source::Source;
+use self::timeline::Timeline;
 use super::Interface;
-use super::load::{LoadArgs, Outcome};
+use super::args::LoadArgs;
+use super::outcome::Outcome;
 use super::schedule::Plan;
 use super::supervisor::Supervisor;
 use super::workers::{self, Progress, Task};
 use crate::failure::Failure;
+use crate::histogram::Percentiles;
 use crate::pcap::reader::{self, Reader};
 use crate::pcap::writer::Capture;
 use crate::stop::{self, Stop};
 use crate::units::{self, Peer, Rate};
+
+/// The flags that mean nothing for recorded frames.
+const GENERATOR_FLAGS: [&str; 13] = [
+    "size",
+    "flows",
+    "search",
+    "vlan",
+    "dscp",
+    "burst",
+    "stream",
+    "streams",
+    "kernel",
+    "receive_on",
+    "one_way",
+    "plot",
+    "hdr_log",
+];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Replay")]
 pub struct ReplayArgs {
     /// Send the frames of a pcap or pcapng file, which may be compressed, or - for standard
     /// input; --to readdresses them
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "flows", "search"])]
-    replay: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", conflicts_with_all = GENERATOR_FLAGS)]
+    pub replay: Option<PathBuf>,
+
+    /// Keep the recorded times, this many times faster: 1 for as recorded
+    #[arg(long, value_name = "FACTOR", requires = "replay", conflicts_with = "rate", value_parser = timeline::speed)]
+    speed: Option<f64>,
 
     /// Replay the file N times, or with no number until --count, --duration or Ctrl-C
     #[arg(long = "loop", value_name = "N", requires = "replay", value_parser = units::count::<u64>)]
@@ -39,8 +67,8 @@ pub struct ReplayArgs {
     #[arg(long, requires = "replay")]
     skip_unfit: bool,
 
-    /// Send frames as recorded, which needs no address; --to then only gives cooked frames their
-    /// next hop
+    /// Send frames as recorded, which needs no address; --to then only gives a next hop to frames that
+    /// have no Ethernet header
     #[arg(long, requires = "replay")]
     pub unchanged: bool,
 }
@@ -52,6 +80,15 @@ pub struct Recording<'a> {
     reader: Option<Reader>,
     passes: u64,
     args: &'a ReplayArgs,
+}
+
+/// What a replay adds to its counts.
+#[derive(Serialize)]
+pub struct Replayed {
+    pub skipped: u64,
+    /// How late frames left, with `--speed`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timing_error: Option<Box<Percentiles>>,
 }
 
 impl ReplayArgs {
@@ -88,7 +125,6 @@ impl ReplayArgs {
 }
 
 impl Recording<'_> {
-    /// Returns the results and the number of frames skipped.
     pub fn play(
         self,
         args: &LoadArgs,
@@ -96,28 +132,29 @@ impl Recording<'_> {
         capture: Option<&Path>,
         interface: &mut Interface,
         stop: &Stop,
-    ) -> Result<(Outcome, u64), Failure> {
+    ) -> Result<(Outcome, Replayed), Failure> {
         let Self { path, reader, passes, .. } = self;
         let mut rewrite = None;
-        if let Some(to) = args.to.filter(|_| !self.args.unchanged) {
-            interface.resolve(to.ip, args.timeout, stop)?;
+        if let Some(to) = args.path.to.filter(|_| !self.args.unchanged) {
+            interface.resolve(to.ip, args.path.timeout, stop)?;
             rewrite = Some((interface.host.source(to.ip)?, to));
         } else {
-            interface.await_up(args.timeout, stop)?;
+            interface.await_up(args.path.timeout, stop)?;
         }
         stop::end_after(args.duration);
-        let capture = capture.map(|path| Capture::of_finished_frames(path, args.timeout));
+        let capture = capture.map(|path| Capture::of_finished_frames(path, args.path.timeout));
         let capture = capture.transpose()?;
         let mtu = interface.port.info().mtu;
-        let items = Source { path: path.into(), reader, passes, mtu, rewrite }.start()?;
+        let timeline = self.args.speed.map(Timeline::new);
+        let items = Source { path: path.into(), reader, passes, timeline, mtu, rewrite }.start()?;
         let rate = args.rate.map(|rate| rate.packets(1.0));
-        let plan = Plan { count: args.count, duration: args.duration, rate, slip: None };
+        let plan = Plan { count: args.count, duration: args.duration, rate, ..Plan::default() };
         let settings = Settings {
             path,
             skip_unfit: self.args.skip_unfit,
             paced_by_size: matches!(args.rate, Some(Rate::Bits(_))),
             peer: peer.map(|peer| peer.ip),
-            timeout: args.timeout,
+            timeout: args.path.timeout,
             capture: capture.as_ref(),
         };
         let mut sender = Some(Sender::new(items, plan, settings));
@@ -128,7 +165,8 @@ impl Recording<'_> {
             .map(|queue| Player::new(queue, &interface.host, sender.take()))
             .collect();
         let mut supervisor =
-            Supervisor::new(stop, Some(&interface.port), args.linger).with_timeout(args.timeout);
+            Supervisor::new(stop, slice::from_ref(&interface.port), args.path.linger)
+                .with_timeout(args.path.timeout);
         let ended =
             workers::run(&mut players, &interface.cores, |now, time| supervisor.tick(now, time));
 
@@ -140,6 +178,7 @@ impl Recording<'_> {
         outcome.replies.received = received;
         outcome.finish_capture(capture.as_ref());
         sender.skipped.warn();
-        Ok((outcome, sender.skipped.total()))
+        let timing_error = self.args.speed.map(|_| sender.lateness.percentiles().into());
+        Ok((outcome, Replayed { skipped: sender.skipped.total(), timing_error }))
     }
 }

@@ -14,11 +14,12 @@ use rtrb::Consumer;
 use super::skipped::{Skip, Skipped};
 use super::source::{Content, Item};
 use crate::failure::Failure;
+use crate::histogram::RoundTrips;
 use crate::pcap::frame::{Ethernet, MACS, Unfit};
 use crate::pcap::writer::{self, Capture};
 use crate::traffic::interface::{NEXT_HOP_REFRESH, no_answer};
+use crate::traffic::receiver::MAX_RX_BURSTS;
 use crate::traffic::schedule::{Plan, Schedule};
-use crate::traffic::stream::MAX_RX_BURSTS;
 use crate::traffic::workers::{Progress, Task};
 
 /// Only one player has a sender, so that frames are sent in file order. Every player counts
@@ -41,7 +42,7 @@ impl<'a> Player<'a> {
 impl Task for Player<'_> {
     fn poll(&mut self, clock: &impl Fn() -> u64, may_send: bool) -> Result<(), Failure> {
         if let Some(sender) = self.sender.as_mut().filter(|sender| sender.schedule.is_open()) {
-            sender.poll(self.queue, &self.host, clock(), may_send)?;
+            sender.poll(self.queue, &self.host, clock, may_send)?;
         }
         for _ in 0..MAX_RX_BURSTS {
             match self.host.recv(self.queue, &mut self.arrived, |_| {})? {
@@ -81,17 +82,28 @@ pub struct Sender<'a> {
     /// The result of reading the file, once it has ended. Frames before an error are still sent.
     pub ending: Option<Result<(), Failure>>,
     pub skipped: Skipped,
+    /// How long after its recorded time the queue had taken each frame.
+    pub lateness: RoundTrips,
+    /// When the first frame was ready, and its time in the file.
+    origin: Option<(u64, u64)>,
     items: Consumer<Item>,
     settings: Settings<'a>,
     next_hop: Option<Mac>,
     /// When the next hop was last looked up, or first asked for if it is unknown.
     looked_up: Option<u64>,
     waiting: Batch,
-    /// The frame number and size of each frame in `waiting`.
-    labels: VecDeque<(u64, u64)>,
+    /// One for each frame in `waiting`.
+    labels: VecDeque<Label>,
     is_blocked: bool,
     sent: u64,
     bytes: u64,
+}
+
+struct Label {
+    number: u64,
+    size: u64,
+    /// If the recorded times are kept.
+    due: Option<u64>,
 }
 
 impl<'a> Sender<'a> {
@@ -100,12 +112,14 @@ impl<'a> Sender<'a> {
             schedule: Schedule::new(plan),
             ending: None,
             skipped: Skipped::default(),
+            lateness: RoundTrips::default(),
+            origin: None,
             items,
             settings,
             next_hop: None,
             looked_up: None,
             waiting: Batch::new(),
-            labels: VecDeque::new(),
+            labels: VecDeque::with_capacity(Batch::new().capacity()),
             is_blocked: false,
             sent: 0,
             bytes: 0,
@@ -116,9 +130,10 @@ impl<'a> Sender<'a> {
         &mut self,
         queue: &mut Queue,
         host: &Host,
-        now: u64,
+        clock: &impl Fn() -> u64,
         may_send: bool,
     ) -> Result<(), Failure> {
+        let now = clock();
         let is_done =
             self.waiting.is_empty() && (self.ending.is_some() || self.schedule.is_exhausted());
         if is_done || !may_send || self.schedule.is_overdue(now) {
@@ -140,13 +155,13 @@ impl<'a> Sender<'a> {
                 Err(failure) => self.ending = Some(Err(failure)),
             }
         }
-        if self.waiting.is_empty() { Ok(()) } else { self.send(queue) }
+        if self.waiting.is_empty() { Ok(()) } else { self.send(queue, clock) }
     }
 
     /// Takes the next item. Returns false if none can be taken yet.
     fn take_item(&mut self, queue: &mut Queue, host: &Host, now: u64) -> Result<bool, Failure> {
         let is_abandoned = self.items.is_abandoned();
-        let mut packet = None;
+        let (mut packet, mut due) = (None, None);
         match self.items.peek().map(|item| &item.content) {
             Err(_) if is_abandoned => return Err(Failure::new("the file's reader panicked")),
             Err(_) => return Ok(false),
@@ -154,8 +169,15 @@ impl<'a> Sender<'a> {
             Ok(Content::EndOfPass) if self.sent == 0 && !self.waiting.is_empty() => {
                 return Ok(false);
             }
-            Ok(&Content::Frame(Ethernet { has_macs, .. })) => {
+            Ok(&Content::Frame(Ethernet { has_macs, .. }, time)) => {
                 if !has_macs && !self.look_up_next_hop(queue, host, now)? {
+                    return Ok(false);
+                }
+                due = time.map(|time| {
+                    let (start, first) = *self.origin.get_or_insert((now, time));
+                    start.saturating_add(time - first)
+                });
+                if due.is_some_and(|due| due > now) {
                     return Ok(false);
                 }
                 packet = queue.alloc();
@@ -168,7 +190,9 @@ impl<'a> Sender<'a> {
         }
         let Item { number, content } = self.items.pop()?;
         match (content, packet) {
-            (Content::Frame(frame), Some(packet)) => self.stage(number, &frame, packet, host)?,
+            (Content::Frame(frame, _), Some(packet)) => {
+                self.stage(number, due, &frame, packet, host)?
+            }
             (Content::Skipped(skip), _) => self.skip(number, skip)?,
             // If one pass sent nothing, no later one would.
             (Content::EndOfPass, _) if self.sent == 0 => self.ending = Some(Ok(())),
@@ -202,6 +226,7 @@ impl<'a> Sender<'a> {
     fn stage(
         &mut self,
         number: u64,
+        due: Option<u64>,
         frame: &Ethernet,
         mut packet: Packet,
         host: &Host,
@@ -215,18 +240,24 @@ impl<'a> Sender<'a> {
         }
         let size = packet.len() + FCS;
         self.schedule.take_one(if self.settings.paced_by_size { size } else { 1 });
-        self.labels.push_back((number, size as u64));
+        self.labels.push_back(Label { number, size: size as u64, due });
         let _ = self.waiting.push(packet); // The caller's loop is bounded by its room.
         Ok(())
     }
 
-    fn send(&mut self, queue: &mut Queue) -> Result<(), Failure> {
+    fn send(&mut self, queue: &mut Queue, clock: &impl Fn() -> u64) -> Result<(), Failure> {
         let sent = writer::send(queue, &mut self.waiting, self.settings.capture)?;
         self.sent += sent.count() as u64;
-        self.bytes += self.labels.drain(..sent.count()).map(|(_, size)| size).sum::<u64>();
+        let mut now = None;
+        for Label { size, due, .. } in self.labels.drain(..sent.count()) {
+            self.bytes += size;
+            if let Some(due) = due {
+                self.lateness.record(now.get_or_insert_with(clock).saturating_sub(due));
+            }
+        }
         self.is_blocked = sent.refusal().is_some_and(|refusal| refusal.is_transient());
         if let Some(refusal) = sent.refusal().filter(|refusal| !refusal.is_transient())
-            && let Some((number, _)) = self.labels.pop_front()
+            && let Some(Label { number, .. }) = self.labels.pop_front()
         {
             self.waiting.pop_front();
             self.skip(number, Unfit::Refused(refusal).into())?;

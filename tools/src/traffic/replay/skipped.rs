@@ -13,7 +13,7 @@ pub enum Skip {
     CutOff,
     #[error("{0}: --unchanged sends such frames")]
     NotIp(#[from] NotIp),
-    #[error("it is Linux cooked, and has no EtherType")]
+    #[error("it has no Ethernet header, and no EtherType fits it")]
     NoEtherType,
 }
 

@@ -11,6 +11,7 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::rewrite::{self, FragmentIds};
 use super::skipped::Skip;
+use super::timeline::Timeline;
 use crate::pcap::frame::Ethernet;
 use crate::pcap::reader::{ReadError, Reader, Recorded};
 use crate::units::Peer;
@@ -26,7 +27,8 @@ pub struct Item {
 }
 
 pub enum Content {
-    Frame(Ethernet),
+    /// With its time, in nanoseconds from the first frame's, if it is to be kept.
+    Frame(Ethernet, Option<u64>),
     Skipped(Skip),
     /// The file is about to be read again.
     EndOfPass,
@@ -38,6 +40,7 @@ pub struct Source {
     /// For the first pass, if the file is open already.
     pub reader: Option<Reader>,
     pub passes: u64,
+    pub timeline: Option<Timeline>,
     pub mtu: usize,
     /// Our address and the peer, if frames are to be readdressed.
     pub rewrite: Option<(IpAddr, Peer)>,
@@ -69,7 +72,11 @@ impl Source {
                 match reader.read(&mut recorded) {
                     Ok(true) => {
                         let frame = self.prepare(&recorded, &mut fragment_ids);
-                        send(number, frame.map_or_else(Content::Skipped, Content::Frame))?;
+                        let time = self.timeline.as_mut().map(|it| it.place(recorded.time));
+                        send(
+                            number,
+                            frame.map_or_else(Content::Skipped, |it| Content::Frame(it, time)),
+                        )?;
                     }
                     Ok(false) => break,
                     Err(ReadError::CutOff) => {
@@ -80,6 +87,7 @@ impl Source {
                 }
             }
             if pass < self.passes {
+                self.timeline.iter_mut().for_each(Timeline::rewind);
                 send(0, Content::EndOfPass)?;
             }
         }

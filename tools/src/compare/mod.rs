@@ -1,0 +1,5 @@
+//! `enara compare`: reads stored results, and finds how they differ.
+
+pub mod difference;
+pub mod overlay;
+pub mod stored;
