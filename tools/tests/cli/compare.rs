@@ -64,7 +64,10 @@ fn the_plot_has_a_curve_for_each_result_and_keeps_names_as_text() {
 fn every_measuring_command_compares_with_itself() {
     for (command, metric) in [
         ("pktgen -n 9 --stream name=x --stream name=y", "y: p99_ns"),
-        ("rfc2544 --sizes 64 --tests latency --rate 100 --duration 500ms --linger 60s", "64: throughput.pps"),
+        (
+            "rfc2544 --sizes 64 --tests latency --rate 100 --duration 500ms --linger 60s",
+            "64: throughput.pps",
+        ),
         ("tcp lat -n 9", "ops_per_s"),
     ] {
         let first = json(&mut Machine::new().enara(command), 0);

@@ -74,8 +74,11 @@ fn draw(test: Test, sizes: &[SizeResult]) -> Result<String, Failure> {
         }
         Test::Loss => {
             let curves = each_size(|size| {
-                let steps = size.frame_loss.as_ref()?.iter();
-                Some(steps.map(|step| (step.load_percent.into(), step.loss_percent)).collect())
+                // By the rate that was sent, which may have fallen short of the step's.
+                let steps = size.frame_loss.as_ref()?;
+                let highest = steps.first()?.trial.pps.max(f64::MIN_POSITIVE);
+                let load = |pps: f64| (100.0 * pps / highest).min(100.0);
+                Some(steps.iter().map(|step| (load(step.trial.pps), step.loss_percent)).collect())
             });
             let percent =
                 |name| Axis { name, label: &|value| format!("{}%", (value * 1e3).round() / 1e3) };

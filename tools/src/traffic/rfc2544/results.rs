@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 use crate::histogram::Percentiles;
-use crate::traffic::search::{Limit, Trial};
+use crate::traffic::search::{Limit, RATE_REACHED, Trial};
 use crate::units::scaled;
 
 /// RFC 2544, section 26.4, asks for bursts of at least this long.
@@ -156,8 +156,9 @@ pub fn tables(sizes: &[SizeResult], timing: &str) -> Vec<Table> {
         ),
         table(Test::Loss, "Frame loss", &["load", "rate", "sent", "lost", "where"], &|size| {
             let row = |LossStep { load_percent, loss_percent, trial }: &LossStep| {
+                let is_short = trial.share().is_some_and(|share| share < RATE_REACHED);
                 vec![
-                    format!("{load_percent}%"),
+                    format!("{load_percent}%{}", if is_short { ", not reached" } else { "" }),
                     scaled(trial.pps, "pps"),
                     trial.sent.to_string(),
                     format!("{loss_percent:.3}%"),
