@@ -68,7 +68,7 @@ fn close(wire: &mut Wire, (mut ours, mut theirs): (Stream, TcpStream), first: us
     }
     wire.until(|| matches!(ours.state(), State::Closed | State::TimeWait).then_some(()));
     wire.settle();
-    assert_eq!(surplus, []);
+    assert_eq!(surplus, b"");
 }
 
 /// A whole connection in each way, with `check` on our counters and the wire's before it closes.

@@ -9,7 +9,7 @@ const CLASSES: usize = 21;
 /// The most bytes of spare blocks that are kept.
 const SPARE_BYTES: usize = 64 << 20;
 
-/// A queue of bytes that lie in one piece. When it empties, its block goes back to the [`Blocks`].
+/// A queue of bytes that lie in one piece. When it empties, its block goes back to the stack's pool.
 #[derive(Debug, Default)]
 pub struct Buffer {
     block: Vec<u8>,

@@ -9,7 +9,7 @@ use super::segment::{Address, FourTuple};
 use super::state::State;
 
 /// Connections get their counters this many at a time, so that opening one takes no lock.
-pub const CHUNK: usize = 256;
+pub const CHUNK: usize = 64;
 
 /// A public struct of counts, and the live counters behind it.
 macro_rules! counters {

@@ -23,13 +23,32 @@ pub struct Stream {
     tuple: FourTuple,
     /// What has been lent to the program, and is not yet consumed.
     taken: Buffer,
-    read_timeout: Duration,
-    write_timeout: Duration,
+    read_timeout: Timeout,
+    write_timeout: Timeout,
+}
+
+/// Nanoseconds, in half the room of a `Duration`. The most stands for no limit.
+#[derive(Clone, Copy)]
+struct Timeout(u64);
+
+impl Timeout {
+    fn new(time: Duration) -> Self {
+        Self(time.as_nanos().try_into().unwrap_or(u64::MAX))
+    }
+
+    #[inline(always)]
+    fn get(self) -> Duration {
+        match self.0 {
+            0 => Duration::ZERO,
+            u64::MAX => Duration::MAX,
+            nanos => Duration::from_nanos(nanos),
+        }
+    }
 }
 
 impl Stream {
     pub(super) fn new(engine: Rc<RefCell<Engine>>, id: StreamId, tuple: FourTuple) -> Self {
-        let (read_timeout, write_timeout) = (Duration::MAX, Duration::MAX);
+        let [read_timeout, write_timeout] = [Timeout::new(Duration::MAX); 2];
         Self { engine, id, tuple, taken: Buffer::default(), read_timeout, write_timeout }
     }
 
@@ -52,18 +71,18 @@ impl Stream {
     /// How long a read or a write waits before it fails with [`ErrorKind::WouldBlock`]. The default
     /// is for ever. With zero it never waits, and the program [polls](super::Stack::poll).
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.read_timeout = timeout;
-        self.write_timeout = timeout;
+        self.read_timeout = Timeout::new(timeout);
+        self.write_timeout = Timeout::new(timeout);
     }
 
     /// As [`Stream::set_timeout`], for reads alone.
     pub fn set_read_timeout(&mut self, timeout: Duration) {
-        self.read_timeout = timeout;
+        self.read_timeout = Timeout::new(timeout);
     }
 
     /// As [`Stream::set_timeout`], for writes alone.
     pub fn set_write_timeout(&mut self, timeout: Duration) {
-        self.write_timeout = timeout;
+        self.write_timeout = Timeout::new(timeout);
     }
 
     /// Whether the handshake that [`Stack::start_connect`](super::Stack::start_connect) began has
@@ -84,8 +103,8 @@ impl Stream {
     pub fn fill_at_least(&mut self, len: usize) -> io::Result<&[u8]> {
         while self.taken.as_slice().len() < len {
             let mut engine = self.engine.borrow_mut();
-            let taken =
-                engine.until(self.read_timeout, |it| it.tcp.take(self.id, &mut self.taken))?;
+            let taken = engine
+                .until(self.read_timeout.get(), |it| it.tcp.take(self.id, &mut self.taken))?;
             engine.transmit()?;
             if self.finish(taken)? == 0 {
                 break;
@@ -132,8 +151,10 @@ impl Stream {
     /// it again.
     pub fn close(&mut self) -> io::Result<()> {
         let _ = self.shutdown(); // A failure matters only if it lost data.
-        let delivered =
-            self.engine.borrow_mut().until(self.write_timeout, |it| it.tcp.delivered(self.id))?;
+        let delivered = self
+            .engine
+            .borrow_mut()
+            .until(self.write_timeout.get(), |it| it.tcp.delivered(self.id))?;
         self.finish(delivered)
     }
 
@@ -171,7 +192,7 @@ impl Read for Stream {
             return Ok(len);
         }
         let mut engine = self.engine.borrow_mut();
-        let read = engine.until(self.read_timeout, |it| it.tcp.read(self.id, buffer))?;
+        let read = engine.until(self.read_timeout.get(), |it| it.tcp.read(self.id, buffer))?;
         let _ = engine.transmit(); // The data must not be lost, and the next poll meets the error again.
         self.finish(read)
     }
@@ -190,13 +211,13 @@ impl BufRead for Stream {
 impl Write for Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let mut engine = self.engine.borrow_mut();
-        let written = engine.until(self.write_timeout, |it| {
+        let written = engine.until(self.write_timeout.get(), |it| {
             let now = it.now();
             it.tcp.write(self.id, bytes, now, &mut it.link)
         })?;
         engine.flush()?;
         // A program that only writes would otherwise never see the acknowledgements.
-        if !self.write_timeout.is_zero() && engine.tcp.has_unsent(self.id) {
+        if !self.write_timeout.get().is_zero() && engine.tcp.has_unsent(self.id) {
             engine.poll()?;
         }
         self.finish(written)

@@ -12,6 +12,7 @@ use enara_rpc::{Channel, Config, Server, Status};
 
 use super::tcp::Framed;
 use crate::ends::spin;
+use crate::suites::grpc::ends::{self as grpc, Carrier, Turn};
 use crate::suites::network::link::{Link, PORT};
 
 /// A subject's index is also the number of its pair.
@@ -19,8 +20,10 @@ pub const SUBJECTS: [&str; 3] = ["udp", "xdp", "tcp"];
 pub const UDP: usize = 0;
 pub const XDP: usize = 1;
 pub const TCP: usize = 2;
+/// tonic runs on the bare socket's pair, with a loop of its own.
+const TONIC: usize = SUBJECTS.len();
 /// Stored in place of a subject to stop the server.
-pub const DONE: usize = SUBJECTS.len();
+pub const DONE: usize = TONIC + 1;
 
 /// A longer body is built in registered memory. That is one copy, as the socket's program makes.
 const INLINE: usize = 32 << 10;
@@ -49,6 +52,10 @@ fn address(link: Link) -> SocketAddr {
     (link.server(), PORT).into()
 }
 
+fn tonic_address(links: [Link; 3]) -> SocketAddr {
+    (links[TCP].server(), PORT + 1).into()
+}
+
 pub fn serve(subject: &AtomicUsize, links: [Link; 3], listening: Sender<()>) -> Result<()> {
     let server = |subject: usize| {
         let link = links[subject];
@@ -57,11 +64,13 @@ pub fn serve(subject: &AtomicUsize, links: [Link; 3], listening: Sender<()>) -> 
     let mut servers = [server(UDP)?, server(XDP)?];
     let listener = TcpListener::bind(address(links[TCP]))?;
     listener.set_nonblocking(true)?;
+    let tonic = grpc::Server::bind(&[(tonic_address(links), Carrier::Tcp)])?;
     listening.send(())?;
     let mut socket = Framed::new(spin(|| Ok(listener.accept().ok()))?.0)?;
     loop {
         match subject.load(Relaxed) {
             DONE => return Ok(()),
+            TONIC => tonic.serve_while(|| subject.load(Relaxed) == TONIC),
             TCP => socket.echo()?,
             rdma => _ = servers[rdma].poll()?,
         }
@@ -71,6 +80,7 @@ pub fn serve(subject: &AtomicUsize, links: [Link; 3], listening: Sender<()>) -> 
 pub struct Client<'a> {
     channels: [Channel; 2],
     socket: Framed,
+    links: [Link; 3],
     subject: &'a AtomicUsize,
 }
 
@@ -85,7 +95,14 @@ impl<'a> Client<'a> {
             channel.call("echo", b"")?;
             Ok(channel)
         };
-        Ok(Self { channels: [channel(UDP)?, channel(XDP)?], socket, subject })
+        Ok(Self { channels: [channel(UDP)?, channel(XDP)?], socket, links, subject })
+    }
+
+    /// tonic's calls a second over TCP, in each turn.
+    pub fn tonic(&self, body: &[u8], depth: usize, turn: Turn, turns: u16) -> Result<Vec<f64>> {
+        self.select(TONIC);
+        let client = grpc::Client::connect(tonic_address(self.links), Carrier::Tcp)?;
+        (0..turns).map(|_| client.unary(body, depth, turn, &mut Vec::new())).collect()
     }
 
     /// Has the server poll this subject alone.

@@ -1,4 +1,4 @@
-//! Echo on veth links: polled RPC on `udp` and on `xdp:`, against bare TCP. The subjects take turns.
+//! Echo on veth links: polled RPC on `udp` and on `xdp:`, against bare TCP and tonic.
 
 pub mod cost;
 mod hosts;
@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use self::hosts::{Client, DONE, SUBJECTS, TCP, UDP, XDP};
+use super::grpc::ends::Turn;
 use super::network::link::{Impairment, Link};
 use crate::namespaces;
 use crate::report::{Figure, Report};
@@ -20,6 +21,10 @@ use crate::timing::{median, percentiles};
 /// The better of `udp` and `xdp`.
 const BEST: &str = "rdma";
 const RATE: &str = "calls_per_s";
+
+const TONIC: &str = "tonic";
+/// The least calls a second, over tonic's.
+const TONIC_GATE: f64 = 5.0;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -70,6 +75,10 @@ impl Case {
         format!("echo-{}-d{}{suffix}", self.len, self.depth)
     }
 
+    fn has_tonic(self) -> bool {
+        self.metric == RATE && self.len <= 2 << 10
+    }
+
     /// Long enough for several windows of calls, or for several of TCP's timeouts.
     fn turn(self) -> Duration {
         let is_slow = self.len >= 1 << 20 || self.impairment == Impairment::Loss;
@@ -91,6 +100,11 @@ pub fn run(Arguments { filter, turns }: &Arguments) -> Result<Report> {
         report.add([Figure::new(&name, BEST, "ratio", best / tcp)]);
         let check = if case.metric == RATE { Report::floor } else { Report::gate };
         check(&mut report, &format!("the ratio of {name}"), best / tcp, case.gate);
+        if case.has_tonic() {
+            let ratio = best / report.value(&name, TONIC, RATE)?;
+            report.add([Figure::new(&name, BEST, "over_tonic", ratio)]);
+            report.floor(&format!("the ratio of {name} to tonic's"), ratio, TONIC_GATE);
+        }
     }
     Ok(report)
 }
@@ -125,6 +139,11 @@ fn measure(client: &mut Client<'_>, case: Case, turns: u16) -> Result<Report> {
             RATE => report.add([Figure::new(&name, subject, RATE, median(rates))]),
             _ => report.add(percentiles(&name, subject, trips)),
         }
+    }
+    if case.has_tonic() {
+        let turn = Turn { warm_up: case.turn() / 5, measured: case.turn() };
+        let rates = client.tonic(&vec![7; case.len], case.depth, turn, turns)?;
+        report.add([Figure::new(&name, TONIC, RATE, median(rates))]);
     }
     Ok(report)
 }

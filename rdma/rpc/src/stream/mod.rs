@@ -25,9 +25,9 @@ use crate::dispatcher::Registration;
 use crate::frame::{Frame, Violation};
 use crate::{Error, Stats, Status};
 
-/// On software RoCE a long run is flushed after each this many bytes. The peer then works on those
+/// On software RoCE a long run is flushed after about two messages. The peer then works on those
 /// while the rest are sent, and the ends stay out of step.
-const BURST: usize = 16 << 10;
+const BURST: usize = 14_000;
 
 /// The resources that a connection needs before it is made or accepted.
 pub(crate) struct ConnResources {

@@ -7,7 +7,7 @@ use enara_base::sys::set_option;
 use enara_rdma_proto::cm::{self, PortSpace};
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_OR, BPF_RET, BPF_RSH,
-    BPF_W, sock_filter, sock_fprog,
+    BPF_W, sock_filter,
 };
 
 /// The low bits of a queue pair number, which its block leaves free.
@@ -27,6 +27,15 @@ const SIDR_REP: u32 = 0x18;
 
 const TCP_FLAG: u32 = 1 << 16;
 const UDP_FLAG: u32 = 1 << 17;
+
+/// `struct sock_fprog`, with its padding set. Valgrind would report that in every program.
+#[repr(C)]
+struct Program {
+    len: u16,
+    padding: [u16; 3],
+    filter: *const sock_filter,
+}
+const _: () = assert!(size_of::<Program>() == size_of::<libc::sock_fprog>());
 
 /// What a packet is steered by.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,6 +96,6 @@ pub fn attach(
     }
     program.push(step(BPF_RET, default));
     let len = program.len().try_into().map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))?;
-    let program = sock_fprog { len, filter: program.as_mut_ptr() };
+    let program = Program { len, padding: [0; 3], filter: program.as_ptr() };
     set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
 }
