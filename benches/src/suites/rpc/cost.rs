@@ -46,7 +46,7 @@ fn trials() -> Result<Vec<Trial>> {
         let lap = testbed::RING / 4 / (len * DEPTH).div_ceil(MTU);
         trials.extend(ENDS.into_iter().enumerate().map(|(end, subject)| {
             let ends = ends.clone();
-            Trial::new(&name(len), subject, lap, move |meter| ends.borrow_mut().round(end, meter))
+            Trial::new(name(len), subject, lap, move |meter| ends.borrow_mut().round(end, meter))
         }));
     }
     Ok(trials)
