@@ -10,7 +10,7 @@ use enara::net::Mac;
 use enara::{NoRoom, Packet};
 use enara_base::frame::checksum::{fold, sum};
 
-use crate::stamp::Stamp;
+use crate::stamp::Words;
 
 /// The EtherType of an 802.1Q tag.
 pub const VLAN_TAG: [u8; 2] = [0x81, 0x00];
@@ -124,10 +124,10 @@ impl FlowTable {
     pub(crate) fn write<'p, const N: usize>(
         &self,
         packet: &'p mut Packet,
-        stamp: Stamp,
+        stamp: Words,
         len: usize,
     ) -> Result<&'p mut [u8], NoRoom> {
-        let index = usize::from(stamp.flow.wrapping_sub(self.first));
+        let index = usize::from(stamp.flow().wrapping_sub(self.first));
         let Flow { source, destination, ports } =
             self.flows.get(index).copied().unwrap_or_default();
         packet.clear();

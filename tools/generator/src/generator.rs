@@ -6,7 +6,7 @@ use enara::net::{Mac, UdpTemplate};
 use enara::{Batch, NoRoom, Packet, Queue};
 
 use crate::flow_table::FlowTable;
-use crate::stamp::{Stamp, write_payload};
+use crate::stamp::{Stamp, Words, write_payload};
 
 /// Length of the frame check sequence. Frame sizes include it; buffers do not.
 pub const FCS: usize = 4;
@@ -29,8 +29,11 @@ struct Cycle {
     /// Never empty, and each has room for a stamp.
     payload_lens: Vec<u16>,
     next_len: usize,
-    flows: RangeInclusive<u16>,
-    next: Stamp,
+    last_flow: u16,
+    /// What takes `place` from the last flow to the first, with the next sequence number.
+    wrap: u64,
+    place: u64,
+    run: u16,
 }
 
 impl Generator {
@@ -66,13 +69,60 @@ impl Generator {
         due: u64,
         gap: u64,
     ) -> Result<usize, NoRoom> {
+        match self.headers {
+            Headers::Template(_) => self.fill_with::<UdpTemplate>(queue, batch, count, due, gap),
+            Headers::Table(_) => self.fill_from_table(queue, batch, count, due, gap),
+        }
+    }
+
+    /// Each layout gets a loop of its own, in which every offset is a constant.
+    #[inline(never)]
+    fn fill_from_table(
+        &mut self,
+        queue: &mut Queue,
+        batch: &mut Batch,
+        count: usize,
+        due: u64,
+        gap: u64,
+    ) -> Result<usize, NoRoom> {
+        let fill = match Layout::<0>::source(&self.headers).map(FlowTable::header_len) {
+            Some(42) => Self::fill_with::<Layout<42>>,
+            Some(46) => Self::fill_with::<Layout<46>>,
+            Some(62) => Self::fill_with::<Layout<62>>,
+            _ => Self::fill_with::<Layout<66>>,
+        };
+        fill(self, queue, batch, count, due, gap)
+    }
+
+    #[inline(always)]
+    fn fill_with<F: Framer>(
+        &mut self,
+        queue: &mut Queue,
+        batch: &mut Batch,
+        count: usize,
+        due: u64,
+        gap: u64,
+    ) -> Result<usize, NoRoom> {
+        let (Some(source), cycle) = (F::source(&self.headers), &mut self.cycle) else {
+            return Ok(0);
+        };
         let held = batch.len();
         let count = queue.alloc_batch(batch, count);
-        let packets = &mut batch[held..];
-        match &self.headers {
-            Headers::Template(template) => self.cycle.write(template, packets, due, gap)?,
-            Headers::Table(table) => self.cycle.write_from_table(table, packets, due, gap)?,
+        let mut stamp = Words { place: cycle.place, time: due << 16 | u64::from(cycle.run) };
+        let (mut next_len, step) = (cycle.next_len, gap << 16);
+        for packet in &mut batch[held..] {
+            if next_len >= cycle.payload_lens.len() {
+                next_len = 0;
+            }
+            let len = cycle.payload_lens[next_len].into();
+            write_payload(F::frame(source, packet, stamp, len)?, stamp);
+            next_len += 1;
+            stamp.time = stamp.time.wrapping_add(step);
+            let advance = if stamp.flow() == cycle.last_flow { cycle.wrap } else { 1 };
+            stamp.place = stamp.place.wrapping_add(advance);
         }
+        cycle.place = stamp.place;
+        cycle.next_len = next_len;
         Ok(count)
     }
 }
@@ -85,79 +135,63 @@ impl Cycle {
         Self {
             payload_lens: sizes.iter().map(payload_len).collect(),
             next_len: 0,
-            next: Stamp { flow: *flows.start(), sequence: 0, run, due: 0 },
-            flows,
+            last_flow: *flows.end(),
+            wrap: (1 << 16) - u64::from(flows.end() - flows.start()),
+            place: (*flows.start()).into(),
+            run,
         }
-    }
-
-    /// Each layout gets a loop of its own, in which every offset is a constant.
-    #[inline(never)]
-    fn write_from_table(
-        &mut self,
-        table: &FlowTable,
-        packets: &mut [Packet],
-        due: u64,
-        gap: u64,
-    ) -> Result<(), NoRoom> {
-        match table.header_len() {
-            42 => self.write(&Layout::<42>(table), packets, due, gap),
-            46 => self.write(&Layout::<46>(table), packets, due, gap),
-            62 => self.write(&Layout::<62>(table), packets, due, gap),
-            _ => self.write(&Layout::<66>(table), packets, due, gap),
-        }
-    }
-
-    #[inline(always)]
-    fn write(
-        &mut self,
-        framer: &impl Framer,
-        packets: &mut [Packet],
-        due: u64,
-        gap: u64,
-    ) -> Result<(), NoRoom> {
-        let (first_flow, last_flow) = (*self.flows.start(), *self.flows.end());
-        let (mut stamp, mut next_len) = (Stamp { due, ..self.next }, self.next_len);
-        for packet in packets {
-            if next_len >= self.payload_lens.len() {
-                next_len = 0;
-            }
-            let len = self.payload_lens[next_len].into();
-            write_payload(framer.frame(packet, stamp, len)?, stamp);
-            next_len += 1;
-            stamp.due = stamp.due.wrapping_add(gap);
-            if stamp.flow == last_flow {
-                stamp.flow = first_flow;
-                stamp.sequence += 1;
-            } else {
-                stamp.flow += 1;
-            }
-        }
-        self.next = stamp;
-        self.next_len = next_len;
-        Ok(())
     }
 }
 
-/// Writes a datagram's headers, and returns its payload of `len` stale bytes.
+/// One way to write headers.
 trait Framer {
-    fn frame<'p>(&self, packet: &'p mut Packet, stamp: Stamp, len: usize) -> Payload<'p>;
+    type Source;
+
+    fn source(headers: &Headers) -> Option<&Self::Source>;
+
+    /// Writes a datagram's headers, and returns its payload of `len` stale bytes.
+    fn frame<'p>(
+        from: &Self::Source,
+        packet: &'p mut Packet,
+        stamp: Words,
+        len: usize,
+    ) -> Payload<'p>;
 }
 
 type Payload<'p> = Result<&'p mut [u8], NoRoom>;
 
 impl Framer for UdpTemplate {
+    type Source = Self;
+
     #[inline(always)]
-    fn frame<'p>(&self, packet: &'p mut Packet, stamp: Stamp, len: usize) -> Payload<'p> {
-        self.write_stale_from(packet, stamp.flow, len)
+    fn source(headers: &Headers) -> Option<&Self> {
+        if let Headers::Template(template) = headers { Some(template) } else { None }
+    }
+
+    #[inline(always)]
+    fn frame<'p>(from: &Self, packet: &'p mut Packet, stamp: Words, len: usize) -> Payload<'p> {
+        from.write_stale_from(packet, stamp.flow(), len)
     }
 }
 
 /// A table whose headers take `N` bytes.
-struct Layout<'a, const N: usize>(&'a FlowTable);
+struct Layout<const N: usize>;
 
-impl<const N: usize> Framer for Layout<'_, N> {
+impl<const N: usize> Framer for Layout<N> {
+    type Source = FlowTable;
+
     #[inline(always)]
-    fn frame<'p>(&self, packet: &'p mut Packet, stamp: Stamp, len: usize) -> Payload<'p> {
-        self.0.write::<N>(packet, stamp, len)
+    fn source(headers: &Headers) -> Option<&FlowTable> {
+        if let Headers::Table(table) = headers { Some(table) } else { None }
+    }
+
+    #[inline(always)]
+    fn frame<'p>(
+        from: &FlowTable,
+        packet: &'p mut Packet,
+        stamp: Words,
+        len: usize,
+    ) -> Payload<'p> {
+        from.write::<N>(packet, stamp, len)
     }
 }

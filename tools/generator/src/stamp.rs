@@ -20,9 +20,7 @@ impl Stamp {
     /// Encodes the stamp.
     #[inline(always)]
     pub fn to_bytes(self) -> [u8; Self::LEN] {
-        let place = self.sequence << 16 | u64::from(self.flow);
-        let time = self.due << 16 | u64::from(self.run);
-        (u128::from(time) << 64 | u128::from(place)).to_le_bytes()
+        Words::from(self).to_bytes()
     }
 
     /// Decodes the stamp at the start of a payload.
@@ -40,9 +38,37 @@ impl Stamp {
     }
 }
 
+/// A stamp as it is sent. The generator counts in this form, which takes two registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Words {
+    /// The sequence number above the flow's.
+    pub place: u64,
+    /// The due time above the run id.
+    pub time: u64,
+}
+
+impl From<Stamp> for Words {
+    #[inline(always)]
+    fn from(Stamp { flow, sequence, run, due }: Stamp) -> Self {
+        Self { place: sequence << 16 | u64::from(flow), time: due << 16 | u64::from(run) }
+    }
+}
+
+impl Words {
+    #[inline(always)]
+    pub fn flow(self) -> u16 {
+        self.place as u16
+    }
+
+    #[inline(always)]
+    pub fn to_bytes(self) -> [u8; Stamp::LEN] {
+        (u128::from(self.time) << 64 | u128::from(self.place)).to_le_bytes()
+    }
+}
+
 /// Small payloads, where speed matters most, take two overlapping stores and no call to memset.
 #[inline(always)]
-pub fn write_payload(payload: &mut [u8], stamp: Stamp) {
+pub fn write_payload(payload: &mut [u8], stamp: Words) {
     if payload.len() > 2 * Stamp::LEN {
         payload[Stamp::LEN..].fill(0);
     } else if let Some(tail) = payload.last_chunk_mut() {
