@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -115,6 +116,13 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
         return Ok(());
     }
     OutputFile::report(path).map(drop)
+}
+
+/// Whether both names lead to one regular file.
+pub fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity =
+        |path: &Path| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
+    identity(first).is_some_and(|it| Some(it) == identity(second))
 }
 
 /// The value of a flag that names a file to write after the run.

@@ -32,6 +32,13 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Comparison, Failure> {
     let results =
         args.files.iter().map(|path| Stored::read(path)).collect::<Result<Vec<_>, _>>()?;
+    // As after `--plot *.json`, where the first result takes the place of the plot's name.
+    if let Some(path) = args.plot.as_ref().filter(|it| it.is_file() && Stored::read(it).is_ok()) {
+        let path = path.display();
+        return Err(Failure::usage(format!(
+            "--plot would overwrite the result in {path}: name another file"
+        )));
+    }
     let first = &results[0];
     if let Some(other) = results.iter().find(|other| other.kind != first.kind) {
         let mismatch = format!(
@@ -55,7 +62,7 @@ pub fn run(args: &Args) -> Result<Comparison, Failure> {
     }
 
     let mut regressions = Vec::new();
-    for (column, result) in results.iter().enumerate().skip(1) {
+    for (column, result) in results.iter().enumerate() {
         let Some(percent) = args.max_regression else { break };
         let worse = metrics.iter().filter(|row| row.has_regressed(column, percent));
         let names = worse.map(|row| row.name.clone()).chain(result.flaw().map(|_| "run".into()));
@@ -66,13 +73,17 @@ pub fn run(args: &Args) -> Result<Comparison, Failure> {
         }));
     }
     let error = regressions.first().zip(args.max_regression).map(|(it, percent)| {
+        if it.metric == "run" {
+            return format!("the run of {} failed or was interrupted: repeat it", it.file);
+        }
+        let more = match regressions.len() - 1 {
+            0 => String::new(),
+            more => format!(" and {more} more"),
+        };
         format!(
-            "{} is over {percent}% worse than {}, or incomplete, in {} and {} more: find the cause, \
-             or raise --max-regression",
-            it.file,
-            first.file,
-            it.metric,
-            regressions.len() - 1
+            "{} is over {percent}% worse than {}, or incomplete, in {}{more}: find the cause, or \
+             raise --max-regression",
+            it.file, first.file, it.metric
         )
     });
     error.iter().for_each(|error| progress(format_args!("error: {error}")));

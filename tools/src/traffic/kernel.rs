@@ -58,27 +58,32 @@ impl Sockets {
         sockets.collect::<Result<_, _>>().map(Self)
     }
 
-    /// `first_run` is the first stream's run id.
+    /// Divides each stream's flows among `cores` tasks, each with one schedule, so that flows take
+    /// turns. A stream in bursts has one task. `first_run` is the first stream's run id.
     pub fn tasks<'a>(
         &'a self,
         streams: &'a [Stream],
         plans: &[Plan],
         first_run: u16,
+        cores: usize,
         mut log: Option<&mut IntervalLog>,
     ) -> Vec<SocketTask<'a>> {
         let mut tasks = Vec::new();
         for (index, (stream, sockets)) in streams.iter().zip(&self.0).enumerate() {
-            for (flow, socket) in (0..).zip(sockets) {
+            let (plan, all) = (plans[index], stream.flows());
+            let parts = if plan.burst.is_some() { 1 } else { all.min(cores as u64) };
+            for part in 0..parts {
+                let [first, end] = [part, part + 1].map(|part| all * part / parts);
                 let recorder = log.as_mut().map(|log| log.recorder(index));
                 tasks.push(SocketTask {
-                    socket,
+                    sockets: &sockets[first as usize..end as usize],
                     stream,
                     index,
-                    to: stream.flow(flow)[1],
+                    to: (first..end).map(|flow| stream.flow(flow)[1]).collect(),
                     payload: vec![0; MTU],
                     run: first_run.wrapping_add(index as u16),
-                    schedule: Schedule::new(plans[index].share(flow, flow + 1, stream.flows())),
-                    rx_stats: RxStats::new(&(0..=0), recorder),
+                    schedule: Schedule::new(plan.share(first, end, all)),
+                    rx_stats: RxStats::new(&(0..=(end - first - 1) as u16), recorder),
                     is_blocked: false,
                     sent: 0,
                     bytes: 0,
@@ -97,7 +102,7 @@ impl Sockets {
     ) -> Vec<Outcome> {
         let mut outcomes: Vec<_> = self.0.iter().map(|_| Outcome::default()).collect();
         for SocketTask { index, sent, bytes, schedule, rx_stats, .. } in tasks {
-            outcomes[index].add_sent(sent, bytes, schedule.seconds());
+            outcomes[index].add_lane(sent, bytes, &schedule);
             rx_stats.finish(&mut outcomes[index].replies, log.as_deref_mut(), time);
         }
         outcomes
@@ -134,10 +139,12 @@ fn send(socket: &UdpSocket, payload: &[u8], to: SocketAddr) -> io::Result<usize>
 
 #[repr(align(128))]
 pub struct SocketTask<'a> {
-    socket: &'a UdpSocket,
+    /// One for each of the task's flows.
+    sockets: &'a [UdpSocket],
     stream: &'a Stream,
     index: usize,
-    to: SocketAddr,
+    /// Each socket's destination.
+    to: Vec<SocketAddr>,
     /// A stamp followed by zeros.
     payload: Vec<u8>,
     run: u16,
@@ -149,6 +156,10 @@ pub struct SocketTask<'a> {
 }
 
 impl SocketTask<'_> {
+    fn next_flow(&self) -> usize {
+        (self.sent % self.sockets.len() as u64) as usize
+    }
+
     fn send(&mut self, now: u64, may_send: bool) -> io::Result<()> {
         self.is_blocked = false;
         if !may_send || self.schedule.is_exhausted() || self.schedule.is_overdue(now) {
@@ -158,12 +169,13 @@ impl SocketTask<'_> {
         let (burst, sizes) = (self.schedule.due(now, MAX_TX_BURST), &self.stream.sizes.0);
         for nth in 0..burst.count as u64 {
             let due = burst.due + nth * burst.gap;
-            let stamp = Stamp { flow: 0, sequence: self.sent, run: self.run, due };
+            let (flow, sequence) = (self.next_flow(), self.sent / self.sockets.len() as u64);
+            let stamp = Stamp { flow: flow as u16, sequence, run: self.run, due };
             let size = sizes[self.sent as usize % sizes.len()];
             self.payload[..Stamp::LEN].copy_from_slice(&stamp.to_bytes());
             self.is_blocked = true; // Until the kernel has taken it.
             let len = usize::from(size) - self.stream.framing.overhead();
-            send(self.socket, &self.payload[..len], self.to)?;
+            send(&self.sockets[flow], &self.payload[..len], self.to[flow])?;
             self.is_blocked = false;
             self.schedule.take(1);
             self.sent += 1;
@@ -173,13 +185,13 @@ impl SocketTask<'_> {
     }
 
     /// Only the stamp is copied out.
-    fn receive(&mut self, clock: &impl Fn() -> u64) -> io::Result<()> {
+    fn receive(&mut self, flow: usize, clock: &impl Fn() -> u64) -> io::Result<()> {
         if let Some(recorder) = &mut self.rx_stats.recorder {
             recorder.tick(clock());
         }
         let mut stamp = [0; Stamp::LEN];
         for _ in 0..MAX_RX_BURST {
-            let len = self.socket.recv(&mut stamp)?;
+            let len = self.sockets[flow].recv(&mut stamp)?;
             if let Some(stamp) = Stamp::read(&stamp[..len]).filter(|it| it.run == self.run) {
                 self.rx_stats.count(stamp, clock());
             }
@@ -190,10 +202,16 @@ impl SocketTask<'_> {
 
 impl Task for SocketTask<'_> {
     fn poll(&mut self, clock: &impl Fn() -> u64, may_send: bool) -> Result<(), Failure> {
-        let sent = if self.schedule.is_open() { self.send(clock(), may_send) } else { Ok(()) };
-        let mut errors = [sent, self.receive(clock)].into_iter().filter_map(Result::err);
-        let error = errors.find(|error| !is_transient(error));
-        error.map_or(Ok(()), |error| Err(explain(self.to, &error)))
+        for flow in 0..self.sockets.len() {
+            let sent = if self.schedule.is_open() { self.send(clock(), may_send) } else { Ok(()) };
+            let received = self.receive(flow, clock);
+            for (result, flow) in [(sent, self.next_flow()), (received, flow)] {
+                if let Some(error) = result.err().filter(|error| !is_transient(error)) {
+                    return Err(explain(self.to[flow], &error));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn progress(&self) -> Progress {

@@ -23,9 +23,13 @@ pub struct LatencyFiles {
 }
 
 impl LatencyFiles {
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.plot.iter().chain(&self.hdr_log)
+    }
+
     /// The files are written after the run, which a mistake should not waste.
     pub fn check(&self) -> Result<(), Failure> {
-        self.plot.iter().chain(&self.hdr_log).try_for_each(|path| bounded::check_report(path))
+        self.paths().try_for_each(|path| bounded::check_report(path))
     }
 
     /// An empty log, if one is wanted.

@@ -189,7 +189,7 @@ impl<'a> Load<'a> {
         for task in tasks {
             for Lane { stream, sent, schedule, .. } in task.lanes {
                 let bytes = self.streams[stream].sizes.total(sent);
-                outcomes[stream].add_sent(sent, bytes, schedule.seconds());
+                outcomes[stream].add_lane(sent, bytes, &schedule);
             }
             for (outcome, stats) in outcomes.iter_mut().zip(task.rx_stats) {
                 stats.finish(&mut outcome.replies, log.as_deref_mut(), time);

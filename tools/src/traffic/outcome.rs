@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::rx_stats::Replies;
+use super::schedule::Schedule;
 use crate::failure::Failure;
 use crate::pcap::writer::Capture;
 
@@ -13,6 +14,8 @@ pub struct Outcome {
     pub bytes: u64,
     /// How long sending took.
     pub seconds: f64,
+    /// Of a stream: the same, without the interval after its last frame.
+    pub active_seconds: f64,
     pub replies: Replies,
     /// The frames that reached the peer, if that is known.
     pub delivered: Option<u64>,
@@ -38,11 +41,13 @@ pub struct Direction {
 }
 
 impl Outcome {
-    /// The sum of `streams`.
+    /// The sum of `streams`. Only the busiest one's last interval counts as sending time, since a
+    /// slow stream's can be far longer than the run.
     pub fn of(streams: Vec<Self>) -> Self {
-        let mut total = Self::default();
+        let busiest = streams.iter().max_by_key(|stream| stream.sent);
+        let mut total = Self { seconds: busiest.map_or(0.0, |it| it.seconds), ..Self::default() };
         for stream in &streams {
-            total.add_sent(stream.sent, stream.bytes, stream.seconds);
+            total.add_sent(stream.sent, stream.bytes, stream.active_seconds);
             total.replies.add(&stream.replies);
         }
         Self { streams, ..total }
@@ -53,6 +58,12 @@ impl Outcome {
         self.sent += frames;
         self.bytes += bytes;
         self.seconds = self.seconds.max(seconds);
+    }
+
+    /// Adds one sender's part of a stream.
+    pub fn add_lane(&mut self, frames: u64, bytes: u64, schedule: &Schedule) {
+        self.add_sent(frames, bytes, schedule.seconds());
+        self.active_seconds = self.active_seconds.max(schedule.active_seconds());
     }
 
     /// Ends the run's capture. If nothing was sent, an existing file is kept.

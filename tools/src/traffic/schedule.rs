@@ -54,6 +54,8 @@ pub struct Schedule {
     burst: u64,
     taken: u64,
     closed_at: Option<f64>,
+    /// As `closed_at`, without the interval after the last frame.
+    stopped_at: u64,
 }
 
 impl Schedule {
@@ -69,6 +71,7 @@ impl Schedule {
             burst: plan.burst.unwrap_or(1),
             taken: 0,
             closed_at: None,
+            stopped_at: 0,
         }
     }
 
@@ -120,6 +123,7 @@ impl Schedule {
     /// Ends sending. The interval after the last frame counts as sending time.
     pub fn close(&mut self, now: u64) {
         self.closed_at = Some(self.next.max(now as f64));
+        self.stopped_at = now;
     }
 
     pub fn is_open(&self) -> bool {
@@ -129,6 +133,11 @@ impl Schedule {
     /// How long sending took.
     pub fn seconds(&self) -> f64 {
         self.closed_at.unwrap_or(self.next) / 1e9
+    }
+
+    /// As [`Schedule::seconds`], without the interval after the last frame.
+    pub fn active_seconds(&self) -> f64 {
+        self.stopped_at as f64 / 1e9
     }
 }
 

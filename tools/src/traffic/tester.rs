@@ -126,7 +126,8 @@ impl<'a> Tester<'a> {
         let (streams, log, cores) = (&self.streams[..], &mut self.log, &self.cores);
         match &mut self.carrier {
             Carrier::Kernel(sockets) => {
-                let mut tasks = sockets.tasks(streams, &plans, first_run, log.as_mut());
+                let mut tasks =
+                    sockets.tasks(streams, &plans, first_run, cores.len(), log.as_mut());
                 let (time, failure) = supervise(&mut tasks, cores, &mut supervisor, log);
                 Outcome { failure, ..Outcome::of(sockets.outcomes(tasks, log.as_mut(), time)) }
             }

@@ -61,6 +61,17 @@ fn the_plot_has_a_curve_for_each_result_and_keeps_names_as_text() {
 }
 
 #[test]
+fn no_output_replaces_a_result_or_a_stream_file() {
+    let first = latency(100, 0);
+    let machine = compare(&first, &first.to_string(), "--plot a", 2).1;
+    assert_eq!(fs::read_to_string(machine.0.path().join("a")).unwrap(), first.to_string());
+    fs::write(machine.0.path().join("s"), "[[stream]]").unwrap();
+    json(&mut machine.enara("pktgen -n 1 --streams s --hdr-log ./s"), 2);
+    json(&mut machine.enara("pktgen -n 1 --plot x --hdr-log ./x"), 2);
+    assert_eq!(fs::read_to_string(machine.0.path().join("s")).unwrap(), "[[stream]]");
+}
+
+#[test]
 fn every_measuring_command_compares_with_itself() {
     for (command, metric) in [
         ("pktgen -n 9 --stream name=x --stream name=y", "y: p99_ns"),
@@ -87,4 +98,12 @@ fn what_is_no_result_is_refused_with_the_cause() {
         let result = compare(&latency(100, 0), second, "", 2).0;
         assert!(result["error"].as_str().unwrap().contains(words), "{result}");
     }
+}
+
+#[test]
+fn a_baseline_that_failed_passes_nothing() {
+    let mut first = latency(100, 0);
+    first["error"] = json!("the link is down");
+    let result = compare(&first, &latency(100, 0).to_string(), "--max-regression 10", 1).0;
+    assert_eq!(result["regressions"], json!([{ "file": "a", "metric": "run" }]));
 }

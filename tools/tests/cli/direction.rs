@@ -57,6 +57,16 @@ fn a_sink_says_what_it_got_of_each_stream() {
 }
 
 #[test]
+fn the_flows_of_sockets_share_one_pace() {
+    let to = peer(|_, datagram| vec![datagram]);
+    for flags in ["--flows 64", "--flows 8 --burst 10"] {
+        let result = run(&format!("pktgen --kernel --to {to} --rate 100 --duration 300ms {flags}"));
+        let [sent, duplicated, reordered] = numbers(&result, ["sent", "duplicated", "reordered"]);
+        assert!(sent <= 30 && duplicated + reordered == 0, "{result}");
+    }
+}
+
+#[test]
 fn a_second_port_receives_the_frames_and_none_returns() {
     let result =
         run("pktgen --receive-on model -n 5000 --queues 2 --flows 9 --vlan 5 --linger 60s");

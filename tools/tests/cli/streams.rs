@@ -130,3 +130,10 @@ fn a_wrong_file_is_refused_with_its_line_and_the_remedy() {
     assert_fails("pktgen --streams /dev/zero", 2, "over 1 MiB");
     assert_fails("pktgen --stream rate=1k --stream rate=2k --search", 2, "one stream");
 }
+
+#[test]
+fn a_slow_stream_does_not_stretch_the_total_time() {
+    let result = run("pktgen --stream rate=1k,count=50 --stream rate=0.1,count=1 --linger 60s");
+    assert_eq!(result["sent"], 51);
+    assert!(result["seconds"].as_f64().unwrap() < 9.0, "{result}");
+}

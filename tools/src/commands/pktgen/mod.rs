@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use self::summary::{Detail, Generated, SearchResult, Summary};
+use crate::bounded;
 use crate::failure::Failure;
 use crate::output::progress;
 use crate::pcap::writer::{self, Capture};
@@ -105,6 +106,16 @@ impl Args {
 
     /// The plain flags are the only stream, or the defaults of the others.
     fn specs(&self) -> Result<Vec<Spec>, Failure> {
+        if let Some(input) = &self.streams
+            && self.files.paths().chain(&self.capture).any(|it| bounded::is_same_file(it, input))
+        {
+            return Err(Failure::usage("an output would overwrite the stream file: name another"));
+        }
+        let outputs = self.files.paths().chain(&self.capture).filter(|it| !it.starts_with("/dev"));
+        let outputs: Vec<_> = outputs.filter_map(|it| std::path::absolute(it).ok()).collect();
+        if (1..outputs.len()).any(|nth| outputs[..nth].contains(&outputs[nth])) {
+            return Err(Failure::usage("two outputs have one name: give each its own"));
+        }
         let flags = Spec { burst: self.burst, ..self.load.spec() };
         let in_file = self.streams.as_deref().map(|path| file::read(path, self.load.path.timeout));
         let given = in_file.transpose()?.into_iter().flatten().chain(self.stream.clone());

@@ -113,6 +113,8 @@ pub struct BackToBack {
     pub frames: f64,
     /// The longest burst with no loss, in each search.
     pub bursts: Vec<u64>,
+    /// The rate at which the slowest of those really left, since a sender that stalls stretches one.
+    pub pps: Option<f64>,
     pub limited_by: Limit,
 }
 
@@ -167,14 +169,20 @@ pub fn tables(sizes: &[SizeResult], timing: &str) -> Vec<Table> {
             };
             size.frame_loss.iter().flatten().map(row).collect()
         }),
-        table(Test::BackToBack, "Back-to-back", &["frames", "least", "most", "limit"], &|size| {
-            let row = |BackToBack { frames, bursts, limited_by }: &BackToBack| {
-                let ends = [bursts.iter().min(), bursts.iter().max()];
-                let [least, most] = ends.map(|it| it.unwrap_or(&0).to_string());
-                vec![format!("{frames:.0}"), least, most, explain(*limited_by)]
-            };
-            size.back_to_back.iter().map(row).collect()
-        }),
+        table(
+            Test::BackToBack,
+            "Back-to-back",
+            &["frames", "least", "most", "sent at", "limit"],
+            &|size| {
+                let row = |BackToBack { frames, bursts, pps, limited_by }: &BackToBack| {
+                    let ends = [bursts.iter().min(), bursts.iter().max()];
+                    let [least, most] = ends.map(|it| it.unwrap_or(&0).to_string());
+                    let rate = pps.map_or_else(String::new, |pps| scaled(pps, "pps"));
+                    vec![format!("{frames:.0}"), least, most, rate, explain(*limited_by)]
+                };
+                size.back_to_back.iter().map(row).collect()
+            },
+        ),
     ];
     tables.into_iter().filter(|table| table.rows.len() > 1).collect()
 }

@@ -115,9 +115,10 @@ impl Suite<'_, '_> {
             Some(RATE_REACHED..) => Limit::Rate,
             _ => Limit::Sender,
         };
-        let mut bursts = Vec::new();
+        let (mut bursts, mut rates) = (Vec::new(), Vec::new());
         for _ in 0..self.settings.repeats {
             let (mut passes, mut fails, mut count) = (0, longest, longest);
+            let mut rate = None;
             while count > passes {
                 let plan = Plan {
                     count: Some(count),
@@ -126,16 +127,17 @@ impl Suite<'_, '_> {
                     ..self.at(0.0)
                 };
                 match self.trial("back-to-back", plan)?.0 {
-                    Trial { lost: 0, .. } => passes = count,
+                    Trial { lost: 0, pps, .. } => (passes, rate) = (count, Some(pps)),
                     trial => (fails, limited_by) = (count, trial.culprit()),
                 }
                 let is_close = (fails - passes) as f64 <= fails as f64 * RESOLUTION;
                 count = if is_close { passes } else { passes.midpoint(fails) };
             }
             bursts.push(passes);
+            rates.extend(rate);
         }
         let frames = bursts.iter().sum::<u64>() as f64 / bursts.len() as f64;
-        Ok(BackToBack { frames, bursts, limited_by })
+        Ok(BackToBack { frames, bursts, pps: rates.into_iter().reduce(f64::min), limited_by })
     }
 
     fn at(&self, rate: f64) -> Plan {
