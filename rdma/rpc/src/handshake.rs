@@ -82,13 +82,25 @@ pub(crate) fn parse_rejection(data: &[u8]) -> Option<String> {
     Some(String::from_utf8_lossy(reason).into_owned())
 }
 
-/// The private data that sends a client to the worker at `port` of the same host.
-pub(crate) fn emit_referral(port: u16) -> Vec<u8> {
-    [&REFERRAL[..], &port.to_be_bytes()].concat()
+/// The private data that sends a client to the worker of `group` at `port` of the same host.
+pub(crate) fn emit_referral(port: u16, group: u64) -> Vec<u8> {
+    [&REFERRAL[..], &port.to_be_bytes()[..], &group.to_be_bytes()[..]].concat()
 }
 
-pub(crate) fn parse_referral(data: &[u8]) -> Option<u16> {
-    data.strip_prefix(&REFERRAL)?.first_chunk().copied().map(u16::from_be_bytes)
+pub(crate) fn parse_referral(data: &[u8]) -> Option<(u16, u64)> {
+    let (port, rest) = data.strip_prefix(&REFERRAL)?.split_first_chunk::<2>()?;
+    Some((u16::from_be_bytes(*port), u64::from_be_bytes(*rest.first_chunk::<8>()?)))
+}
+
+/// The private data that accepts a client: the handshake, and then the server's group.
+pub(crate) fn emit_acceptance(handshake: &Handshake, group: u64) -> Vec<u8> {
+    let mut data = handshake.emit();
+    data.extend_from_slice(&group.to_be_bytes());
+    data
+}
+
+pub(crate) fn parse_group(data: &[u8]) -> Option<u64> {
+    data.get(LEN..)?.first_chunk::<8>().copied().map(u64::from_be_bytes)
 }
 
 #[cfg(test)]

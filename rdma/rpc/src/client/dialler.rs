@@ -11,7 +11,10 @@ const LONGEST_PAUSE: Time = 2_000_000_000;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Referral {
     Welcome,
-    To(u16),
+    To {
+        port: u16,
+        group: u64,
+    },
     /// That worker could not be reached, so the first is asked to serve.
     Failed,
 }
@@ -39,7 +42,7 @@ impl Dialler {
 
     pub fn address(&self) -> SocketAddr {
         let mut address = self.addresses[0];
-        if let Referral::To(port) = self.referral {
+        if let Referral::To { port, .. } = self.referral {
             address.set_port(port);
         }
         address
@@ -49,13 +52,18 @@ impl Dialler {
         self.referral == Referral::Welcome
     }
 
-    pub fn refer(&mut self, port: u16) {
-        self.referral = Referral::To(port);
+    pub fn refer(&mut self, port: u16, group: u64) {
+        self.referral = Referral::To { port, group };
+    }
+
+    /// Whether a referral has led to another server, as it can where ports are forwarded.
+    pub fn is_astray(&self, found: Option<u64>) -> bool {
+        matches!(self.referral, Referral::To { group, .. } if found != Some(group))
     }
 
     /// Moves on to the next address. Returns whether all have now been tried.
     pub fn on_failure(&mut self, now: Time) -> bool {
-        if let Referral::To(_) = self.referral {
+        if let Referral::To { .. } = self.referral {
             self.referral = Referral::Failed;
             return false;
         }

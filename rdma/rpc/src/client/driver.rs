@@ -12,7 +12,7 @@ use super::dialler::Dialler;
 use super::session::Session;
 use crate::dispatcher::Registration;
 use crate::frame::Violation;
-use crate::handshake::{Handshake, parse_referral, parse_rejection};
+use crate::handshake::{Handshake, parse_group, parse_referral, parse_rejection};
 use crate::registry::Role;
 use crate::sleep::RETRY;
 use crate::stream::{ConnResources, FrameStream};
@@ -163,10 +163,10 @@ impl Driver {
                 self.on_connected(qp, &data)
             }
             (Event::Closed { qp, reason, cause, data, .. }, state) if Some(qp) == ours => {
-                if let (State::Connecting(_), Some(port)) = (state, parse_referral(&data))
+                if let (State::Connecting(_), Some((port, group))) = (state, parse_referral(&data))
                     && self.dialler.takes_referral()
                 {
-                    self.dialler.refer(port);
+                    self.dialler.refer(port, group);
                     self.state = State::Down;
                     return self.dial();
                 }
@@ -250,6 +250,9 @@ impl Driver {
 
     #[cold]
     fn on_connected(&mut self, qp: Qp, data: &[u8]) {
+        if self.dialler.is_astray(parse_group(data)) {
+            return self.disconnect(&"another server has that worker's port");
+        }
         let server = match Handshake::parse(data) {
             Ok(server) => server,
             Err(reason) => return self.disconnect(&reason),

@@ -21,7 +21,7 @@ use self::session::{ServerContext, Session};
 use self::workers::Workers;
 use crate::dispatcher::Registration;
 use crate::frame::Violation;
-use crate::handshake::{Handshake, emit_referral, emit_rejection};
+use crate::handshake::{Handshake, emit_acceptance, emit_referral, emit_rejection};
 use crate::registry::Role;
 use crate::sleep::{RETRY, sleep};
 use crate::stream::{ConnResources, FrameStream};
@@ -108,7 +108,8 @@ impl Server {
     /// ```
     ///
     /// # Errors
-    /// As for [`Server::bind`], and if `count` is not from 1 to 1,024 or `config` has an endpoint.
+    /// As for [`Server::bind`], and if `count` is not from 1 to 1,024, `config` has an endpoint, or
+    /// only some of the workers can open the device.
     pub fn bind_workers(
         address: impl ToSocketAddrs,
         config: &Config,
@@ -120,9 +121,21 @@ impl Server {
         for port in ports.skip(1) {
             let mut address = servers[0].address;
             address.set_port(port);
-            servers.push(Self::open(&[address], config, Role::Worker)?);
+            let server = Self::open(&[address], config, Role::Worker)?;
+            // Otherwise most clients of a server on RDMA would be sent to workers on TCP.
+            if let (None, Some(reason)) = (servers[0].fallback(), server.fallback()) {
+                let message = format!(
+                    "only some workers could open the device ({reason}): on an ENA or `xdp:`, bind a server on each of `Endpoint::on_each_queue`"
+                );
+                return Err(Error::new(reason.kind(), message));
+            }
+            servers.push(server);
         }
-        servers[0].workers = Workers::new(servers[1..].iter().map(|it| it.address.port()));
+        let group = fastrand::u64(1..);
+        for server in &mut servers {
+            server.workers.group = group;
+        }
+        servers[0].workers = Workers::new(group, servers[1..].iter().map(|it| it.address.port()));
         Ok(servers)
     }
 
@@ -377,7 +390,7 @@ impl Server {
             && let Some(port) = self.workers.next()
         {
             let mut endpoint = self.context.registration.endpoint();
-            return drop(endpoint.reject(incoming, &emit_referral(port)));
+            return drop(endpoint.reject(incoming, &emit_referral(port, self.workers.group)));
         }
         let has_room = self.sessions.len() < self.max_connections
             || (handshake.is_ok() && self.evict_for(incoming.peer().ip()));
@@ -399,7 +412,8 @@ impl Server {
             Err(reason) => return drop(endpoint.reject(incoming, &emit_rejection(&reason))),
         };
         let client = (incoming.peer(), incoming.transport());
-        match endpoint.accept(incoming, &resources.options, &limits.emit()) {
+        let acceptance = emit_acceptance(limits, self.workers.group);
+        match endpoint.accept(incoming, &resources.options, &acceptance) {
             Ok(qp) => {
                 let wanted_rdma = registration.has_rdma() || endpoint.fallback().is_some();
                 stats.connects += 1;

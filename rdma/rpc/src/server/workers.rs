@@ -10,13 +10,16 @@ const MAX_WORKERS: usize = 1024;
 /// The workers other than the first.
 #[derive(Default)]
 pub(super) struct Workers {
+    /// A random number that all of a server's workers have, or 0 at a lone server. By it a client
+    /// knows that a referral has not led to another server.
+    pub group: u64,
     ports: Vec<u16>,
     turn: usize,
 }
 
 impl Workers {
-    pub fn new(ports: impl Iterator<Item = u16>) -> Self {
-        Self { ports: ports.collect(), turn: 0 }
+    pub fn new(group: u64, ports: impl Iterator<Item = u16>) -> Self {
+        Self { group, ports: ports.collect(), turn: 0 }
     }
 
     /// The port for the next client, or `None` when it is the first worker's turn.

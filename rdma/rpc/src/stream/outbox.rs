@@ -16,13 +16,17 @@ pub(super) const HEADER: usize = 2;
 /// the first while the next is being sent. After that both ends are busy anyway.
 const STAGGERED: usize = 4;
 
+/// Deferred replies come whether or not the peer reads. Beyond this many messages they wait on the
+/// heap, so that one peer cannot take the registered memory that others need.
+const MAX_MESSAGES: usize = 64;
+
 /// The messages that wait for credits.
 pub(super) struct Outbox {
     messages: VecDeque<Buffer>,
     /// The bytes that the last message still takes.
     room: usize,
-    /// What follows the messages, when there was no registered memory for it.
-    overflow: Vec<u8>,
+    /// What follows the messages, when there was no registered memory or no place for it.
+    overflow: VecDeque<u8>,
     /// The bytes of frames in both.
     len: usize,
     /// The bytes of a message in one packet.
@@ -31,7 +35,13 @@ pub(super) struct Outbox {
 
 impl Outbox {
     pub fn new() -> Self {
-        Self { messages: VecDeque::new(), room: 0, overflow: Vec::new(), len: 0, packet: MESSAGE }
+        Self {
+            messages: VecDeque::new(),
+            room: 0,
+            overflow: VecDeque::new(),
+            len: 0,
+            packet: MESSAGE,
+        }
     }
 
     pub fn set_packet(&mut self, len: usize) {
@@ -91,8 +101,11 @@ impl Outbox {
             }
             if bytes.is_empty() {
                 return;
-            } else if !self.overflow.is_empty() || !self.begin(size, alloc) {
-                return self.overflow.extend_from_slice(bytes);
+            } else if !self.overflow.is_empty()
+                || self.messages.len() >= MAX_MESSAGES
+                || !self.begin(size, alloc)
+            {
+                return self.overflow.extend(bytes);
             }
         }
     }
@@ -110,12 +123,15 @@ impl Outbox {
     pub fn take(&mut self, mut alloc: impl FnMut() -> Option<Buffer>) -> Option<Buffer> {
         if self.messages.is_empty() {
             let mut overflow = std::mem::take(&mut self.overflow);
-            let len = overflow.len().min(self.longest() - HEADER);
+            let front = overflow.as_slices().0;
+            let len = front.len().min(self.longest() - HEADER);
             if self.begin(HEADER + len, &mut alloc) {
-                self.put(&overflow[..len], 0, &mut alloc);
+                self.put(&front[..len], 0, &mut alloc);
                 overflow.drain(..len);
             }
-            self.overflow = overflow;
+            if !overflow.is_empty() {
+                self.overflow = overflow;
+            }
         }
         let message = self.messages.pop_front()?;
         self.len -= message.len() - HEADER;
@@ -140,6 +156,22 @@ mod tests {
     use super::*;
     use crate::frame::{Body, LONGEST_INLINE};
     use crate::stream::inbox::Inbox;
+
+    #[test]
+    fn a_long_backlog_holds_little_registered_memory() {
+        let mut endpoint = Endpoint::open("tcp", Config::new()).unwrap();
+        let mut alloc = || endpoint.alloc_empty(MESSAGE).ok();
+        let (mut outbox, body) = (Outbox::new(), vec![7; LONGEST_INLINE]);
+        for id in 0..100 {
+            outbox.write(Frame::Reply { id, body: Body::Inline(&body) }, &mut alloc);
+        }
+        assert_eq!(outbox.messages.len(), MAX_MESSAGES);
+        let mut left = outbox.len();
+        while outbox.len() > 0 {
+            left -= outbox.take(&mut alloc).unwrap().len() - HEADER;
+        }
+        assert_eq!((left, outbox.overflow.capacity()), (0, 0));
+    }
 
     #[test]
     fn frames_arrive_whole_and_in_order_whenever_memory_runs_out() {

@@ -40,6 +40,18 @@ fn the_first_worker_serves_the_clients_of_one_that_has_gone() {
 }
 
 #[test]
+fn another_server_on_the_port_of_a_worker_gets_none_of_its_calls() {
+    for device in ["udp", "tcp"] {
+        let net = Net::loopback([device; 2]);
+        let mut workers = start(&net, 2);
+        let address = workers.pop().unwrap().address;
+        let stranger = Running::new(Server::bind(address, &net.config(SERVER)).unwrap());
+        (0..4).for_each(|_| call_once(net.channel(workers[0].address)));
+        assert_eq!((workers[0].service.runs(), stranger.service.runs()), (4, 0));
+    }
+}
+
+#[test]
 fn workers_that_cannot_be_had_are_an_error_with_a_remedy() {
     let net = Net::loopback(["tcp"; 2]);
     for (port, config, count, remedy) in [
