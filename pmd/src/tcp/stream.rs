@@ -21,8 +21,9 @@ pub struct Stream {
     engine: Rc<RefCell<Engine>>,
     id: StreamId,
     tuple: FourTuple,
-    /// What has been lent to the program, and is not yet consumed.
-    taken: Buffer,
+    /// What has been lent to the program, and is not yet consumed. It is boxed, as only streams that
+    /// are read in place need it.
+    taken: Option<Box<Buffer>>,
     read_timeout: Timeout,
     write_timeout: Timeout,
 }
@@ -49,7 +50,7 @@ impl Timeout {
 impl Stream {
     pub(super) fn new(engine: Rc<RefCell<Engine>>, id: StreamId, tuple: FourTuple) -> Self {
         let [read_timeout, write_timeout] = [Timeout::new(Duration::MAX); 2];
-        Self { engine, id, tuple, taken: Buffer::default(), read_timeout, write_timeout }
+        Self { engine, id, tuple, taken: None, read_timeout, write_timeout }
     }
 
     /// The name that [`Ready::Stream`](super::Ready::Stream) has for it.
@@ -101,16 +102,16 @@ impl Stream {
     /// # Errors
     /// As for a read. No data is lost.
     pub fn fill_at_least(&mut self, len: usize) -> io::Result<&[u8]> {
-        while self.taken.as_slice().len() < len {
+        while self.taken().len() < len {
+            let into: &mut Buffer = self.taken.get_or_insert_default();
             let mut engine = self.engine.borrow_mut();
-            let taken = engine
-                .until(self.read_timeout.get(), |it| it.tcp.take(self.id, &mut self.taken))?;
+            let taken = engine.until(self.read_timeout.get(), |it| it.tcp.take(self.id, into))?;
             engine.transmit()?;
             if self.finish(taken)? == 0 {
                 break;
             }
         }
-        Ok(self.taken.as_slice())
+        Ok(self.taken())
     }
 
     /// When the newest data so far arrived, if the port has [timestamps](crate::Config::timestamps).
@@ -174,6 +175,11 @@ impl Stream {
     }
 
     #[inline(always)]
+    fn taken(&self) -> &[u8] {
+        self.taken.as_deref().map_or(&[], Buffer::as_slice)
+    }
+
+    #[inline(always)]
     fn finish<T>(&self, outcome: Option<Result<T, Failure>>) -> io::Result<T> {
         self.explain(outcome.ok_or(ErrorKind::WouldBlock)?)
     }
@@ -186,8 +192,8 @@ impl Stream {
 
 impl Read for Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if !self.taken.as_slice().is_empty() {
-            let len = self.taken.as_slice().read(buffer)?;
+        if !self.taken().is_empty() {
+            let len = self.taken().read(buffer)?;
             self.consume(len);
             return Ok(len);
         }
@@ -204,7 +210,9 @@ impl BufRead for Stream {
     }
 
     fn consume(&mut self, len: usize) {
-        self.engine.borrow_mut().tcp.consume(&mut self.taken, len);
+        if let Some(taken) = &mut self.taken {
+            self.engine.borrow_mut().tcp.consume(taken, len);
+        }
     }
 }
 
@@ -232,9 +240,10 @@ impl Write for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        let has_unread = !self.taken().is_empty();
+        self.consume(usize::MAX);
         let mut engine = self.engine.borrow_mut();
-        let (now, has_unread) = (engine.now(), !self.taken.as_slice().is_empty());
-        engine.tcp.consume(&mut self.taken, usize::MAX);
+        let now = engine.now();
         engine.tcp.release(self.id, has_unread, now);
         let _ = engine.transmit();
     }
