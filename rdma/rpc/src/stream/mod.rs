@@ -25,10 +25,6 @@ use crate::dispatcher::Registration;
 use crate::frame::{Frame, Violation};
 use crate::{Error, Stats, Status};
 
-/// On software RoCE a long run is flushed after about two messages. The peer then works on those
-/// while the rest are sent, and the ends stay out of step.
-const BURST: usize = 14_000;
-
 /// The resources that a connection needs before it is made or accepted.
 pub(crate) struct ConnResources {
     pub options: QpOptions,
@@ -86,7 +82,6 @@ pub(crate) struct FrameStream {
     pub inbox: Inbox,
     pub registration: Arc<Registration>,
     outbox: Outbox,
-    burst: usize,
     domain: Domain,
     credits: Credits,
     /// Receives to post again.
@@ -107,7 +102,6 @@ impl FrameStream {
             inbox: Inbox::default(),
             registration,
             outbox: Outbox::new(),
-            burst: usize::MAX,
             domain: resources.domain,
             credits: Credits::default(),
             to_repost: resources.receives,
@@ -128,7 +122,6 @@ impl FrameStream {
             && path.transport == Transport::Roce
         {
             self.outbox.set_packet(path.path_mtu);
-            self.burst = BURST;
         }
     }
 
@@ -193,7 +186,7 @@ impl FrameStream {
     /// lack of memory, in which case no completion will prompt a retry.
     #[inline]
     pub fn transmit(&mut self, endpoint: &mut Endpoint, pull: bool, stats: &mut Stats) -> bool {
-        let (mut out_of_memory, mut flushed_at) = (!self.post_receives(endpoint), self.unsent());
+        let mut out_of_memory = !self.post_receives(endpoint);
         while !out_of_memory {
             let message = match self.unsent() {
                 1.. if self.credits.may_send_data() => {
@@ -204,10 +197,6 @@ impl FrameStream {
             };
             out_of_memory = !message.is_some_and(|message| self.send(endpoint, message));
             stats.messages += u64::from(!out_of_memory);
-            if flushed_at - self.unsent() >= self.burst && self.unsent() >= self.burst / 2 {
-                flushed_at = self.unsent();
-                let _ = endpoint.flush(); // The next poll reports a lost device.
-            }
         }
         (pull && !self.pulls.is_empty() && self.pulls.ask(endpoint, self.qp)) || out_of_memory
     }
