@@ -123,6 +123,21 @@ fn a_needless_timeout_is_undone() {
 }
 
 #[test]
+fn lost_acknowledgements_do_not_pass_for_a_long_round_trip() {
+    let mut network = Network::new(path(50));
+    let ids = network.connect(1);
+    network.exchange(ids);
+    network.run_for(SECOND);
+    network.drop_next[SERVER] = usize::MAX;
+    network.write(CLIENT, ids[CLIENT], &[0; 5000]);
+    network.run_for(5 * SECOND);
+    network.drop_next[SERVER] = 0;
+    network.run_for(10 * SECOND);
+    let stats = network.stats(CLIENT, ids[CLIENT]);
+    assert!(stats.bytes_acked == 5200 && stats.rtt_us < 50 * MS, "{stats:?}");
+}
+
+#[test]
 fn a_smaller_hop_is_found_with_or_without_icmp() {
     for (ipv6, reports_mtu, most) in [
         (false, true, 20 * MS),

@@ -133,12 +133,14 @@ impl Sender {
             if echoed_by == NEVER {
                 return;
             }
-            // Below a few ticks, the clock is too coarse to improve the estimate.
-            let age = cx.now.saturating_sub(echoed_by);
-            if (4 * MILLISECOND..60 * SECOND).contains(&age) && self.congestion.phase == Phase::Loss
-            {
-                self.rtt.sample(age);
+            // Below a few ticks, the clock is too coarse to improve an estimate that is as low.
+            let age = cx.now.saturating_sub(echoed_by).max(self.rtt.least());
+            let is_telling = age.max(self.rtt.smoothed()) >= 4 * MILLISECOND && age < 60 * SECOND;
+            if is_telling && self.congestion.phase == Phase::Loss {
+                self.sample_after_timeout(age, cx);
             }
+        } else if delivery.sent_at != NEVER && self.backoff > 0 {
+            self.sample_after_timeout(cx.now - delivery.sent_at, cx);
         } else if delivery.sent_at != NEVER {
             self.rtt.sample(cx.now - delivery.sent_at);
         } else {
@@ -146,6 +148,14 @@ impl Sender {
         }
         self.backoff = 0;
         cx.counters.rtt_us.set(self.rtt.smoothed());
+    }
+
+    /// If only the acknowledgements were lost, such a sample is the whole wait. Taken at its word, it
+    /// would lengthen the next wait, and so the next sample. So it counts for at most one timeout,
+    /// which still lets the estimate follow a path that has become slower.
+    #[cold]
+    fn sample_after_timeout(&mut self, rtt: Micros, cx: &Context<'_>) {
+        self.rtt.sample(rtt.min(self.rtt.timeout(cx.settings.min_rto)));
     }
 
     #[inline(always)]
