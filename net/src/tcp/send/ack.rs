@@ -202,6 +202,7 @@ impl Sender {
     #[inline(never)]
     fn recover(&mut self, ack: &Ack, delivery: &Delivery, cx: &Context<'_>) {
         self.reorder_window.has_seen_reordering |= delivery.has_reordered;
+        self.path_mtu.on_delivery(delivery.bytes);
         let duplicate_end = ack.duplicate.as_ref().map(|block| block.end);
         let verdict = self.probe.judge(self.unacked, duplicate_end, ack.is_duplicate);
         if verdict == Some(Verdict::Spurious) {

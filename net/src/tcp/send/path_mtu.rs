@@ -124,6 +124,14 @@ impl PathMtu {
         }
     }
 
+    /// A full segment's worth that arrives shows that losses are not for size. Under a limit on
+    /// packets, shorter segments would only lose more.
+    pub fn on_delivery(&mut self, bytes: u32) {
+        if bytes >= self.mss() {
+            self.overtaken.1 = 0;
+        }
+    }
+
     /// Falls back, as a segment of `len` bytes does not get through.
     pub fn on_black_hole(&mut self, len: u32, now: Micros) {
         if let Some(mss) = self.fallbacks().find(|&mss| u32::from(mss) < len.min(self.mss())) {
